@@ -1,0 +1,25 @@
+// Errors as C++ throws them and as PJRT returns them.
+#pragma once
+
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "pjrt_c_api.h"
+
+struct PJRT_Error {
+  PJRT_Error_Code code;
+  std::string message;
+};
+
+namespace jax_npu {
+
+struct Error : std::runtime_error {
+  Error(PJRT_Error_Code code, const std::string& message) : std::runtime_error(message), code(code) {}
+  PJRT_Error_Code code;
+};
+
+// Call inside a catch block.
+PJRT_Error DescribeCurrentException();
+
+}  // namespace jax_npu

@@ -1,0 +1,62 @@
+// A compiled module. It runs as one of a few variants, each with its own weights compiled in.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "array.h"
+#include "region.h"
+
+namespace jax_npu {
+
+struct Variant {
+  // For each argument, the serial number of the array that is compiled in, or 0 if the argument is free.
+  std::vector<uint64_t> bound;
+  std::vector<std::shared_ptr<Region>> regions;
+  std::function<Arrays(const Arrays&)> run;
+};
+
+// The `run` of a program that is one region and nothing else: no XLA, no Python.
+std::function<Arrays(const Arrays&)> RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands,
+                                                       std::vector<Shape> results);
+
+class Program : public std::enable_shared_from_this<Program> {
+ public:
+  virtual ~Program() = default;
+
+  Arrays Run(const Arrays& arguments);
+
+  // The newest variant that may serve these arguments, or null.
+  std::shared_ptr<Variant> Find(const Arrays& arguments);
+  void Add(std::shared_ptr<Variant> variant, const Arrays& arguments);
+  void Forget(uint64_t serial);
+
+  // Finds or makes the variant for these arguments.
+  virtual std::shared_ptr<Variant> Specialize(const Arrays& arguments) = 0;
+  // A serialised HloModuleProtoWithConfig, or MLIR, and the name of that format.
+  virtual std::pair<std::string, std::string> Optimized() = 0;
+  virtual std::map<std::string, float> Costs() = 0;
+  virtual std::map<std::string, int64_t> MemoryUse() = 0;
+
+  std::string name;
+  std::string fingerprint;
+  std::vector<Shape> results;
+  std::vector<std::string> result_memories;
+  std::vector<bool> donated;
+  // While set, every call goes through Specialize, which is learning which arguments are weights.
+  std::atomic<bool> observing{true};
+
+ private:
+  bool Serves(const Variant& variant, const Arrays& arguments) const;
+  void DropIf(const std::function<bool(const Variant&)>& unwanted);
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Variant>> variants_;
+};
+
+}  // namespace jax_npu

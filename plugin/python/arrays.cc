@@ -1,0 +1,83 @@
+// Arrays as Python and XLA:CPU see them.
+#include <nanobind/ndarray.h>
+
+#include "../buffer.h"
+#include "../error.h"
+#include "bindings.h"
+
+namespace jax_npu {
+namespace {
+
+// A NumPy array of bytes that keeps the memory alive.
+nb::object ViewOf(Array& array) {
+  auto data = std::make_unique<Bytes>(array.Data());
+  const std::byte* pointer = data->get();
+  nb::capsule owner(data.release(), [](void* held) noexcept { delete static_cast<Bytes*>(held); });
+  return nb::ndarray<nb::numpy, const uint8_t>(pointer, {array.shape.Bytes()}, owner).cast();
+}
+
+struct XlaArray : HostArray {
+  XlaArray(nb::object array, SharedObject locate) : array(Share(std::move(array))), locate(std::move(locate)) {}
+
+  Bytes Read() const override {
+    return WithGil([&] {
+      const auto [address, owner] =
+          nb::cast<std::pair<uintptr_t, nb::object>>(nb::handle(locate.get())(nb::handle(array.get())));
+      return Bytes(Share(owner), reinterpret_cast<std::byte*>(address));
+    });
+  }
+
+  SharedObject array, locate;
+};
+
+}  // namespace
+
+std::shared_ptr<Array> ArrayHandle::Lock() const {
+  if (auto array = weak.lock()) return array;
+  throw Error(PJRT_Error_Code_INVALID_ARGUMENT, "Buffer has been deleted or donated.");
+}
+
+std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vector<Shape> results) {
+  return [run = Share(executable.attr("run")), view = Share(executable.attr("view")),
+          locate = Share(executable.attr("locate")), results = std::move(results)](const Arrays& arguments) {
+    return WithGil([&] {
+      nb::list operands;
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        Array& argument = *arguments[i];
+        if (!argument.host) {
+          auto made = std::make_shared<XlaArray>(nb::handle(view.get())(i, ViewOf(argument)), locate);
+          if (!argument.host) argument.host = std::move(made);  // Making it let other threads run.
+        }
+        operands.append(nb::handle(static_cast<XlaArray&>(*argument.host).array.get()));
+      }
+      Arrays arrays;
+      arrays.reserve(results.size());
+      for (nb::handle result : nb::handle(run.get())(operands)) {
+        arrays.push_back(
+            std::make_shared<Array>(results.at(arrays.size()), std::make_shared<XlaArray>(nb::borrow(result), locate)));
+      }
+      return arrays;
+    });
+  };
+}
+
+void BindArrays(nb::module_& module) {
+  nb::class_<Shape>(module, "Shape").def("__init__", [](Shape* self, std::string_view type, std::vector<int64_t> dims) {
+    new (self) Shape{TypeNamed(type), std::move(dims)};
+  });
+
+  nb::class_<ArrayHandle>(module, "Array")
+      .def_prop_ro("serial", [](const ArrayHandle& self) { return self.Lock()->serial; })
+      .def_prop_ro("transferred", [](const ArrayHandle& self) { return self.Lock()->transferred; })
+      .def_prop_rw(
+          "mark", [](const ArrayHandle& self) { return self.Lock()->mark.load(); },
+          [](const ArrayHandle& self, int mark) { self.Lock()->mark = mark; })
+      .def("bytes", [](const ArrayHandle& self) { return ViewOf(*self.Lock()); });
+
+  module.def("identify", [](nb::callable ask_for_pointer) {
+    const auto array = IdentifyArray([&] { ask_for_pointer(); });
+    return array ? nb::cast(ArrayHandle(array)) : nb::none();
+  });
+}
+
+}  // namespace jax_npu

@@ -1,0 +1,34 @@
+// The Python module `jax_npu._plugin`. jax_npu/_plugin.pyi describes it.
+#pragma once
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "../program.h"
+#include "gil.h"
+
+namespace jax_npu {
+
+// Python's handle on an array. It is weak, so that holding it never keeps weights, or their variant, alive.
+struct ArrayHandle {
+  explicit ArrayHandle(const std::shared_ptr<Array>& array) : weak(array) {}
+  std::shared_ptr<Array> Lock() const;
+  std::weak_ptr<Array> weak;
+};
+
+void BindArrays(nb::module_& module);
+void BindRegions(nb::module_& module);
+void BindPrograms(nb::module_& module);
+
+// A Variant's `run` that calls a jax_bridge.host.HostExecutable.
+std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vector<Shape> results);
+
+// Wraps a runtime.executable.Executable.
+std::shared_ptr<Program> WrapExecutable(nb::object executable);
+
+}  // namespace jax_npu

@@ -1,0 +1,35 @@
+#include "../api.h"
+#include "../client.h"
+#include "../os.h"
+#include "../shutdown.h"
+#include "bindings.h"
+
+namespace jax_npu {
+namespace {
+
+void Configure(std::string version, std::string device_kind, std::array<int64_t, 3> stablehlo_version,
+               nb::callable compile) {
+  const auto call = [compile = Share(compile)](const std::string& code, const std::string& options) {
+    return WithGil([&] {
+      return WrapExecutable(
+          nb::handle(compile.get())(nb::bytes(code.data(), code.size()), nb::bytes(options.data(), options.size())));
+    });
+  };
+  TheFrontend() = {std::move(version), std::move(device_kind), stablehlo_version, call};
+}
+
+}  // namespace
+}  // namespace jax_npu
+
+NB_MODULE(_plugin, module) {
+  using namespace jax_npu;
+  nb::set_leak_warnings(false);  // JAX keeps executables until after the interpreter has gone.
+
+  module.def("pjrt_api", [] { return nb::capsule(&Api(), "pjrt_c_api"); });
+  module.def("configure", &Configure);
+  module.def("stop_other_threads", &StopOtherThreads, nb::call_guard<nb::gil_scoped_release>());
+  module.def("trim_heap", &TrimHeap);
+  BindArrays(module);
+  BindRegions(module);
+  BindPrograms(module);
+}

@@ -1,0 +1,95 @@
+// Programs whose decisions are made in Python.
+#include <algorithm>
+
+#include "bindings.h"
+
+namespace jax_npu {
+namespace {
+
+// What Python is given of a call that needs a variant.
+struct Invocation {
+  Program& program;
+  const Arrays& arguments;
+  std::shared_ptr<Variant> chosen;
+
+  void Add(Variant variant) {
+    chosen = std::make_shared<Variant>(std::move(variant));
+    program.Add(chosen, arguments);
+  }
+};
+
+class PythonProgram : public Program {
+ public:
+  explicit PythonProgram(nb::object executable) : executable_(Share(executable)) {
+    name = nb::cast<std::string>(executable.attr("name"));
+    fingerprint = nb::cast<std::string>(executable.attr("fingerprint"));
+    results = nb::cast<std::vector<Shape>>(executable.attr("results"));
+    result_memories = nb::cast<std::vector<std::string>>(executable.attr("result_memories"));
+    donated = nb::cast<std::vector<bool>>(executable.attr("donated"));
+  }
+
+  std::shared_ptr<Variant> Specialize(const Arrays& arguments) override {
+    Invocation invocation{*this, arguments, nullptr};
+    WithGil([&] { Method("specialize")(nb::cast(invocation, nb::rv_policy::reference)); });
+    return invocation.chosen;
+  }
+
+  std::pair<std::string, std::string> Optimized() override {
+    return WithGil([&] {
+      const auto [code, format] = nb::cast<std::pair<nb::bytes, std::string>>(Method("optimized")());
+      return std::pair(std::string(code.c_str(), code.size()), format);
+    });
+  }
+
+  std::map<std::string, float> Costs() override {
+    return WithGil([&] { return nb::cast<std::map<std::string, float>>(Method("costs")()); });
+  }
+
+  std::map<std::string, int64_t> MemoryUse() override {
+    return WithGil([&] { return nb::cast<std::map<std::string, int64_t>>(Method("memory_use")()); });
+  }
+
+ private:
+  nb::object Method(const char* method) const { return nb::handle(executable_.get()).attr(method); }
+
+  SharedObject executable_;
+};
+
+// The region's own shared_ptr. One made from its Python object would need the GIL to be dropped.
+std::vector<std::shared_ptr<Region>> RegionsWithIds(const std::vector<int64_t>& ids) {
+  std::vector<std::shared_ptr<Region>> regions;
+  for (int64_t id : ids) regions.push_back(Region::WithId(id));
+  return regions;
+}
+
+}  // namespace
+
+std::shared_ptr<Program> WrapExecutable(nb::object executable) {
+  return std::make_shared<PythonProgram>(std::move(executable));
+}
+
+void BindPrograms(nb::module_& module) {
+  nb::class_<Invocation>(module, "Invocation")
+      .def_prop_ro(
+          "arguments",
+          [](Invocation& self) { return std::vector<ArrayHandle>(self.arguments.begin(), self.arguments.end()); })
+      .def("set_observing", [](Invocation& self, bool observing) { self.program.observing = observing; })
+      .def("reuse_variant",
+           [](Invocation& self, const std::vector<size_t>& bound) {
+             self.chosen = self.program.Find(self.arguments);
+             const auto is_bound = [&](size_t i) { return self.chosen->bound.empty() || self.chosen->bound[i] != 0; };
+             return self.chosen && std::all_of(bound.begin(), bound.end(), is_bound);
+           })
+      .def("add_host_variant",
+           [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions,
+              nb::object executable) {
+             self.Add({std::move(bound), RegionsWithIds(regions), RunOnHost(executable, self.program.results)});
+           })
+      .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, int64_t id,
+                                    std::vector<size_t> operands) {
+        const auto region = Region::WithId(id);
+        self.Add({std::move(bound), {region}, RunRegionDirectly(region, std::move(operands), self.program.results)});
+      });
+}
+
+}  // namespace jax_npu

@@ -1,0 +1,71 @@
+// OpenVINO devices, and the regions that run on them.
+#include <nanobind/ndarray.h>
+
+#include "../custom_call.h"
+#include "bindings.h"
+
+namespace jax_npu {
+namespace {
+
+std::vector<uintptr_t> Addresses(const std::vector<void*>& pointers) {
+  std::vector<uintptr_t> addresses;
+  for (void* pointer : pointers) addresses.push_back(reinterpret_cast<uintptr_t>(pointer));
+  return addresses;
+}
+
+std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::vector<Shape> inputs,
+                                     std::vector<Shape> conditions, std::vector<Shape> results, uint64_t flops,
+                                     float limit, bool verify, nb::callable referee) {
+  const auto ask = [referee = Share(referee)](Region& region, const Region::Call& call, Region::Doubt doubt,
+                                              const std::string& error) {
+    return WithGil([&] {
+      return nb::cast<bool>(nb::handle(referee.get())(nb::cast(region, nb::rv_policy::reference), doubt, error,
+                                                      Addresses(call.operands), Addresses(call.results)));
+    });
+  };
+  return Region::Create(model, {std::move(inputs), std::move(conditions), std::move(results), flops, limit, verify},
+                        ask);
+}
+
+}  // namespace
+
+void BindRegions(nb::module_& module) {
+  using namespace nb::literals;
+  using openvino::CompiledModel;
+  using openvino::Device;
+  using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::class_<CompiledModel>(module, "CompiledModel").def("export", &CompiledModel::Export, ReleaseGil());
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, std::string, const std::map<std::string, std::string>&>())
+      .def("compile", &Device::Compile, ReleaseGil())
+      .def("load", [](const Device& self, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> blob) {
+        nb::gil_scoped_release release;
+        return self.Import({reinterpret_cast<const char*>(blob.data()), blob.size()});
+      });
+
+  nb::enum_<Region::Doubt>(module, "Doubt")
+      .value("UNCHECKED", Region::Doubt::kUnchecked)
+      .value("UNSAFE_INPUT", Region::Doubt::kUnsafeInput)
+      .value("UNSAFE_RESULT", Region::Doubt::kUnsafeResult)
+      .value("BROKEN_CONDITION", Region::Doubt::kBrokenCondition)
+      .value("DEVICE_ERROR", Region::Doubt::kDeviceError);
+
+  nb::class_<Region>(module, "Region")
+      .def_ro("id", &Region::id)
+      .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
+      .def("retire", [](Region& self) { self.retired = true; });
+
+  module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "flops"_a, "limit"_a,
+             "verify"_a, "referee"_a);
+  module.def("region_call_handler", [] { return nb::capsule(RegionCallHandler()); });
+  module.def("inject_device_error", &InjectDeviceError);
+  module.def("counters", [] {
+    return std::map<std::string, uint64_t>{{"region_calls", counters.region_calls},
+                                           {"host_fallbacks", counters.host_fallbacks},
+                                           {"device_flops", counters.device_flops}};
+  });
+}
+
+}  // namespace jax_npu

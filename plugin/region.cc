@@ -1,0 +1,133 @@
+#include "region.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <optional>
+#include <unordered_map>
+
+#include "error.h"
+#include "staging.h"
+
+namespace jax_npu {
+namespace {
+
+// A comparison vouches for magnitudes this much larger and smaller. Overflow sets in suddenly, underflow gradually.
+constexpr float kMarginAbove = 1.25f;
+constexpr float kMarginBelow = 2.0f;
+
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::weak_ptr<Region>> regions;
+};
+Registry& registry = *new Registry();  // Never destroyed: regions may outlive static destructors.
+std::atomic<int64_t> last_id{0};
+std::atomic<int> launches_until_error{0};
+
+}  // namespace
+
+void InjectDeviceError(int launches) { launches_until_error = launches; }
+
+bool Region::CheckedRange::Holds(float magnitude) const {
+  return magnitude == 0 ? zero : low <= magnitude && magnitude <= high;
+}
+
+void Region::CheckedRange::Widen(float magnitude) {
+  if (magnitude == 0) return void(zero = true);
+  low = high == 0 ? magnitude / kMarginBelow : std::min(low, magnitude / kMarginBelow);
+  high = std::max(high, magnitude * kMarginAbove);
+}
+
+Region::Region(openvino::CompiledModel model, Signature signature, Referee referee)
+    : id(++last_id),
+      model_(std::move(model)),
+      signature_(std::move(signature)),
+      referee_(std::move(referee)),
+      checked_(signature_.inputs.size() + signature_.results.size()) {}
+
+Region::~Region() {
+  std::lock_guard lock(registry.mutex);
+  registry.regions.erase(id);
+}
+
+std::shared_ptr<Region> Region::Create(openvino::CompiledModel model, Signature signature, Referee referee) {
+  std::shared_ptr<Region> region(new Region(std::move(model), std::move(signature), std::move(referee)));
+  std::lock_guard lock(registry.mutex);
+  registry.regions[region->id] = region;
+  return region;
+}
+
+std::shared_ptr<Region> Region::WithId(int64_t id) {
+  std::lock_guard lock(registry.mutex);
+  if (const auto found = registry.regions.find(id); found != registry.regions.end()) {
+    if (auto region = found->second.lock()) return region;
+  }
+  throw Error(PJRT_Error_Code_NOT_FOUND, "jax-npu has no region " + std::to_string(id));
+}
+
+void Region::Run(const Call& call) {
+  std::vector<float> magnitudes;
+  std::string error;
+  Doubt doubt;
+  try {
+    doubt = Launch(call, magnitudes);
+  } catch (const std::runtime_error& failure) {
+    doubt = Doubt::kDeviceError;
+    error = failure.what();
+  }
+  if (doubt == Doubt::kNone && signature_.verify && !WasChecked(magnitudes)) doubt = Doubt::kUnchecked;
+
+  if (doubt != Doubt::kNone) {
+    if (!referee_(*this, call, doubt, error)) return void(++counters.host_fallbacks);
+    std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < magnitudes.size(); ++i) checked_[i].Widen(magnitudes[i]);
+  }
+  ++accepted_calls;
+  counters.device_flops += signature_.flops;
+}
+
+Region::Doubt Region::Launch(const Call& call, std::vector<float>& magnitudes) {
+  std::optional<openvino::Request> request;
+  if (std::lock_guard lock(mutex_); !idle_requests_.empty()) {
+    request = std::move(idle_requests_.back());
+    idle_requests_.pop_back();
+  }
+  if (!request) request = model_.NewRequest();
+  const Doubt doubt = LaunchOn(*request, call, magnitudes);  // A request that fails is not used again.
+  std::lock_guard lock(mutex_);
+  idle_requests_.push_back(std::move(*request));
+  return doubt;
+}
+
+Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& call,
+                               std::vector<float>& magnitudes) const {
+  const auto& [inputs, conditions, results, flops, limit, verify] = signature_;
+  for (size_t i = 0; i < conditions.size(); ++i) {
+    if (std::memchr(call.operands[inputs.size() + i], 0, conditions[i].Bytes())) return Doubt::kBrokenCondition;
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    magnitudes.push_back(StageIn(inputs[i], call.operands[i], request.inputs[i].get()));
+    if (!(magnitudes.back() < limit)) return Doubt::kUnsafeInput;
+  }
+
+  ++counters.region_calls;
+  if (launches_until_error > 0 && --launches_until_error == 0) throw std::runtime_error("injected device error");
+  request.Infer();
+
+  for (size_t i = results.size(); i < request.outputs.size(); ++i) {
+    if (!std::isfinite(*reinterpret_cast<const float*>(request.outputs[i].get()))) return Doubt::kUnsafeResult;
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    magnitudes.push_back(StageOut(results[i], request.outputs[i].get(), call.results[i]));
+    if (!(magnitudes.back() < limit)) return Doubt::kUnsafeResult;
+  }
+  return Doubt::kNone;
+}
+
+bool Region::WasChecked(const std::vector<float>& magnitudes) {
+  std::lock_guard lock(mutex_);
+  return std::equal(checked_.begin(), checked_.end(), magnitudes.begin(),
+                    [](const CheckedRange& range, float magnitude) { return range.Holds(magnitude); });
+}
+
+}  // namespace jax_npu

@@ -1,0 +1,80 @@
+// A part of a program that runs on the device, and the guards around it.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "openvino.h"
+#include "shape.h"
+
+namespace jax_npu {
+
+struct Counters {
+  std::atomic<uint64_t> region_calls{0}, host_fallbacks{0}, device_flops{0};
+};
+inline Counters counters;
+
+class Region {
+ public:
+  struct Signature {
+    // The operands of a call are the model's inputs, then the conditions, then any that only the referee reads.
+    std::vector<Shape> inputs;
+    std::vector<Shape> conditions;  // Booleans that the model assumes to be all true.
+    std::vector<Shape> results;     // Outputs of the model beyond these are float32 scalars that must be finite.
+    uint64_t flops;
+    float limit;  // Magnitudes from here up are not safe on the device.
+    bool verify;  // Whether magnitudes not yet seen make a call unchecked.
+  };
+
+  struct Call {
+    std::vector<void*> operands, results;
+  };
+
+  enum class Doubt { kNone, kUnchecked, kUnsafeInput, kUnsafeResult, kBrokenCondition, kDeviceError };
+
+  // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
+  using Referee = std::function<bool(Region&, const Call&, Doubt, const std::string& error)>;
+
+  static std::shared_ptr<Region> Create(openvino::CompiledModel model, Signature signature, Referee referee);
+  // The host program names regions by id.
+  static std::shared_ptr<Region> WithId(int64_t id);
+  ~Region();
+
+  // Many threads may call this at once, without the GIL.
+  void Run(const Call& call);
+
+  const int64_t id;
+  // Set by the referee: the program is to be planned anew before its next call.
+  std::atomic<bool> retired{false};
+  std::atomic<uint64_t> accepted_calls{0};
+
+ private:
+  // The magnitudes that one tensor had in the calls that were compared with the host.
+  struct CheckedRange {
+    bool Holds(float magnitude) const;
+    void Widen(float magnitude);
+    float low = 0, high = 0;
+    bool zero = false;
+  };
+
+  Region(openvino::CompiledModel model, Signature signature, Referee referee);
+  Doubt Launch(const Call& call, std::vector<float>& magnitudes);
+  Doubt LaunchOn(const openvino::Request& request, const Call& call, std::vector<float>& magnitudes) const;
+  bool WasChecked(const std::vector<float>& magnitudes);
+
+  const openvino::CompiledModel model_;
+  const Signature signature_;
+  const Referee referee_;
+  std::mutex mutex_;
+  std::vector<openvino::Request> idle_requests_;
+  std::vector<CheckedRange> checked_;
+};
+
+// For tests: the launch that is `launches` from now fails as a device would.
+void InjectDeviceError(int launches);
+
+}  // namespace jax_npu

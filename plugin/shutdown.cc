@@ -1,0 +1,46 @@
+#include "shutdown.h"
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+namespace jax_npu {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Bounded, because a program may loop for ever.
+constexpr auto kLongestWait = 30s;
+
+std::atomic<int> in_flight{0};
+std::atomic<bool> stopping{false};
+thread_local bool is_exiting_thread = false;
+thread_local int depth = 0;  // A callback may call another program.
+
+[[noreturn]] void Park() {
+  --in_flight;
+  for (;;) std::this_thread::sleep_for(1h);
+}
+
+}  // namespace
+
+CallInFlight::CallInFlight() {
+  if (depth++ > 0) return;
+  ++in_flight;
+  if (stopping && !is_exiting_thread) Park();
+}
+
+CallInFlight::~CallInFlight() {
+  if (--depth > 0) return;
+  if (stopping && !is_exiting_thread) Park();
+  --in_flight;
+}
+
+void StopOtherThreads() {
+  is_exiting_thread = true;
+  stopping = true;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  while (in_flight > 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(1ms);
+}
+
+}  // namespace jax_npu

@@ -1,0 +1,15 @@
+// Copies to and from the device's tensors, which note the range of the values as they go.
+#pragma once
+
+#include <cstddef>
+
+#include "shape.h"
+
+namespace jax_npu {
+
+// Both return the largest magnitude: NaN if there is one, and 1 for types that are not floating-point.
+// The device has no bfloat16, so on its side that is float32.
+float StageIn(const Shape& shape, const void* from, void* device);
+float StageOut(const Shape& shape, const void* device, void* to);
+
+}  // namespace jax_npu
