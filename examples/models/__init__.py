@@ -1,0 +1,1 @@
+"""Pretrained models in plain JAX, shared by the examples, the tests and the benchmarks."""
