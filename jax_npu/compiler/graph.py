@@ -1,0 +1,97 @@
+"""The graph of a region. Its nodes are close to OpenVINO's: floats are f32, and operands broadcast at equal rank."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.program import Op, walk
+from jax_npu.compiler.types import F32, Shape
+
+
+class Unsupported(Exception):
+    """Why an op stays on the host. The report prints the message."""
+
+    def __init__(self, reason: str, culprit: Op | None = None) -> None:
+        super().__init__(reason)
+        self.culprit = culprit
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    inputs: tuple[Node, ...]
+    shape: Shape
+    attrs: dict[str, Any] = field(default_factory=dict)
+    dtype: np.dtype = F32
+    origin: Op | None = None  # The op of the program that it computes, or helps to.
+    users: int = 0  # Kept by `rewrite`, for the rules that it runs.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def value(self) -> Any:
+        """The array of a constant, else None."""
+        return self.attrs["value"] if self.op == "constant" else None
+
+    @property
+    def scalar(self) -> float | None:
+        """The value of a constant with one element, else None."""
+        return float(self.value.item()) if self.op == "constant" and self.size == 1 else None
+
+    def on(self, *inputs: Node, shape: Shape | None = None, **attrs: Any) -> Node:
+        """The same op on other inputs."""
+        shape = self.shape if shape is None else shape
+        return Node(self.op, inputs, shape, self.attrs | attrs, self.dtype, self.origin)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {list(self.shape)}>"
+
+
+Rule = Callable[[Node], Node | None]
+
+
+def nodes_of(outputs: Iterable[Node]) -> list[Node]:
+    return walk(outputs, lambda node: node.inputs)
+
+
+def rewrite(outputs: list[Node], *rules: Rule) -> list[Node]:
+    """Applies rules, inputs first, until none applies. Equal nodes become one, so rules may compare with `is`."""
+    order = nodes_of(outputs)
+    users = Counter([*outputs, *(x for node in order for x in node.inputs)])
+    final: dict[Node, Node] = {}
+    by_key: dict[Hashable, Node] = {}
+
+    def settle(node: Node, origin: Op | None) -> Node:
+        copy = node.on(*(final[x] for x in node.inputs))
+        copy.origin = node.origin or origin
+        if (key := _key(copy)) not in by_key:
+            by_key[key] = final[copy] = copy
+            if replacement := next(filter(None, (rule(copy) for rule in rules)), None):
+                for fresh in walk([replacement], lambda x: () if x in final else x.inputs):
+                    if fresh not in final:
+                        final[fresh] = settle(fresh, copy.origin)
+                by_key[key] = final[copy] = final[replacement]
+        return by_key[key]
+
+    for node in order:
+        final[node] = settle(node, None)
+        final[node].users += users[node]
+    return [final[node] for node in outputs]
+
+
+def _key(node: Node) -> Hashable:
+    if node.op == "constant":  # Weights are too large to compare.
+        return node.shape, node.dtype, node.value.tobytes() if node.size <= 4096 else id(node.value)
+    return node.op, node.inputs, node.shape, node.dtype, tuple(sorted(node.attrs.items()))

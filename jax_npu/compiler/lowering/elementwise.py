@@ -1,0 +1,141 @@
+"""Arithmetic, functions of one value, comparisons and selection."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler import nodes
+from jax_npu.compiler.fold import without_repeats
+from jax_npu.compiler.graph import Node, Unsupported
+from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
+from jax_npu.compiler.nodes import add, divide, elementwise, multiply, subtract
+from jax_npu.compiler.program import Op
+from jax_npu.compiler.types import BOOL
+
+_RENAMED = {"ceil": "ceiling", "cosine": "cos", "exponential": "exp", "sine": "sin", "round_nearest_even": "round"}
+_SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "multiply", "sign", "sqrt", "subtract")
+
+
+@lowers(*_SAME, "tanh", *_RENAMED)
+def _one_to_one(op: Op, node: Operands) -> Node:
+    require_floats(op, *op.inputs)
+    return elementwise(_RENAMED.get(op.name, op.name), *map(node, op.inputs))
+
+
+def _near_zero(x: Node, series: list[float], elsewhere: Node) -> Node:
+    """Uses a power series where adding or taking away 1 would lose the digits of a small `x`."""
+    small = elementwise("clamp", x, low=-0.25, high=0.25)
+    total = multiply(small, series[-1])
+    for coefficient in reversed(series[:-1]):
+        total = multiply(add(total, coefficient), small)
+    return elementwise("select", elementwise("less", elementwise("abs", x), 0.25), total, elsewhere)
+
+
+def _expm1(x: Node) -> Node:
+    return _near_zero(x, [1 / math.factorial(n) for n in range(1, 7)], subtract(elementwise("exp", x), 1))
+
+
+def _log1p(x: Node) -> Node:
+    return _near_zero(x, [-((-1) ** n) / n for n in range(1, 11)], elementwise("log", add(x, 1)))
+
+
+# These stay whole while activations are being recognised, and are spelled out afterwards.
+COMPOUND: dict[str, Callable[[Node], Node]] = {
+    "erfc": lambda x: subtract(1, elementwise("erf", x)),
+    "expm1": _expm1,
+    "log1p": _log1p,
+}
+_COMPOUND_NAMES = {"erfc": "erfc", "exponential_minus_one": "expm1", "log_plus_one": "log1p"}
+_SPELLED_OUT: dict[str, Callable[..., Node]] = {
+    "clamp": lambda low, x, high: elementwise("minimum", elementwise("maximum", x, low), high),
+    "negate": lambda x: multiply(x, -1),
+    "rsqrt": lambda x: divide(1, elementwise("sqrt", x)),
+    "square": lambda x: multiply(x, x),
+}
+
+
+@lowers(*_COMPOUND_NAMES)
+def _compound(op: Op, node: Operands) -> Node:
+    return elementwise(_COMPOUND_NAMES[op.name], node(op.inputs[0]))
+
+
+@lowers(*_SPELLED_OUT)
+def _spelled_out(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    return _SPELLED_OUT[op.name](*(_at_rank(node(x), op) for x in op.inputs))
+
+
+def _at_rank(x: Node, op: Op) -> Node:
+    return x if x.rank else nodes.reshape(x, (1,) * len(op.shape))
+
+
+@lowers("power")
+def _power(op: Op, node: Operands) -> Node:
+    base, exponent = map(node, op.inputs)
+    match nodes.unbroadcast(exponent).scalar:
+        case None:
+            raise Unsupported("its exponent is not one constant")
+        case 2:
+            return multiply(base, base)
+        case 3:
+            return multiply(multiply(base, base), base)
+        case 0.5:
+            return elementwise("sqrt", base)
+        case -0.5:
+            return _SPELLED_OUT["rsqrt"](base)
+    return elementwise("power", base, exponent)
+
+
+@lowers("convert")
+def _convert(op: Op, node: Operands) -> Node:
+    """Between floats it does nothing. XLA, too, may keep more precision than a program asks for."""
+    (x,) = op.inputs
+    require_floats(op)
+    require_floats(x, or_bool=True)
+    return elementwise("to_float", node(x)) if x.dtype == BOOL else node(x)
+
+
+_COMPARISONS = dict(zip(("EQ", "NE", "LT", "LE", "GT", "GE"), nodes.COMPARISONS, strict=True))
+
+
+@lowers("compare")
+def _compare(op: Op, node: Operands) -> Node:
+    require_floats(*op.inputs)
+    if "TOTALORDER" in str(op.attribute("compare_type")):
+        raise Unsupported("it orders NaN and signed zeros")
+    direction = hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value
+    x, y = op.inputs
+    if x is y and direction in ("EQ", "NE"):  # A test for NaN.
+        return _known_if_finite(node(x), direction == "EQ")
+    return elementwise(_COMPARISONS[direction], node(x), node(y))
+
+
+@lowers("is_finite")
+def _is_finite(op: Op, node: Operands) -> Node:
+    require_floats(*op.inputs)
+    return _known_if_finite(node(op.inputs[0]), True)
+
+
+def _known_if_finite(x: Node, answer: bool) -> Node:
+    return Node("if_finite", (x,), x.shape, {"answer": answer}, BOOL)
+
+
+@lowers("and", "or", "xor", "not")
+def _logic(op: Op, node: Operands) -> Node:
+    return elementwise(f"logical_{op.name}", *map(node, op.inputs))
+
+
+@lowers("select")
+def _select(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    condition, on_true, on_false = op.inputs
+    if condition in node.known and (always := without_repeats(node.known[condition])).size == 1:
+        return node(on_true if always.item() else on_false)
+    if on_true.name == "gather" and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
+        # This is how jnp.take answers an index out of range.
+        while condition.name == "broadcast_in_dim":
+            condition = condition.inputs[0]
+        return assuming(node(on_true), condition)
+    return elementwise("select", _at_rank(node(condition), op), node(on_true), node(on_false))

@@ -1,0 +1,166 @@
+"""Writes a region's graph as an OpenVINO model, node for node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler import nodes
+from jax_npu.compiler.graph import Node
+from jax_npu.compiler.openvino_import import opset, ov
+from jax_npu.compiler.program import Op, walk
+from jax_npu.compiler.region import Region
+from jax_npu.compiler.types import BF16, F32
+
+Value = Any  # An OpenVINO node.
+_MAX_PORT_RANK = 4  # Intel's compiler refuses inputs and outputs of high rank. Their bytes are the same when flat.
+
+
+def build_model(region: Region) -> Any:
+    parameters = {op: opset.parameter(_port_shape(op.shape), _port_dtype(op)) for op in region.inputs}
+    values: dict[Node, Value] = {}
+    for node in walk(region.outputs, _operands):
+        if node.op == "input":
+            values[node] = _as(parameters[node.attrs["source"]], node.shape, node.dtype)
+        else:
+            operands = (values[x] for x in _operands(node))
+            values[node] = EMITTERS[node.op](node, *operands)
+
+    dtypes = [*map(_port_dtype, region.results), *[F32] * (len(region.outputs) - len(region.results))]
+    outputs = [_as(values[x], _port_shape(x.shape), t) for x, t in zip(region.outputs, dtypes, strict=True)]
+    model = ov.Model([opset.result(output) for output in outputs], list(parameters.values()), "region")
+    # OpenVINO numbers nodes across the whole process. Equal regions must give equal files.
+    for number, ov_node in enumerate(model.get_ordered_ops()):
+        ov_node.set_friendly_name(f"{ov_node.get_type_name()}_{number}")
+    return model
+
+
+def _port_shape(shape: Sequence[int]) -> list[int]:
+    return (
+        [int(np.prod(shape[: 1 - _MAX_PORT_RANK])), *shape[1 - _MAX_PORT_RANK :]]
+        if len(shape) > _MAX_PORT_RANK
+        else list(shape) or [1]
+    )
+
+
+def _port_dtype(op: Op) -> np.dtype:
+    return F32 if op.dtype == BF16 else op.dtype  # The NPU has no bf16, so the plugin converts it as it copies.
+
+
+def _as(value: Value, shape: Sequence[int], dtype: np.dtype) -> Value:
+    if value.get_output_element_type(0) != ov.Type(dtype):
+        value = opset.convert(value, ov.Type(dtype))
+    return value if list(value.get_output_shape(0)) == list(shape) else opset.reshape(value, _ints(shape), False)
+
+
+def _ints(values: Any) -> Value:
+    return ov.op.Constant(np.array(values, np.int64))
+
+
+def _float(value: float) -> Value:
+    return ov.op.Constant(np.array(value, F32))
+
+
+def _constant(value: np.ndarray) -> Value:
+    return ov.op.Constant(np.array(value, order="C"))
+
+
+def _is_swapped(x: Node) -> bool:
+    return x.op == "transpose" and x.attrs["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """A matmul transposes for free, and its kernels want a row of weights for each output."""
+    if node.op == "matmul":
+        return tuple(x.inputs[0] if _is_swapped(x) else x for x in node.inputs if x.op != "constant")
+    if node.op in ("convolution", "transposed_convolution") and node.inputs[1].op == "constant":
+        return node.inputs[:1]
+    return node.inputs
+
+
+def _matmul(node: Node, *operands: Value) -> Value:
+    x, y = node.inputs
+    left = _constant(x.value) if x.op == "constant" else operands[0]
+    right = _constant(y.value.swapaxes(-1, -2)) if y.op == "constant" else operands[-1]
+    return opset.matmul(left, right, _is_swapped(x), _is_swapped(y) or y.op == "constant")
+
+
+def _window(node: Node) -> dict[str, list[int]]:
+    begin, end = zip(*node.attrs["pads"], strict=True)
+    return {"strides": list(node.attrs["strides"]), "pads_begin": list(begin), "pads_end": list(end)}
+
+
+def _convolution(node: Node, x: Value, kernel: Value | None = None) -> Value:
+    groups, transposed = node.attrs["groups"], node.op == "transposed_convolution"
+    outputs, *rest = node.inputs[1].shape
+    shape = [groups, outputs // groups, *rest][groups == 1 :]
+    order = list(range(len(shape)))
+    if transposed:  # Its kernel has input channels first.
+        order[-4], order[-3] = order[-3], order[-4]
+    if kernel is None:
+        kernel = _constant(node.inputs[1].value.reshape(shape).transpose(order))
+    else:
+        kernel = _as(kernel, shape, F32)
+        kernel = opset.transpose(kernel, _ints(order)) if transposed else kernel
+    name = "group_" * (groups > 1) + "convolution" + "_backprop_data" * transposed
+    return getattr(opset, name)(x, kernel, dilations=list(node.attrs["dilations"]), **_window(node))
+
+
+def _slice(node: Node, x: Value) -> Value:
+    cut = [(axis, r) for axis, r in enumerate(node.attrs["ranges"]) if len(r) < node.inputs[0].shape[axis]]
+    columns = zip(*((r.start, r[-1] + 1, r.step, axis) for axis, r in cut), strict=True)
+    return opset.slice(x, *map(_ints, columns))
+
+
+def _reverse(node: Node, x: Value) -> Value:
+    for axis in node.attrs["axes"]:
+        x = opset.gather(x, _constant(np.arange(node.shape[axis], dtype=np.int32)[::-1]), _ints(axis))
+    return x
+
+
+def _pad(node: Node, x: Value) -> Value:
+    begin, end = zip(*node.attrs["widths"], strict=True)
+    return opset.pad(x, _ints(begin), _ints(end), "constant", _float(node.attrs["value"]))
+
+
+def _rms_norm(node: Node, x: Value) -> Value:
+    mean_square = opset.reduce_mean(opset.multiply(x, x), _ints(node.attrs["axes"]), True)
+    return opset.divide(x, opset.sqrt(opset.add(mean_square, _float(node.attrs["epsilon"]))))
+
+
+def _same_name(node: Node, *operands: Value) -> Value:
+    return getattr(opset, node.op)(*operands)
+
+
+EMITTERS: dict[str, Callable[..., Value]] = {
+    **dict.fromkeys(nodes.ELEMENTWISE, _same_name),
+    **dict.fromkeys(nodes.REDUCTIONS, lambda n, x: getattr(opset, n.op)(x, _ints(n.attrs["axes"]), True)),
+    "average_pool": lambda n, x: opset.avg_pool(
+        x, kernel_shape=list(n.attrs["window"]), exclude_pad=False, **_window(n)
+    ),
+    "broadcast": lambda n, x: opset.broadcast(x, _ints(n.shape)),
+    "clamp": lambda n, x: opset.clamp(x, n.attrs["low"], n.attrs["high"]),
+    "concat": lambda n, *parts: opset.concat(list(parts), n.attrs["axis"]),
+    "constant": lambda n: _constant(n.value),
+    "convolution": _convolution,
+    "elu": lambda n, x: opset.elu(x, 1.0),
+    "gelu": lambda n, x: opset.gelu(x, n.attrs["mode"]),
+    "layer_norm": lambda n, x: opset.mvn(x, _ints(n.attrs["axes"]), True, n.attrs["epsilon"], n.attrs["mode"]),
+    "leaky_relu": lambda n, x: opset.prelu(x, _constant(np.array([n.attrs["slope"]], F32))),
+    "log_softmax": lambda n, x: opset.log_softmax(x, *n.attrs["axes"]),
+    "matmul": _matmul,
+    "max_pool": lambda n, x: ov.opset1.max_pool(x, kernel_shape=list(n.attrs["window"]), **_window(n)),
+    "pad": _pad,
+    "reshape": lambda n, x: opset.reshape(x, _ints(n.shape), False),
+    "reverse": _reverse,
+    "rms_norm": _rms_norm,
+    "round": lambda n, x: opset.round(x, "half_to_even"),
+    "slice": _slice,
+    "softmax": lambda n, x: opset.softmax(x, *n.attrs["axes"]),
+    "swish": lambda n, x: opset.swish(x, _float(n.attrs["beta"])),
+    "take": lambda n, x, positions: opset.gather(x, positions, _ints(n.attrs["axis"])),
+    "to_float": lambda n, x: opset.convert(x, ov.Type.f32),
+    "transpose": lambda n, x: opset.transpose(x, _ints(n.attrs["order"])),
+    "transposed_convolution": _convolution,
+    "update": lambda n, x, positions, rows: opset.scatter_update(x, positions, rows, _ints(n.attrs["axis"])),
+}

@@ -1,0 +1,152 @@
+"""Decides which ops of a block run on the device.
+
+A block runs in stages: host ops, a region, host ops, a region, and so on. Each op takes the first stage at which its
+inputs are ready. So there is no cycle, and there are as few regions as the host ops between them allow.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from jax_npu.compiler.cost import SEEDS
+from jax_npu.compiler.lowering import Recipe
+from jax_npu.compiler.program import Block, Op, walk
+from jax_npu.compiler.types import BOOL
+
+HOST = -1
+
+# A region never takes or returns these. It does them again for its own use, as the host does for its own.
+_ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice")
+# These magnify the rounding of their input, so they run on the device only if it has rounded that input already.
+_SENSITIVE = ("ceil", "cosine", "floor", "round_nearest_even", "sign", "sine")
+_SHRINKING = ("dynamic_slice", "gather", "reduce", "slice")
+_MOVING = ("broadcast_in_dim", "reshape", "transpose")
+
+
+@dataclass
+class Partition:
+    order: list[Op]  # The block's ops and the helpers that recipes add, inputs first.
+    members: dict[Op, int] = field(default_factory=dict)  # The stage of each op that runs on the device.
+    repeated: set[Op] = field(default_factory=set)
+    host_stage: dict[Op, int] = field(default_factory=dict)
+    needed_by: defaultdict[Op, set[int]] = field(default_factory=lambda: defaultdict(set))  # Stages, or HOST.
+    reasons: dict[Op, str] = field(default_factory=dict)  # Why ops that have a recipe stay on the host.
+
+
+def partition(
+    block: Block, recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]], state: Collection[Op]
+) -> Partition:
+    """`captures` is what each loop or branch reads from outside. `state` is the arguments that the block updates."""
+    own = set(block.ops)
+    recipes = {op: recipes[op] for op in block.ops if op in recipes}
+
+    def needs(op: Op) -> list[Op]:
+        recipe = recipes.get(op)
+        added = [*recipe.reads, *recipe.conditions] if recipe else captures.get(op, [])
+        return [*op.inputs, *added] if op in own else []
+
+    own |= {x for recipe in recipes.values() for x in recipe.reads + recipe.conditions if x.build}
+    order = [op for op in walk(block.ops, needs) if op in own]
+    result = _grow_downstream(order, recipes, captures)
+    if unwanted := _unwanted_epilogue(result, recipes, state):
+        recipes = {op: recipe for op, recipe in recipes.items() if op not in unwanted}
+        result = _grow_downstream(order, recipes, captures)
+        result.reasons = unwanted
+    _grow_upstream(result, block, recipes, captures)
+    return result
+
+
+def _grow_downstream(order: list[Op], recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]]) -> Partition:
+    """A region takes its dots and convolutions, and whatever follows from them without a pass through the host."""
+    result = Partition(order)
+    on_host: dict[Op, int] = defaultdict(int)  # The first stage whose host ops can read each op...
+    on_device: dict[Op, int] = defaultdict(int)  # ...and the first whose region can.
+    computed_in: dict[Op, int] = {}
+    for op in order:
+        inputs = (*op.inputs, *captures.get(op, ()))
+        result.host_stage[op] = on_host[op] = on_device[op] = max((on_host[x] for x in inputs), default=0)
+        if not (recipe := recipes.get(op)):
+            continue
+        stage = max([0, *(on_device[x] for x in op.inputs + recipe.reads), *(on_host[x] for x in recipe.conditions)])
+        follows = op.name in SEEDS or any(computed_in.get(x) == stage for x in recipe.reads)
+        if follows:
+            computed_in[op] = stage
+        if op.name in _ALWAYS_REPEATED or (follows and op.dtype == BOOL):
+            result.repeated.add(op)
+            on_device[op] = stage
+        elif follows:
+            result.members[op] = on_device[op] = stage
+            on_host[op] = stage + 1
+    return result
+
+
+def _unwanted_epilogue(result: Partition, recipes: Mapping[Op, Recipe], state: Collection[Op]) -> dict[Op, str]:
+    """Of the ops that lead to no further dot in their region, those that are better off on the host."""
+    leads_on: set[Op] = set()
+    for op in reversed(result.order):
+        if op in recipes and (op.name in SEEDS or op in leads_on):
+            stage = result.members.get(op)
+            leads_on.update(x for x in recipes[op].reads if stage is None or result.members.get(x, stage) == stage)
+
+    holds_state = set(state)
+    produced: dict[Op, int] = defaultdict(int)  # The elements that would cross if the host did the op.
+    unwanted = {}
+    for op in result.order:
+        if (
+            op.name not in SEEDS
+            and not (op in result.members and op in leads_on)
+            and not holds_state.isdisjoint(op.inputs)
+        ):
+            holds_state.add(op)
+        produced[op] = sum(x.size if x in result.members else produced[x] for x in op.inputs) if op in recipes else 0
+        if op in result.members and op.name not in SEEDS and op not in leads_on:
+            if op in holds_state:
+                unwanted[op] = "it updates state, which keeps its precision on the host"
+            elif op.size > 2 * produced[op]:
+                unwanted[op] = "its inputs are smaller than its result"
+
+    for op in reversed(result.order):  # An optimiser's arithmetic on a gradient, whose squares underflow.
+        for x in op.inputs if op in unwanted and op.name not in _MOVING else ():
+            if x in result.members and x not in leads_on and x.name not in SEEDS + _SHRINKING + _MOVING:
+                unwanted.setdefault(x, unwanted[op])
+    return unwanted
+
+
+def _grow_upstream(
+    result: Partition, block: Block, recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]]
+) -> None:
+    """Finds who needs each op. A region takes the ops that only it needs."""
+    read: dict[Op, int] = defaultdict(int)
+    for op in result.order:
+        for x in op.inputs:
+            read[x] += op.size if op.name in _SHRINKING else x.size
+
+    needed_by = result.needed_by
+    for op in (*block.results, *(op for op in block.ops if op.has_effect)):
+        needed_by[op].add(HOST)
+    for op in reversed(result.order):
+        if not needed_by[op]:
+            result.members.pop(op, None)
+            continue
+        if op in recipes and op not in result.members and op not in result.repeated:
+            if len(needed_by[op]) > 1 or HOST in needed_by[op]:
+                result.reasons[op] = "it does not lie between the dots or convolutions of one region"
+            elif op.name in _SENSITIVE or op.dtype == BOOL:
+                result.reasons[op] = "its input is exact on the host"
+            elif (
+                op.name in _SHRINKING
+                and recipes[op].reads[:1] == op.inputs[:1]
+                and read[op.inputs[0]] <= op.inputs[0].size / 2
+            ):
+                result.reasons[op] = "its result is smaller than its input"
+            else:
+                (result.members[op],) = needed_by[op]
+
+        places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
+        for x in (*op.inputs, *captures.get(op, ())):
+            needed_by[x] |= places
+        if stages := places - {HOST}:
+            for x in recipes[op].reads:
+                needed_by[x] |= stages
+            for x in recipes[op].conditions:
+                needed_by[x].add(HOST)

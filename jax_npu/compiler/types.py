@@ -1,0 +1,31 @@
+"""MLIR's tensor types as NumPy shapes and dtypes."""
+
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from jax.extend.mlir import ir
+
+Shape = tuple[int, ...]
+
+F32, I32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)
+F16, BF16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+FLOATS = (F32, F16, BF16)  # Those that a region takes.
+HALF_MAX = 65504.0
+
+_IRREGULAR = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
+_KINDS = {"f": "float", "i": "int", "ui": "uint"}
+
+
+def shape_and_dtype(mlir_type: ir.Type) -> tuple[Shape, Any]:
+    """The dtype is None for what is not a tensor, such as a token."""
+    if not isinstance(mlir_type, ir.RankedTensorType):
+        return (), None
+    element = str(mlir_type.element_type)
+    if regular := element not in _IRREGULAR and re.fullmatch(r"(f|i|ui)(\d+)(\w*)", element):
+        kind, bits, variant = regular.groups()
+        name = f"{_KINDS[kind]}{bits}_{variant.lower()}".rstrip("_")
+    else:
+        name = _IRREGULAR.get(element, "")
+    return tuple(mlir_type.shape), np.dtype(name) if name else None
