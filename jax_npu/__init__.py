@@ -1,0 +1,24 @@
+"""JAX on the NPU in Intel Core Ultra laptops. JAX finds the device by itself: see `jax.devices("npu")`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax_npu.explanation import explain
+    from jax_npu.runtime.counters import stats
+    from jax_npu.runtime.weights import freeze
+
+__all__ = ["explain", "freeze", "stats"]
+
+# JAX imports this package in every program, so the public names load on first use.
+_HOMES = {"explain": "explanation", "freeze": "runtime.weights", "stats": "runtime.counters"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -37,13 +37,15 @@ std::shared_ptr<Array> ArrayHandle::Lock() const {
   throw Error(PJRT_Error_Code_INVALID_ARGUMENT, "Buffer has been deleted or donated.");
 }
 
-std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vector<Shape> results) {
+std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vector<size_t> kept,
+                                               std::vector<Shape> results) {
   return [run = Share(executable.attr("run")), view = Share(executable.attr("view")),
-          locate = Share(executable.attr("locate")), results = std::move(results)](const Arrays& arguments) {
+          locate = Share(executable.attr("locate")), kept = std::move(kept),
+          results = std::move(results)](const Arrays& arguments) {
     return WithGil([&] {
       nb::list operands;
-      for (size_t i = 0; i < arguments.size(); ++i) {
-        Array& argument = *arguments[i];
+      for (size_t i = 0; i < kept.size(); ++i) {
+        Array& argument = *arguments[kept[i]];
         if (!argument.host) {
           auto made = std::make_shared<XlaArray>(nb::handle(view.get())(i, ViewOf(argument)), locate);
           if (!argument.host) argument.host = std::move(made);  // Making it let other threads run.

@@ -81,9 +81,10 @@ void BindPrograms(nb::module_& module) {
              return self.chosen && std::all_of(bound.begin(), bound.end(), is_bound);
            })
       .def("add_host_variant",
-           [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions,
-              nb::object executable) {
-             self.Add({std::move(bound), RegionsWithIds(regions), RunOnHost(executable, self.program.results)});
+           [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions, nb::object executable,
+              std::vector<size_t> kept) {
+             self.Add({std::move(bound), RegionsWithIds(regions),
+                       RunOnHost(executable, std::move(kept), self.program.results)});
            })
       .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, int64_t id,
                                     std::vector<size_t> operands) {

@@ -1,0 +1,87 @@
+"""Every option, once. Each is read from its environment variable when it is needed."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+OPTIONS: list["Option[Any]"] = []
+
+
+class OptionError(ValueError, RuntimeError):
+    """A RuntimeError too, since those reach the user from inside the plugin as a plain message."""
+
+
+@dataclass(frozen=True)
+class Option(Generic[T]):
+    variable: str
+    default: T
+    valid: str
+    parse: Callable[[str], T]
+    help: str
+
+    def __post_init__(self) -> None:
+        OPTIONS.append(self)
+
+    def get(self) -> T:
+        text = os.environ.get(self.variable, "").strip()
+        try:
+            return self.parse(text) if text else self.default
+        except (KeyError, ValueError):
+            raise OptionError(f"{self.variable}={text!r} is not valid: use {self.valid}") from None
+
+
+def _one_of(values: Mapping[str, T]) -> tuple[str, Callable[[str], T]]:
+    *most, last = values
+    return f"{', '.join(most)} or {last}", lambda text: values[text.lower()]
+
+
+def _words(*words: str) -> tuple[str, Callable[[str], str]]:
+    return _one_of({word: word for word in words})
+
+
+def _amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+_SWITCH = _one_of(
+    {"1": True, "on": True, "true": True, "yes": True, "0": False, "off": False, "false": False, "no": False}
+)
+_FOLDER = "the path of a folder", lambda text: Path(text).expanduser()
+
+DEVICE = Option(
+    "JAX_NPU_DEVICE",
+    "auto",
+    *_words("auto", "npu", "emulator"),
+    "Where regions run. `auto` is the NPU if there is one, and otherwise the emulator, with a warning.",
+)
+MIN_REGION_FLOPS: Option[int | None] = Option(
+    "JAX_NPU_MIN_REGION_FLOPS",
+    None,
+    "a number from 0 up",
+    lambda text: int(_amount(text)),
+    "The smallest region worth a call, in place of the cost model. 0 offloads every dot and convolution that lowers.",
+)
+STRICT = Option("JAX_NPU_STRICT", False, *_SWITCH, "Raise an error where a dot or convolution would run on the host.")
+BIND = Option(
+    "JAX_NPU_BIND",
+    "auto",
+    *_words("auto", "frozen"),
+    "Which arguments are compiled in as weights: those that look like weights, or only those that `freeze` marked.",
+)
+DUMP_DIR: Option[Path | None] = Option(
+    "JAX_NPU_DUMP_DIR",
+    None,
+    *_FOLDER,
+    "Gets each region as OpenVINO IR, exactly as the NPU's compiler would receive it.",
+)
+
+
+def check_all() -> None:
+    for option in OPTIONS:
+        option.get()

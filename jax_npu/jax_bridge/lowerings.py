@@ -1,0 +1,94 @@
+"""Has JAX lower for the NPU as for the CPU, since XLA:CPU runs whatever the NPU does not."""
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jax._src.lax.control_flow import conditionals
+from jax.extend.mlir import ir
+
+from jax_npu.jax_bridge import PLATFORM
+
+_CALLBACKS_ATTRIBUTE = "jax_npu.callbacks"
+_callback_ids = itertools.count()
+
+
+class _Callbacks:
+    """Kept alive by JAX, beside the executable."""
+
+    def __init__(self, functions: list[Any]) -> None:
+        self.functions = functions
+
+
+_callbacks: weakref.WeakValueDictionary[int, _Callbacks] = weakref.WeakValueDictionary()
+
+
+def callbacks_of(module: ir.Module) -> Sequence[Any]:
+    """The Python functions that the module calls. PJRT has no way to pass them to a plugin."""
+    attributes: Any = module.operation.attributes
+    return _callbacks[attributes[_CALLBACKS_ATTRIBUTE].value].functions if _CALLBACKS_ATTRIBUTE in attributes else ()
+
+
+def _as_on_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        module = ctx.module_context
+        cpu_ctx = ctx.replace(module_context=module.replace(platforms=("cpu",)), platforms=None)
+        results = rule(cpu_ctx, *operands, **params)
+        ctx.tokens_out = cpu_ctx.tokens_out
+        attributes = module.module.operation.attributes
+        if module.host_callbacks and _CALLBACKS_ATTRIBUTE not in attributes:
+            number, callbacks = next(_callback_ids), _Callbacks(module.host_callbacks)
+            _callbacks[number] = callbacks
+            module.add_keepalive(callbacks)
+            attributes[_CALLBACKS_ATTRIBUTE] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
+        return results
+
+    return lower
+
+
+def _cpu_for_npu(platforms: Sequence[Sequence[str] | None] | None) -> Any:
+    """Gives the NPU the CPU's branch of `lax.platform_dependent`, unless it has its own."""
+    if platforms is None or any(PLATFORM in (names or ()) for names in platforms):
+        return platforms
+    return tuple((*names, PLATFORM) if names and "cpu" in names else names for names in platforms)
+
+
+def _with_cpu_branch(rule: Callable[..., Any], key: str) -> Callable[..., Any]:
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        return rule(ctx, *operands, **params | ({key: _cpu_for_npu(params[key])} if key in params else {}))
+
+    return lower
+
+
+class _CpuRules(dict[Any, Any]):
+    """The NPU's own rules, and then the CPU's. They are looked up late, since modules register theirs on import."""
+
+    def get(self, primitive: Any, default: Any = None) -> Any:
+        if super().__contains__(primitive):
+            return super().__getitem__(primitive)
+        entry = mlir._platform_specific_lowerings["cpu"].get(primitive)
+        if entry is None and primitive.name.endswith("_callback"):  # One rule for all, which checks the platform.
+            entry = mlir._lowerings.get(primitive)
+        return default if entry is None else dataclasses.replace(entry, rule=_as_on_cpu(entry.rule))
+
+    def __contains__(self, primitive: Any) -> bool:
+        return self.get(primitive) is not None
+
+    def __missing__(self, primitive: Any) -> Any:
+        if (entry := self.get(primitive)) is None:
+            raise KeyError(primitive)
+        return entry
+
+
+def install() -> None:
+    if PLATFORM in mlir._platforms_with_donation:
+        return
+    rules = _CpuRules(mlir._platform_specific_lowerings[PLATFORM])
+    for primitive, key in ((conditionals.platform_index_p, "platforms"), (conditionals.cond_p, "branches_platforms")):
+        entry = mlir._lowerings[primitive]
+        rules[primitive] = dataclasses.replace(entry, rule=_with_cpu_branch(entry.rule, key))
+    mlir._platform_specific_lowerings[PLATFORM] = rules
+    mlir._platforms_with_donation.append(PLATFORM)

@@ -1,0 +1,50 @@
+"""Lowers a function for the NPU without running it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+
+from jax_npu.jax_bridge import PLATFORM
+
+
+def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
+    """The module, and the leaf that goes to each of its arguments."""
+    if not isinstance(function, jax.stages.Wrapped):
+        function, args, kwargs = _jitted(function, args, kwargs)
+    with jax.default_device(jax.devices(PLATFORM)[0]):
+        traced = function.trace(*args, **kwargs)  # type: ignore[attr-defined]
+        lowered = traced.lower(lowering_platforms=(PLATFORM,))
+    computation = lowered._lowering
+    leaves = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]
+    return computation.stablehlo(), [leaves[index] for index in sorted(computation.compile_args["kept_var_idx"])]
+
+
+def _dynamic_leaves(function: Any, args: Any, kwargs: Any) -> list[Any]:
+    info = function._jit_info
+    static = {index % len(args) for index in info.static_argnums if -len(args) <= index < len(args)}
+    dynamic = [x for i, x in enumerate(args) if i not in static]
+    return jax.tree.leaves((dynamic, {k: x for k, x in kwargs.items() if k not in info.static_argnames}))
+
+
+def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """Leaves that are not arrays, such as flags and the activations in an Equinox module, become static."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    is_array = [isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float)) for x in leaves]
+    if all(is_array):
+        return jax.jit(function), args, kwargs
+
+    def with_static_leaves(*args: Any) -> Any:
+        given = iter(jax.tree.leaves(args))
+        args, kwargs = jax.tree.unflatten(
+            tree, (next(given) if array else x for x, array in zip(leaves, is_array, strict=True))
+        )
+        return function(*args, **kwargs)
+
+    # One list for each argument, which is how weights are told from inputs.
+    flags = iter(is_array)
+    groups = [[x for x in jax.tree.leaves(a) if next(flags)] for a in (*args, *(kwargs[k] for k in sorted(kwargs)))]
+    with_static_leaves.__name__ = getattr(function, "__name__", type(function).__name__)
+    return jax.jit(with_static_leaves), groups, {}

@@ -1,0 +1,110 @@
+"""What `explain` returns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from jax_npu.compiler import cost
+from jax_npu.compiler.locations import source_line
+from jax_npu.compiler.plan import Plan
+from jax_npu.compiler.program import Op
+from jax_npu.compiler.region import Region
+
+_NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result")
+_MAX_HOST_ROWS = 20
+
+
+class Report:
+    """Where a function's ops run. It prints as a table; `to_dict` has the whole of it."""
+
+    def __init__(self, name: str, plan: Plan) -> None:
+        self._name, self._plan = name, plan
+
+    def to_dict(self) -> dict[str, Any]:
+        steps = [self._describe(step, trips) for step, trips in self._plan.steps() if self._is_listed(step)]
+        regions = [step for step in steps if "name" in step]
+        total = sum(step["flops"] for step in steps)
+        return {
+            "regions": regions,
+            "host_ops": [step for step in steps if "op" in step],
+            "total_flops": total,
+            "offloaded_flops_fraction": sum(region["flops"] for region in regions) / total if total else 0.0,
+        }
+
+    def _is_listed(self, step: Op | Region) -> bool:
+        if isinstance(step, Region) or step.name in cost.SEEDS:
+            return True
+        return step.name not in _NOT_WORTH_LISTING and step not in self._plan.fixed
+
+    def _describe(self, step: Op | Region, trips: int) -> dict[str, Any]:
+        if isinstance(step, Region):
+            return _describe_region(step, trips)
+        if step in self._plan.fixed:
+            reason = "it depends on nothing but weights and constants"
+        elif step.blocks:
+            reason = "the host runs loops and branches, and calls the regions in them"
+        elif step.build:
+            reason = "it prepares an input for a region"
+        else:
+            reason = self._plan.reasons.get(step, "the host needs its result")
+        flops = cost.flops(step) * trips if step.name in cost.SEEDS else 0
+        return {"op": step.name, "source": source_line(step), "reason": reason, "flops": flops}
+
+    def __str__(self) -> str:
+        report = self.to_dict()
+        regions, count = report["regions"], len(report["regions"])
+        lines = [
+            f"{self._name}: {report['offloaded_flops_fraction']:.1%} of {amount(report['total_flops'], 'FLOP')} "
+            f"on the NPU, in {count} region{'' if count == 1 else 's'}"
+        ]
+        if regions:
+            sizes = ("weight_bytes", "input_bytes", "output_bytes")
+            rows = [
+                (
+                    r["name"],
+                    r["calls"],
+                    amount(r["flops"], "FLOP"),
+                    *(amount(r[key], "B") for key in sizes),
+                    r["source"],
+                )
+                for r in regions
+            ]
+            lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
+        # Dots and convolutions come first, and equal ops share a row.
+        host_ops = sorted(report["host_ops"], key=lambda op: -op["flops"])
+        if groups := Counter((op["op"], op["source"], op["reason"]) for op in host_ops):
+            shown = [(op, n, source, reason) for (op, source, reason), n in groups.items()][:_MAX_HOST_ROWS]
+            lines += ["", *table(("On the host", "Count", "From", "Why"), shown)]
+            if hidden := len(groups) - len(shown):
+                lines.append(f"and {hidden} more: see to_dict()['host_ops']")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _describe_region(region: Region, trips: int) -> dict[str, Any]:
+    nodes = region.nodes
+    return {
+        "name": region.name,
+        "source": source_line(next(op for op in region.ops if op.name in cost.SEEDS)),
+        "calls": trips,
+        "flops": region.flops * trips,
+        "ops": dict(Counter(node.op for node in nodes if node.inputs)),
+        "weight_bytes": sum(2 * node.size for node in nodes if node.op == "constant"),  # As the NPU holds them: f16.
+        "input_bytes": sum(op.nbytes for op in region.inputs),
+        "output_bytes": sum(op.nbytes for op in region.results),
+    }
+
+
+def amount(number: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if number < 999.5 or prefix == "T":
+            break
+        number /= 1000
+    return f"{number:.3g} {prefix}{unit}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

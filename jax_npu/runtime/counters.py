@@ -1,0 +1,19 @@
+"""What this process has done so far."""
+
+from collections import Counter
+
+from jax_npu import _plugin
+
+counts = Counter({"device_compiles": 0, "cache_hits": 0})
+
+
+def stats() -> dict[str, int]:
+    """Counts for this process.
+
+    device_compiles: regions compiled for the device.
+    cache_hits: regions that needed no compile.
+    region_calls: launches on the device.
+    host_fallbacks: calls of a region that the host answered instead.
+    device_flops: FLOPs of the launches whose result was used.
+    """
+    return {**counts, **_plugin.counters()}

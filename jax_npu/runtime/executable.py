@@ -1,0 +1,89 @@
+"""What PJRT's Compile returns. It sees no buffer, so it only reads the program; calls bind weights and compile."""
+
+import hashlib
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from jax.extend.mlir import ir
+
+from jax_npu import _plugin, config
+from jax_npu.compiler import cost
+from jax_npu.compiler.outline import REGION_CALL, host_module
+from jax_npu.compiler.plan import may_offload, prepare
+from jax_npu.compiler.region import Region
+from jax_npu.compiler.signature import read_signature
+from jax_npu.jax_bridge import host, lowerings
+from jax_npu.runtime.offload import Offload, plugin_shape
+
+host.register_call_target(REGION_CALL, _plugin.region_call_handler())
+
+
+class Executable:
+    """plugin/python/programs.cc reads its attributes and calls its public methods."""
+
+    def __init__(self, code: bytes, options: bytes) -> None:
+        if (devices := host.device_count(options)) != 1:
+            raise RuntimeError(f"jax-npu has one device, and this program is for {devices}")
+        self.module, self.options = host.read_module(code), options
+        self.signature = read_signature(self.module)
+        self.callbacks = lowerings.callbacks_of(self.module)
+        self.name, self.fingerprint = self.signature.name, hashlib.sha256(code + options).hexdigest()
+        self.results = [plugin_shape(port) for port in self.signature.results]
+        self.result_memories = [port.memory for port in self.signature.results]
+        self.donated = [port.donated for port in self.signature.arguments]
+
+        self.lock = threading.RLock()
+        self.offload: Offload | None = None
+        if any(seed.encode() in code for seed in cost.SEEDS):
+            offload = Offload(prepare(self.module), self.signature)
+            if config.STRICT.get() or may_offload(offload.program, config.MIN_REGION_FLOPS.get()):
+                self.offload = offload.remembered()
+        if not self.offload:
+            self.unchanged  # noqa: B018 (compiled now, so that errors come from `compile`, as on other backends)
+
+    @cached_property
+    def unchanged(self) -> host.HostExecutable:
+        """The whole program on the host."""
+        return self._compile_for_host(self.module, range(len(self.donated)))
+
+    def specialize(self, call: _plugin.Invocation) -> None:
+        """Finds or makes the variant for a call."""
+        with self.lock:
+            if not self.offload:
+                call.set_observing(False)
+                call.add_host_variant([], [], self.unchanged, range(len(self.donated)))
+                return
+            arguments, binder = call.arguments, self.offload.binder
+            binder.observe(arguments)
+            call.set_observing(binder.observing)
+            if not call.reuse_variant(list(binder.weights(i for i, argument in enumerate(arguments) if argument.mark))):
+                self._add_variant(call, self.offload, {i: arguments[i] for i in binder.weights_to_compile(arguments)})
+                _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
+
+    def _add_variant(self, call: _plugin.Invocation, offload: Offload, weights: Mapping[int, _plugin.Array]) -> None:
+        plan, regions = offload.compile(weights)
+        bound = [weights[i].serial if i in weights else 0 for i in range(len(self.donated))]
+        ids = {region: runnable.id for region, runnable in regions.items()}
+        steps = plan.schedules[plan.program.main]
+        if not regions:
+            call.add_host_variant(bound, [], self.unchanged, range(len(bound)))
+        elif len(steps) == 1 and isinstance(only := steps[0], Region) and only.results == plan.program.main.results:
+            call.add_direct_variant(bound, ids[only], [op.index for op in only.operands])
+        else:
+            kept = [op.index for op in plan.program.main.arguments if op in plan.arguments or self.donated[op.index]]
+            module = host_module(plan.program, plan.schedules, ids, kept)
+            call.add_host_variant(bound, list(ids.values()), self._compile_for_host(module, kept), kept)
+
+    def _compile_for_host(self, module: ir.Module, kept: Sequence[int]) -> host.HostExecutable:
+        arguments = [self.signature.arguments[index] for index in kept]
+        return host.HostExecutable(module, arguments, self.signature.results, self.options, self.callbacks)
+
+    def optimized(self) -> tuple[bytes, str]:
+        return str(self.module).encode(), "mlir"
+
+    def costs(self) -> dict[str, float]:
+        return self.unchanged.costs()
+
+    def memory_use(self) -> dict[str, int]:
+        return self.unchanged.memory_use()

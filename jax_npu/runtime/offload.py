@@ -1,0 +1,97 @@
+"""Plans a program's regions and compiles them for the device."""
+
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from jax_npu import _plugin, config
+from jax_npu.compiler import cost
+from jax_npu.compiler.fold import fixed_ops
+from jax_npu.compiler.graph import Unsupported
+from jax_npu.compiler.locations import source_line
+from jax_npu.compiler.plan import Plan, Planner
+from jax_npu.compiler.program import Op, Program
+from jax_npu.compiler.region import Region
+from jax_npu.compiler.signature import Port, Signature, read_signature
+from jax_npu.jax_bridge import host
+from jax_npu.log import warn_once
+from jax_npu.runtime.binding import Binder
+from jax_npu.runtime.referee import Referee
+from jax_npu.runtime.weights import value_of
+
+
+class Offload:
+    """A program that may have regions, and what its calls have taught us about it."""
+
+    _latest: ClassVar[weakref.WeakValueDictionary[int, "Offload"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.program, self.signature = program, signature
+        self.excluded: dict[Op, str] = {}
+        seeds = {op: cost.flops(op) for op in program.main.all_ops() if op.name in cost.SEEDS}
+
+        def leaves_work(bound: Collection[int]) -> bool:
+            fixed = fixed_ops(program, bound)
+            return not seeds.keys() <= fixed and sum(seeds[op] for op in seeds.keys() & fixed) <= 0.9 * sum(
+                seeds.values()
+            )
+
+        self.binder = Binder(signature, leaves_work)
+
+    def remembered(self) -> "Offload":
+        self._latest[self._outline()] = self
+        return self
+
+    def as_last_run(self) -> "Offload":
+        """The same program, if it has been compiled in this process, so that a report shows what has been learnt."""
+        return self._latest.get(self._outline(), self)
+
+    def _outline(self) -> int:
+        ops = [(op.name, op.shape, op.dtype) for op in self.program.main.all_ops() if op.name != "constant"]
+        lines = [source_line(op) for op in self.program.main.all_ops() if op.name in cost.SEEDS][:1]
+        return hash((self.signature.name, self.signature.arguments, *lines, *ops))
+
+    def planner(self, weights: Mapping[int, np.ndarray]) -> Planner:
+        return Planner(self.program, weights, self.signature.state, _evaluate, config.MIN_REGION_FLOPS.get())
+
+    def compile(self, weights: Mapping[int, _plugin.Array]) -> tuple[Plan, dict[Region, _plugin.Region]]:
+        planner = self.planner({i: value_of(handle, self.signature.arguments[i]) for i, handle in weights.items()})
+        while True:
+            plan = planner.plan(self.excluded)
+            if config.STRICT.get() and (left := plan.seeds_on_host):
+                raise RuntimeError(
+                    f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
+                    f"{plan.reasons[left[0]]}"
+                )
+            regions = {region: self._runnable(region, weights) for region in plan.regions}
+            if all(regions.values()):
+                return plan, {region: runnable for region, runnable in regions.items() if runnable}
+
+    def _runnable(self, region: Region, weights: Mapping[int, _plugin.Array]) -> _plugin.Region | None:
+        from jax_npu.runtime.device import current_device  # Loads OpenVINO.
+
+        device = current_device()
+        try:
+            model = device.compile(region, self.signature.name)
+        except Unsupported as reason:
+            seeds = [op for op in region.ops if op.name in cost.SEEDS]
+            warn_once(f"{seeds[0].name} at {source_line(seeds[0])} runs on the host: {reason}")
+            self.excluded.update(dict.fromkeys(seeds, str(reason)))
+            return None
+        inputs, conditions, results = (
+            [*map(plugin_shape, ops)] for ops in (region.inputs, region.conditions, region.results)
+        )
+        referee = Referee(self.program, region, weights)
+        return _plugin.create_region(model, inputs, conditions, results, region.flops, device.limit, False, referee)
+
+
+def plugin_shape(value: Op | Port) -> _plugin.Shape:
+    return _plugin.Shape("bool", [0]) if value.dtype is None else _plugin.Shape(value.dtype.name, value.shape)
+
+
+def _evaluate(module: ir.Module, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    signature = read_signature(module)
+    return host.HostExecutable(module, signature.arguments, signature.results)(arguments)
