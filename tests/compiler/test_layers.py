@@ -1,0 +1,60 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from models import resnet
+from support import check, normal
+
+
+def test_dense():
+    nodes = check(lambda p, x: x @ p["w"] + p["b"], {"w": normal(32, 16), "b": normal(16)}, normal(4, 32), host_ops=[])
+    assert nodes == {"matmul": 1, "add": 1}
+
+
+def test_conv1d():
+    def conv1d(p, x):
+        return lax.conv_general_dilated(x, p["w"], (1,), "SAME") + p["b"][:, None]
+
+    assert check(conv1d, {"w": normal(8, 4, 3), "b": normal(8)}, normal(2, 4, 20), host_ops=[])["convolution"] == 1
+
+
+def test_relu():
+    params = {"w": normal(32, 16), "b": normal(16)}
+    assert check(lambda p, x: jax.nn.relu(x @ p["w"] + p["b"]), params, normal(4, 32), host_ops=[])["relu"] == 1
+
+
+def test_pretrained_resnet18_is_one_region_with_batch_norm_folded(cost_model):
+    nodes = check(resnet.resnet18, resnet.load(), normal(1, 3, 224, 224), host_ops=[])
+    assert nodes["convolution"] == 20
+    assert not nodes["multiply"]
+
+
+class FlaxResNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def unit(x, *args, **kwargs):
+            return nn.BatchNorm(use_running_average=True)(nn.Conv(*args, **kwargs)(x))
+
+        x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+        x = nn.max_pool(nn.relu(unit(x, 8, (3, 3), padding="VALID")), (3, 3), (2, 2), "SAME")
+        x = nn.relu(x + unit(nn.relu6(unit(x, 8, (3, 3), feature_group_count=8)), 8, (1, 1)))
+        x = nn.avg_pool(jnp.concatenate([x, unit(x, 4, (3, 3))], -1), (2, 2), (2, 2))
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_nhwc_network_changes_layout_only_at_its_start(batch):
+    model, image = FlaxResNet(), normal(batch, 16, 16, 3)
+    variables = jax.tree.map(lambda p: p + np.abs(normal(*p.shape, scale=0.1)), model.init(jax.random.key(0), image))
+    nodes = check(model.apply, variables, image, host_ops=[])
+    assert (nodes["transpose"], nodes["multiply"], nodes["pad"], nodes["broadcast"]) == (1, 0, 0, 0)
+
+
+def test_a_scale_does_not_leak_into_another_use_of_a_grouped_kernel():
+    def twice(w, x):
+        return [lax.conv_general_dilated(y, w, (1, 1), "SAME", feature_group_count=2) * s for y, s in ((x, 3), (-x, 1))]
+
+    check(twice, normal(4, 2, 3, 3), normal(1, 4, 6, 6))

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["KERAS_BACKEND"] = "jax"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="emulator", choices=["emulator", "npu"], help="where regions run")
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("JAX_NPU_") and "_TEST_" not in name]:
+        del os.environ[name]
+    os.environ["JAX_NPU_DEVICE"] = config.getoption("--device")
+    os.environ["JAX_NPU_MIN_REGION_FLOPS"] = "0"
+
+
+@pytest.fixture(autouse=True)
+def fresh_programs():
+    """Options are read when a program compiles, and each warning is given once."""
+    import jax
+
+    from jax_npu.log import warn_once
+
+    jax.clear_caches()
+    warn_once.cache_clear()
+
+
+@pytest.fixture
+def npu():
+    import jax
+
+    return jax.devices("npu")[0]
+
+
+@pytest.fixture
+def cost_model(monkeypatch):
+    """Placement as users get it."""
+    monkeypatch.delenv("JAX_NPU_MIN_REGION_FLOPS")
+
+
+@pytest.fixture(scope="session")
+def intel_compiler():
+    """A Python whose OpenVINO has Intel's NPU compiler."""
+    if command := os.environ.get("JAX_NPU_TEST_COMPILER"):
+        return command
+    reason = "Intel's NPU compiler is not set up: `make test` runs tools/setup_npu_compiler.sh, which says why"
+    return pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)

@@ -1,0 +1,73 @@
+"""What the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+
+import jax
+import numpy as np
+
+import jax_npu
+
+# Half-precision hardware is held to the promise in docs/precision.md.
+TOLERANCE = 2e-2 if os.environ.get("JAX_NPU_DEVICE") == "npu" else 1e-4
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def on_npu(tree):
+    return jax.device_put(tree, jax.devices("npu")[0])
+
+
+def on_cpu(function, *args):
+    return jax.jit(function)(*jax.device_put(args, jax.devices("cpu")[0]))
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE):
+    """Floats agree relative to the largest in their array, NaN and infinity included. The rest is exact."""
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if jax.numpy.issubdtype(wanted.dtype, np.floating):
+            got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest)
+        else:
+            np.testing.assert_array_equal(got, wanted)
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a dict that, afterwards, holds how much each of `stats()` grew."""
+    before, grown = jax_npu.stats(), {}
+    yield grown
+    grown.update({name: count - before[name] for name, count in jax_npu.stats().items()})
+
+
+def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, handed_back=0):
+    """Asserts placement, then values. Returns how many nodes of each kind the regions have."""
+    placed = on_npu(args)
+    report = jax_npu.explain(function, *placed)
+    plan = report.to_dict()
+    assert len(plan["regions"]) == regions, report
+    if host_ops is None:
+        assert plan["offloaded_flops_fraction"] == (1 if regions else 0), report
+    else:
+        assert {op["op"] for op in plan["host_ops"]} == set(host_ops), report
+    with counting() as grown:
+        actual = jax.block_until_ready(jax.jit(function)(*placed))
+    assert grown["host_fallbacks"] == handed_back
+    assert handed_back or bool(grown["device_flops"]) == bool(regions)
+    assert_close(actual, on_cpu(function, *args), tolerance)
+    return sum((Counter(region["ops"]) for region in plan["regions"]), Counter())
+
+
+def run_python(code, **environment):
+    """Runs a program in a new process. A variable set to None is removed."""
+    variables = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300, check=False)

@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+GENERATED = runpy.run_path(str(ROOT / "tools" / "generate_docs.py"))["PAGES"]
+PAGES = {page: page.read_text(encoding="utf-8") for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_generated_pages_are_up_to_date(name):
+    assert PAGES[ROOT / "docs" / name] == GENERATED[name](), "run tools/generate_docs.py"
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python\n" in text], ids=lambda p: p.name)
+def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, cost_model, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    exec(compile(code, "model.py", "exec"), {})
+    printed = capsys.readouterr().out
+    assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", PAGES[page], re.DOTALL)), printed
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / link for page, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    assert links and not [link for link in links if not link.exists()]

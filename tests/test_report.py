@@ -1,0 +1,63 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_npu
+from support import counting, normal, on_npu
+
+PARAMS, X = {"w": normal(16, 16), "b": normal(16)}, normal(8, 16)
+FLOPS = 2 * 8 * 16 * 16
+
+
+def model(params, x, exact=True):
+    y = x @ params["w"] + params["b"]
+    return jnp.dot(y, params["w"], precision="highest" if exact else None)
+
+
+def test_the_report_names_what_stays_on_the_host_and_why():
+    with counting() as grown:
+        report = jax_npu.explain(model, PARAMS, X)
+    assert not any(grown.values())
+    plan = json.loads(json.dumps(report.to_dict()))
+    line = f"test_report.py:{model.__code__.co_firstlineno + 2}"
+    assert (plan["total_flops"], plan["offloaded_flops_fraction"]) == (2 * FLOPS, 0.5)
+    (op,) = plan["host_ops"]
+    assert (op["op"], op["source"], op["reason"]) == ("dot_general", line, "it asks for the highest precision")
+    assert "50.0%" in str(report) and line in str(report)
+
+
+@pytest.mark.parametrize("function", [model, jax.jit(model, static_argnames="exact")])
+def test_static_arguments_and_shapes(function):
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (PARAMS, X))
+    for plan in (jax_npu.explain(function, *shapes, exact=False), jax_npu.explain(function, PARAMS, X, False)):
+        assert plan.to_dict()["offloaded_flops_fraction"] == 1
+        assert plan.to_dict()["regions"][0]["input_bytes"] == X.nbytes
+
+
+def test_flops_count_loop_trips_and_leave_out_what_is_folded():
+    def looped(params, x):
+        square = params["w"] @ params["w"]
+        return jax.lax.fori_loop(0, 5, lambda _, h: jnp.tanh(h @ square + params["b"]), x)
+
+    assert jax_npu.explain(looped, PARAMS, X).to_dict()["total_flops"] == 5 * FLOPS
+    with counting() as grown:
+        jax.jit(looped)(on_npu(PARAMS), X)
+    assert (grown["region_calls"], grown["device_flops"]) == (5, 5 * FLOPS)
+
+
+def test_strict_raises_with_the_line_and_the_reason(monkeypatch):
+    monkeypatch.setenv("JAX_NPU_STRICT", "TRUE")
+    jax.jit(lambda p, x: jnp.sort(model(p, x, exact=False)))(on_npu(PARAMS), X)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"dot_general at test_report.py:\d+ .* highest precision"):
+        jax.jit(model)(on_npu(PARAMS), X)
+
+
+def test_dumps_are_openvino_models(monkeypatch, tmp_path):
+    from jax_npu.compiler.openvino_import import ov
+
+    monkeypatch.setenv("JAX_NPU_DUMP_DIR", str(tmp_path / "new folder"))
+    jax.jit(model)(on_npu(PARAMS), X)
+    (xml,) = tmp_path.glob("*/*.xml")
+    assert [list(port.shape) for port in ov.Core().read_model(xml).inputs] == [[8, 16]]

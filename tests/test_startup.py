@@ -1,0 +1,82 @@
+import subprocess
+
+import pytest
+
+from jax_npu import _plugin
+from jax_npu.runtime import hardware
+from support import run_python
+
+USE_THE_NPU = """
+    import jax, jax.numpy as jnp
+    x = jax.device_put(jnp.ones((8, 8)), jax.devices("npu")[0])
+    print(jax.jit(lambda x: x @ x)(x)[0, 0], jax.jit(lambda x: x @ x + 1)(x)[0, 0])
+"""
+
+
+def test_bystanders_pay_nothing():
+    result = run_python(
+        """
+        import sys, jax, jax.numpy as jnp
+        jax.jit(lambda x: x @ x)(jnp.ones((8, 8)))
+        print(jax.default_backend(), [name for name in sys.modules if "openvino" in name or "jax_npu.compiler" in name])
+        print("libopenvino" in open("/proc/self/maps").read())
+        """,
+        JAX_NPU_DEVICE=None,
+    )
+    assert (result.stdout, result.stderr) == ("cpu []\nFalse\n", "")
+
+
+@pytest.mark.parametrize("platforms", ["npu,cpu", "npu"])
+def test_jax_platforms_makes_it_the_default(platforms):
+    code = "import jax.numpy as jnp; x = jnp.ones((8, 8)); y = x @ x; print(y.device.platform, y[0, 0])"
+    assert run_python(code, JAX_PLATFORMS=platforms).stdout == "npu 8.0\n"
+
+
+def without_hardware(code):
+    return f"\n    from jax_npu.runtime import hardware; hardware.find_npu = lambda: None{code}"
+
+
+def test_without_an_npu_there_is_one_warning():
+    result = run_python(without_hardware(USE_THE_NPU), JAX_NPU_DEVICE=None)
+    assert result.stdout == "8.0 9.0\n"
+    (warning,) = result.stderr.splitlines()
+    assert "emulator" in warning
+
+
+def test_asking_for_a_missing_npu_is_an_error_that_spares_the_cpu():
+    code = without_hardware("; import jax; print(jax.numpy.ones(2).sum())" + USE_THE_NPU)
+    result = run_python(code, JAX_NPU_DEVICE=" NPU ")
+    assert result.stdout == "2.0\n"
+    assert "JAX_NPU_DEVICE=npu, but this machine has no Intel NPU" in result.stderr
+
+
+def test_a_misspelt_option_lists_the_valid_values():
+    assert (
+        "JAX_NPU_BIND='frozn' is not valid: use auto or frozen" in run_python(USE_THE_NPU, JAX_NPU_BIND="frozn").stderr
+    )
+
+
+def test_no_telemetry_sender_is_loaded_and_openvino_still_works_for_the_user():
+    code = """
+    import sys, openvino
+    print([name for name in sys.modules if "telemetry" in name], callable(openvino.convert_model))
+    """
+    assert run_python(USE_THE_NPU + code, OPENVINO_TELEMETRY_OPTOUT=None).stdout.endswith("[] True\n")
+
+
+def test_the_plugin_exports_only_its_entry_point():
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--just-symbols", _plugin.__file__], text=True)
+    assert symbols.split() == ["PyInit__plugin"]
+
+
+def test_the_device_kind_names_a_real_npu(monkeypatch, tmp_path):
+    (pci := tmp_path / "pci" / "0000:00:0b.0").mkdir(parents=True)
+    (pci / "vendor").write_text("0x8086\n")
+    (pci / "device").write_text("0x643e\n")
+    monkeypatch.setattr(hardware, "PCI_DEVICES", pci.parent)
+    monkeypatch.setattr(hardware, "ACCELERATORS", tmp_path)
+    monkeypatch.setenv("JAX_NPU_DEVICE", "auto")
+    assert "emulated" in hardware.device_kind()
+    assert "intel_vpu" in hardware.what_is_missing()
+    (tmp_path / "accel0").touch()
+    assert hardware.device_kind() == "Intel NPU 4000 (Lunar Lake)"
