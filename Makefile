@@ -54,3 +54,5 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(CXX_FILES) plugin/exports.lds
 	@touch $@.new # dated before the build, so that an edit made during it counts as a change
 	$(BIN)/python -m pip install --quiet --editable .
 	@mv $@.new $@
+
+include $(wildcard *.mk)
