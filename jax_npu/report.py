@@ -86,7 +86,7 @@ def _describe_region(region: Region, trips: int) -> dict[str, Any]:
     nodes = region.nodes
     return {
         "name": region.name,
-        "source": source_line(next(op for op in region.ops if op.name in cost.SEEDS)),
+        "source": source_line(region.seeds[0]),
         "calls": trips,
         "flops": region.flops * trips,
         "ops": dict(Counter(node.op for node in nodes if node.inputs)),

@@ -195,7 +195,7 @@ class Planner:
             bar = "a program of one op needs" if self.min_flops is None else "JAX_NPU_MIN_REGION_FLOPS is"
             raise Unsupported(f"its region has {region.flops:,} FLOPs, and {bar} {self.smallest:,}")
         crossing = sum(op.nbytes for op in region.inputs + region.results)
-        weights = sum(x.nbytes for op in region.ops if op.name in cost.SEEDS for x in op.inputs if x in self.fixed)
+        weights = sum(x.nbytes for op in region.seeds for x in op.inputs if x in self.fixed)
         if self.min_flops is None and (reason := cost.why_not_worth_a_call(region.flops, crossing, weights)):
             raise Unsupported(reason)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jax_npu.compiler.cost import SEEDS
 from jax_npu.compiler.graph import Node, nodes_of
 from jax_npu.compiler.program import Block, Op
 
@@ -21,6 +22,10 @@ class Region:
     @property
     def operands(self) -> list[Op]:
         return self.inputs + self.conditions + self.extras
+
+    @property
+    def seeds(self) -> list[Op]:
+        return [op for op in self.ops if op.name in SEEDS]
 
     @property
     def nodes(self) -> list[Node]:

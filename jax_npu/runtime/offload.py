@@ -1,6 +1,7 @@
 """Plans a program's regions and compiles them for the device."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
@@ -21,6 +22,9 @@ from jax_npu.log import warn_once
 from jax_npu.runtime.binding import Binder
 from jax_npu.runtime.referee import Referee
 from jax_npu.runtime.weights import value_of
+
+_SHAPES_WITHOUT_A_WARNING = 8
+_shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
 
 
 class Offload:
@@ -68,6 +72,7 @@ class Offload:
                 )
             regions = {region: self._runnable(region, weights) for region in plan.regions}
             if all(regions.values()):
+                _notice_shape(self.signature, plan)
                 return plan, {region: runnable for region, runnable in regions.items() if runnable}
 
     def _runnable(self, region: Region, weights: Mapping[int, _plugin.Array]) -> _plugin.Region | None:
@@ -77,7 +82,7 @@ class Offload:
         try:
             model = device.compile(region, self.signature.name)
         except Unsupported as reason:
-            seeds = [op for op in region.ops if op.name in cost.SEEDS]
+            seeds = region.seeds
             warn_once(f"{seeds[0].name} at {source_line(seeds[0])} runs on the host: {reason}")
             self.excluded.update(dict.fromkeys(seeds, str(reason)))
             return None
@@ -86,6 +91,20 @@ class Offload:
         )
         referee = Referee(self.program, region, weights)
         return _plugin.create_region(model, inputs, conditions, results, region.flops, device.limit, False, referee)
+
+
+def _notice_shape(signature: Signature, plan: Plan) -> None:
+    if not plan.regions:
+        return
+    where = f"{signature.name} ({source_line(plan.regions[0].seeds[0])})"
+    shapes = _shapes_seen[where]
+    shapes.add(hash(signature.arguments))
+    if len(shapes) > _SHAPES_WITHOUT_A_WARNING:
+        del _shapes_seen[where]
+        warn_once(
+            f"{where} keeps compiling for new shapes, and the NPU's compiler is slow. "
+            "Try to pad its inputs to a few fixed sizes, as docs/usage.md shows."
+        )
 
 
 def plugin_shape(value: Op | Port) -> _plugin.Shape:
