@@ -57,8 +57,9 @@ _FOLDER = "the path of a folder", lambda text: Path(text).expanduser()
 DEVICE = Option(
     "JAX_NPU_DEVICE",
     "auto",
-    *_words("auto", "npu", "emulator"),
-    "Where regions run. `auto` is the NPU if there is one, and otherwise the emulator, with a warning.",
+    *_words("auto", "npu", "emulator", "emulator-fp16", "emulator-fp16-saturating"),
+    "Where regions run. `auto` is the NPU if there is one, and otherwise the emulator, with a warning. "
+    "The fp16 emulators round as the NPU does; they differ in whether overflow gives infinity.",
 )
 MIN_REGION_FLOPS: Option[int | None] = Option(
     "JAX_NPU_MIN_REGION_FLOPS",
@@ -73,6 +74,12 @@ BIND = Option(
     "auto",
     *_words("auto", "frozen"),
     "Which arguments are compiled in as weights: those that look like weights, or only those that `freeze` marked.",
+)
+VERIFY = Option(
+    "JAX_NPU_VERIFY",
+    "auto",
+    *_words("auto", "on", "off"),
+    "Whether regions are compared with the host. `auto` compares where the device computes in half precision.",
 )
 DUMP_DIR: Option[Path | None] = Option(
     "JAX_NPU_DUMP_DIR",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jax_npu import _plugin, config
 from jax_npu.compiler.graph import Unsupported
+from jax_npu.compiler.half_precision import round_to_half
 from jax_npu.compiler.openvino_import import ov
 from jax_npu.compiler.openvino_model import build_model
 from jax_npu.compiler.region import Region
@@ -27,13 +28,25 @@ _EMULATOR_LIMIT = 1e18
 class Device:
     name: str
     handle: _plugin.Device
-    limit: float  # Values from this magnitude up are not safe.
+
+    @property
+    def is_half(self) -> bool:
+        return self.name != "emulator"
+
+    @property
+    def limit(self) -> float:
+        """Values from this magnitude up are not safe."""
+        return HALF_MAX if self.is_half else _EMULATOR_LIMIT
 
     def compile(self, region: Region, program_name: str) -> _plugin.CompiledModel:
         with tempfile.TemporaryDirectory(prefix="jax-npu-") as folder:
             xml = Path(folder, "region.xml")
-            ov.serialize(build_model(region), xml, xml.with_suffix(".bin"))
+            model = build_model(region)
+            ov.serialize(model, xml, xml.with_suffix(".bin"))
             _dump(xml, f"{program_name}_{region.name}")
+            if self.name.startswith("emulator-fp16"):
+                round_to_half(model, saturate=self.name.endswith("saturating"))
+                ov.serialize(model, xml, xml.with_suffix(".bin"))
             counts["device_compiles"] += 1
             try:
                 return self.handle.compile(str(xml))
@@ -52,13 +65,13 @@ def _device(choice: str) -> Device:
         if not missing and "NPU" not in ov.Core().available_devices:
             missing = "OpenVINO does not see the NPU: install the Level Zero loader and Intel's NPU driver"
         if not missing:
-            return Device("npu", _plugin.Device(_c_library(), "NPU", {}), HALF_MAX)
+            return Device("npu", _plugin.Device(_c_library(), "NPU", {}))
         if choice == "npu":
             raise RuntimeError(f"JAX_NPU_DEVICE=npu, but {missing}")
         warn_once(
             f"{missing}, so regions run on the emulator (OpenVINO's CPU device). JAX_NPU_DEVICE=emulator hides this."
         )
-    return Device("emulator", _plugin.Device(_c_library(), "CPU", _CPU_PROPERTIES), _EMULATOR_LIMIT)
+    return Device("emulator" if choice == "auto" else choice, _plugin.Device(_c_library(), "CPU", _CPU_PROPERTIES))
 
 
 def _c_library() -> str:
