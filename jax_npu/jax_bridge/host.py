@@ -13,6 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 # Jaxlib's names for what is used below, so that one that is gone fails at start-up.
 _make_cpu_client, _put, _handler = xla_client.make_cpu_client, _jax.batched_device_put, _jax.array_result_handler
+_SKIP_CHECKS = (True,) if "_skip_checks" in _handler.__doc__ else ()  # Later jaxlibs have no such checks.
 
 ArrayType = Any  # Has a shape, and a dtype that is None for a token.
 
@@ -52,7 +53,7 @@ class HostExecutable:
         self._device = client.local_devices()[0]
         self._sharding = jax.sharding.SingleDeviceSharding(self._device)
         self._arguments = [_aval(argument) for argument in arguments]
-        self._handlers = [_handler(_aval(result), self._sharding, True, True) for result in results]
+        self._handlers = [_handler(_aval(result), self._sharding, True, *_SKIP_CHECKS) for result in results]
         parsed = xla_client.CompileOptions() if options is None else xla_client.CompileOptions.ParseFromString(options)
         self._loaded = client.compile_and_load(module, xla_client.DeviceList((self._device,)), parsed, list(callbacks))
 
