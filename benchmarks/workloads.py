@@ -11,7 +11,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
-from models import resnet
+from models import common, resnet
 from torch_resnet import ResNet18
 
 
@@ -25,7 +25,7 @@ class Workload:
 
 def resnet18() -> Workload:
     image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), dtype=np.float32)
-    return Workload(resnet.resnet18, resnet.load(), (image,), ResNet18(resnet.checkpoint()))
+    return Workload(resnet.resnet18, resnet.load(), (image,), ResNet18(common.checkpoint(resnet.NAME)))
 
 
 # Functions, so that only the chosen workloads are downloaded and held in memory.

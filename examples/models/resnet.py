@@ -1,32 +1,16 @@
 """ResNet-18 for inference in plain JAX, with timm's ImageNet weights. Images are NCHW."""
 
-from typing import Any
-
 import jax
-from huggingface_hub import hf_hub_download
 from jax import lax
-from safetensors.numpy import load_file
 
-Params = dict[str, Any]
+from .common import Params, linear, load_weights
 
-
-def checkpoint() -> str:
-    """The path of the weights (47 MB), downloaded on first use."""
-    return hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+NAME = "timm/resnet18.a1_in1k"
 
 
 def load() -> Params:
-    """The weights as nested dicts of NumPy arrays: `layer1.0.conv1.weight` is at ["layer1"]["0"]["conv1"]["weight"]."""
-    params: Params = {}
-    for name, array in load_file(checkpoint()).items():
-        *path, leaf = name.split(".")
-        if leaf == "num_batches_tracked":  # only training reads it
-            continue
-        node = params
-        for key in path:
-            node = node.setdefault(key, {})
-        node[leaf] = array
-    return params
+    """The weights (47 MB), downloaded on first use."""
+    return load_weights(NAME, skip=("num_batches_tracked",))  # only training reads it
 
 
 def conv(params: Params, x: jax.Array, stride: int = 1) -> jax.Array:
@@ -55,4 +39,4 @@ def resnet18(params: Params, image: jax.Array) -> jax.Array:
     for layer in ("layer1", "layer2", "layer3", "layer4"):
         x = block(params[layer]["0"], x)
         x = block(params[layer]["1"], x)
-    return x.mean(axis=(2, 3)) @ params["fc"]["weight"].T + params["fc"]["bias"]
+    return linear(params["fc"], x.mean(axis=(2, 3)))
