@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,19 @@ def _amount(text: str) -> float:
     return float(text)
 
 
+def _positive(text: str) -> float:
+    if _amount(text) == 0:
+        raise ValueError(text)
+    return float(text)
+
+
+def _command(text: str) -> tuple[str, ...]:
+    if os.path.isfile(text):
+        return (text,)
+    words = [word.strip('"') for word in shlex.split(text, posix=False)] if os.name == "nt" else shlex.split(text)
+    return tuple(map(os.path.expanduser, words))
+
+
 _SWITCH = _one_of(
     {"1": True, "on": True, "true": True, "yes": True, "0": False, "off": False, "false": False, "no": False}
 )
@@ -86,6 +100,37 @@ DUMP_DIR: Option[Path | None] = Option(
     None,
     *_FOLDER,
     "Gets each region as OpenVINO IR, exactly as the NPU's compiler would receive it.",
+)
+COMPILER: Option[tuple[str, ...] | None] = Option(
+    "JAX_NPU_COMPILER",
+    None,
+    "a command line",
+    _command,
+    "Starts the Python in which Intel's compiler runs, in place of this one, such as `wine python.exe`. "
+    "With an emulator, a region must then pass that compiler before it runs.",
+)
+COMPILE_SECONDS: Option[float] = Option(
+    "JAX_NPU_COMPILE_SECONDS",
+    600,
+    "a number above 0",
+    _positive,
+    "How long Intel's compiler may take for a region, which otherwise runs on the host.",
+)
+COMPILE_MB: Option[float | None] = Option(
+    "JAX_NPU_COMPILE_MB",
+    None,
+    "a number above 0",
+    _positive,
+    "How much memory Intel's compiler may take for a region, in place of half of the machine's.",
+)
+CACHE_DIR: Option[Path | None] = Option(
+    "JAX_NPU_CACHE_DIR",
+    None,
+    *_FOLDER,
+    "Where compiled regions are kept, in place of `jax-npu` in the user's cache folder.",
+)
+CACHE_MB: Option[float] = Option(
+    "JAX_NPU_CACHE_MB", 4096, "a number from 0 up", _amount, "The most that the cache holds. 0 turns it off."
 )
 
 

@@ -1,0 +1,144 @@
+"""Runs Intel's compiler in another process, because it can crash, hang, or take all the memory there is."""
+
+import hashlib
+import json
+import math
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from jax_npu import config
+
+_SCRIPT = Path(__file__).with_name("worker_main.py")
+_POLL_SECONDS = 0.05
+_OUTPUT_BYTES = 1 << 20
+_DAY = 24 * 3600.0
+# SIGHUP, SIGINT, SIGKILL and SIGTERM, as Python and as a shell report them, and Ctrl-C on Windows.
+_KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)} | {0xC000013A}
+
+
+class CompilerError(RuntimeError):
+    """`lasts` is for how many seconds another try, under the same limits, is expected to end the same way."""
+
+    def __init__(self, reason: str, lasts: float = 0) -> None:
+        super().__init__(reason)
+        self.lasts = lasts
+
+
+def limits() -> tuple[float, float]:
+    """Seconds and megabytes."""
+    return config.COMPILE_SECONDS.get(), config.COMPILE_MB.get() or psutil.virtual_memory().total // 2**21
+
+
+def compile_blob(xml: Path, blob: Path, properties: Mapping[str, str]) -> str:
+    """Writes `blob`, and a file beside it. Returns what the compiler printed, or raises CompilerError."""
+    answer = blob.with_suffix(".json")
+    python = config.COMPILER.get() or (sys.executable,)
+    paths = [str(path.absolute()) for path in (_SCRIPT, xml, blob, answer)]
+    status, output = _run([*python, *paths, *(f"{name}={value}" for name, value in properties.items())])
+    if status in _KILLED:
+        raise CompilerError(f"Intel's compiler was killed ({_ending(status)})")
+    with suppress(OSError, ValueError):
+        match json.loads(answer.read_bytes()):
+            case {"sha256": digest} if digest == _sha256(blob):
+                return output
+            case {"refused": str(message)}:
+                raise CompilerError(f"Intel's compiler refused its region: {last_line(message)}", math.inf)
+            case {"unavailable": str(message)}:
+                raise _unavailable(python[0], last_line(message))
+    what = f"crashed ({_ending(status)})" if status else "gave no valid answer"
+    # Only for a day: on Windows, a worker that was killed looks like one that crashed.
+    raise CompilerError(f"Intel's compiler {what}: {last_line(output) or 'it printed nothing'}", _DAY)
+
+
+def last_line(text: str) -> str:
+    """OpenVINO's errors end with their cause. What a crash prints may not be text at all."""
+    line = text.strip().rpartition("\n")[2]
+    return "".join(c if c.isascii() and c.isprintable() else "?" for c in line[:300])
+
+
+def _run(command: Sequence[str]) -> tuple[int, str]:
+    try:
+        # Pipes, because Windows Python under Wine cannot start on a file.
+        process = subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+    except OSError as error:
+        raise _unavailable(command[0], error.strerror or str(error)) from error
+    assert process.stdin and process.stdout
+    output = bytearray()
+    reader = threading.Thread(target=_keep_tail, args=(process.stdout, output), daemon=True)
+    try:
+        reader.start()
+        _watch(process)
+    finally:
+        family = _family(process)
+        for member in family:
+            with suppress(psutil.Error):
+                member.kill()
+        process.stdin.close()
+        process.wait()
+    reader.join(2)  # A daemon that the command started, such as Wine's server, may keep the pipe open.
+    return process.returncode, output.decode(errors="replace")
+
+
+def _watch(process: subprocess.Popen[bytes]) -> None:
+    seconds, megabytes = limits()
+    deadline = time.monotonic() + seconds
+    while process.poll() is None:
+        if time.monotonic() > deadline:
+            reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
+            raise CompilerError(reason, math.inf)
+        if sum(map(_resident_bytes, _family(process))) > megabytes * 2**20:
+            reason = f"Intel's compiler took more than {megabytes:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
+            raise CompilerError(reason, math.inf)
+        time.sleep(_POLL_SECONDS)
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """The command may be a script, or the launcher of a Windows virtual environment, that starts the real worker."""
+    if process.returncode is None:
+        with suppress(psutil.Error):
+            root = psutil.Process(process.pid)
+            return [root, *root.children(recursive=True)]
+    return []
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def _keep_tail(stream: IO[bytes], output: bytearray) -> None:
+    with stream:
+        while chunk := stream.read(1 << 16):
+            output += chunk
+            del output[:-_OUTPUT_BYTES]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _ending(status: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(-status).name
+    return f"exit status {status}" if status < 256 else f"exit status {status:#x}"
+
+
+def _unavailable(program: str, cause: str) -> CompilerError:
+    return CompilerError(
+        f"Intel's NPU compiler is not available through {program} ({cause}): "
+        "set JAX_NPU_COMPILER to a command that starts a Python whose OpenVINO has it, as docs/compiling.md shows"
+    )
