@@ -96,9 +96,11 @@ class _Writer:
         return list(copy.results)
 
     def _block(self, region: ir.Region, block: Block) -> None:
+        outside = dict(self.values)  # A helper of the regions may be in this block and around it too.
         target = region.blocks.append(*(op.types[0] for op in block.arguments))
         with ir.InsertionPoint(target):
             hlo.return_(self.write(target.arguments, block.arguments, self.schedules[block], block.results))
+        self.values = outside
 
     def _call(self, region: Region) -> Sequence[ir.Value]:
         def row_major(ops: Sequence[Op]) -> ir.ArrayAttr:

@@ -68,7 +68,7 @@ class _Reader:
         name = operation.name
         if name in _IDENTITIES:
             return inputs
-        if name == "stablehlo.composite" and operation.attributes["name"].value.startswith("chlo."):
+        if name == "stablehlo.composite" and operation.attributes["name"].value.startswith(("chlo.", "jax_npu.")):
             name = operation.attributes["name"].value  # The host has its own kernels for these, and so have we.
         elif callee := self._callee(operation):
             return self.read(_body(callee), inputs, {}, into, (operation.location, *callers))

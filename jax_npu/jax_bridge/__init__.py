@@ -16,9 +16,10 @@ def register(start_plugin: Callable[[], Any]) -> None:
 
     def make_client() -> Any:
         try:
-            from jax_npu.jax_bridge import client, lowerings
+            from jax_npu.jax_bridge import client, erfc, lowerings
 
             lowerings.install()
+            erfc.install()
             return client.make_client(start_plugin())
         except (ImportError, AttributeError, TypeError) as error:
             raise RuntimeError(

@@ -12,7 +12,7 @@ from jax_npu.jax_bridge import PLATFORM
 
 def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
     """The module, and the leaf that goes to each of its arguments."""
-    if not isinstance(function, jax.stages.Wrapped):
+    if not hasattr(function, "_jit_info"):  # Not from jax.jit itself, though a library may have jitted it.
         function, args, kwargs = _jitted(function, args, kwargs)
     with jax.default_device(jax.devices(PLATFORM)[0]):
         traced = function.trace(*args, **kwargs)  # type: ignore[attr-defined]

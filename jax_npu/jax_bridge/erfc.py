@@ -1,0 +1,24 @@
+"""Keeps `erfc`, and so the exact GELU, in one piece. JAX would hand the plugin some sixty ops of polynomial."""
+
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import chlo, func, stablehlo
+from jax.lax import erfc_p
+
+from jax_npu.jax_bridge import PLATFORM
+
+
+def _lower(ctx: Any, x: ir.Value) -> list[ir.Value]:
+    module = ctx.module_context
+    with ir.InsertionPoint(module.module.body):
+        body: Any = func.FuncOp("erfc", ([x.type], [x.type]), visibility="private")
+    name = module.symbol_table.insert(body).value
+    with ir.InsertionPoint(body.add_entry_block()):
+        func.ReturnOp([chlo.erfc(body.arguments[0])])
+    return list(stablehlo.CompositeOp([x.type], [x], name="jax_npu.erfc", decomposition=name).results)
+
+
+def install() -> None:
+    mlir.register_lowering(erfc_p, _lower, platform=PLATFORM)
