@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "census.h"
 #include "shape.h"
 
 namespace jax_npu {
@@ -28,7 +29,7 @@ struct HostArray {
 };
 
 // Its memory has one of two owners: we allocated it, or it is a result of the host program.
-class Array {
+class Array : Census<Array> {
  public:
   explicit Array(Shape shape);
   Array(Shape shape, std::shared_ptr<HostArray> result);

@@ -8,6 +8,8 @@
 
 struct PJRT_Buffer {
   PJRT_Buffer(std::shared_ptr<jax_npu::Array> array, PJRT_Memory* memory);
+  // A buffer that never had contents. It counts as deleted.
+  PJRT_Buffer(jax_npu::Shape shape, PJRT_Memory* memory) : shape(std::move(shape)), memory(memory) {}
 
   // Throws if the buffer is deleted. A caller's reference keeps the contents alive through a concurrent Delete.
   std::shared_ptr<jax_npu::Array> Contents() const;

@@ -5,6 +5,7 @@
 #include "buffer.h"
 #include "client.h"
 #include "event.h"
+#include "lazy.h"
 #include "shutdown.h"
 
 // What PJRT asks of a program, in the flat arrays that it wants.
@@ -28,10 +29,9 @@ struct PJRT_Executable {
   std::vector<const char*> memory_kinds;
   std::vector<size_t> memory_kind_sizes;
 
-  std::once_flag optimized_once, costs_once;
-  std::string optimized, optimized_format;
-  std::map<std::string, float> costs;
-  std::vector<PJRT_NamedValue> named_costs;
+  jax_npu::Lazy<std::pair<std::string, std::string>> optimized;
+  jax_npu::Lazy<std::map<std::string, float>> costs;
+  jax_npu::Lazy<std::vector<PJRT_NamedValue>> named_costs;
 };
 
 struct PJRT_LoadedExecutable {
@@ -87,37 +87,41 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
 
   // As on other backends, a donated buffer is gone even if the call fails: it may be half overwritten.
   for (PJRT_Buffer* buffer : consumed) buffer->Delete();
-  Arrays results = program.Run(arguments);
-  for (size_t i = 0; i < results.size(); ++i) {
+  Arrays results;
+  try {
+    results = program.Run(arguments);
+  } catch (const Interrupted&) {
+    // JAX would raise an error of ours first, and it would pass the user's `except KeyboardInterrupt`.
+  }
+  for (size_t i = 0; i < program.results.size(); ++i) {
     PJRT_Memory* memory = args.executable->device->MemoryOfKind(program.result_memories[i]);
-    args.output_lists[0][i] = new PJRT_Buffer(std::move(results[i]), memory);
+    args.output_lists[0][i] =
+        results.empty() ? new PJRT_Buffer(program.results[i], memory) : new PJRT_Buffer(std::move(results[i]), memory);
   }
   if (args.device_complete_events) args.device_complete_events[0] = ReadyEvent();
 }
 
 // Called twice: for the size, then for the bytes.
 void GetOptimizedProgram(PJRT_Executable& executable, PJRT_Program& program) {
-  std::call_once(executable.optimized_once, [&] {
-    std::tie(executable.optimized, executable.optimized_format) = executable.program->Optimized();
-  });
-  Expose(executable.optimized_format, program.format, program.format_size);
-  if (program.code) std::memcpy(program.code, executable.optimized.data(), executable.optimized.size());
-  program.code_size = executable.optimized.size();
+  const auto& [code, format] = executable.optimized.Get([&] { return executable.program->Optimized(); });
+  Expose(format, program.format, program.format_size);
+  if (program.code) std::memcpy(program.code, code.data(), code.size());
+  program.code_size = code.size();
 }
 
 const std::vector<PJRT_NamedValue>& CostsOf(PJRT_Executable& executable) {
-  std::call_once(executable.costs_once, [&] {
-    executable.costs = executable.program->Costs();
-    for (const auto& [name, cost] : executable.costs) {
-      PJRT_NamedValue& value = executable.named_costs.emplace_back();
+  return executable.named_costs.Get([&] {
+    std::vector<PJRT_NamedValue> values;
+    for (const auto& [name, cost] : executable.costs.Get([&] { return executable.program->Costs(); })) {
+      PJRT_NamedValue& value = values.emplace_back();
       value.struct_size = PJRT_NamedValue_STRUCT_SIZE;
       Expose(name, value.name, value.name_size);
       value.type = PJRT_NamedValue_kFloat;
       value.float_value = cost;
       value.value_size = 1;
     }
+    return values;
   });
-  return executable.named_costs;
 }
 
 void GetMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {

@@ -21,10 +21,15 @@ void* jax_npu::FindSymbol(void* library, const char* name) {
 
 void jax_npu::TrimHeap() {}
 
+void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before it runs them.
+
 #else
 
 #include <dlfcn.h>
 #include <malloc.h>
+
+#include <cstdio>
+#include <cstdlib>
 
 void* jax_npu::OpenLibrary(const std::string& path) {
   if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
@@ -37,5 +42,13 @@ void* jax_npu::FindSymbol(void* library, const char* name) {
 }
 
 void jax_npu::TrimHeap() { malloc_trim(0); }
+
+void jax_npu::SkipDestructorsAtExit() {
+  const auto leave = [](int status, void*) {
+    std::fflush(nullptr);
+    std::_Exit(status);
+  };
+  on_exit(leave, nullptr);  // The last to be registered runs first.
+}
 
 #endif

@@ -12,4 +12,7 @@ void* FindSymbol(void* library, const char* name);
 // Gives freed heap memory back to the system, where the allocator would keep it.
 void TrimHeap();
 
+// The process will end with its usual status, but without running static destructors.
+void SkipDestructorsAtExit();
+
 }  // namespace jax_npu

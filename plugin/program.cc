@@ -12,8 +12,7 @@ bool IsRetired(const Variant& variant) {
 
 }  // namespace
 
-std::function<Arrays(const Arrays&)> RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands,
-                                                       std::vector<Shape> results) {
+Run RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands, std::vector<Shape> results) {
   return [=](const Arrays& arguments) {
     Region::Call call;
     for (size_t index : operands) call.operands.push_back(arguments[index]->Data().get());

@@ -14,18 +14,19 @@
 
 namespace jax_npu {
 
+using Run = std::function<Arrays(const Arrays&)>;
+
 struct Variant {
   // For each argument, the serial number of the array that is compiled in, or 0 if the argument is free.
   std::vector<uint64_t> bound;
   std::vector<std::shared_ptr<Region>> regions;
-  std::function<Arrays(const Arrays&)> run;
+  Run run;
 };
 
 // The `run` of a program that is one region and nothing else: no XLA, no Python.
-std::function<Arrays(const Arrays&)> RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands,
-                                                       std::vector<Shape> results);
+Run RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands, std::vector<Shape> results);
 
-class Program : public std::enable_shared_from_this<Program> {
+class Program : public std::enable_shared_from_this<Program>, Census<Program> {
  public:
   virtual ~Program() = default;
 

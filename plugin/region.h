@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "census.h"
 #include "openvino.h"
 #include "shape.h"
 
@@ -18,7 +19,7 @@ struct Counters {
 };
 inline Counters counters;
 
-class Region {
+class Region : Census<Region> {
  public:
   struct Signature {
     // The operands of a call are the model's inputs, then the conditions, then any that only the referee reads.

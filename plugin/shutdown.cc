@@ -4,6 +4,8 @@
 #include <chrono>
 #include <thread>
 
+#include "os.h"
+
 namespace jax_npu {
 namespace {
 
@@ -36,11 +38,17 @@ CallInFlight::~CallInFlight() {
   --in_flight;
 }
 
+void ParkUnlessExiting() {
+  while (stopping && !is_exiting_thread) std::this_thread::sleep_for(1h);
+}
+
 void StopOtherThreads() {
   is_exiting_thread = true;
   stopping = true;
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   while (in_flight > 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(1ms);
+  // Static destructors would take XLA and OpenVINO from under whatever still runs.
+  if (in_flight > 0 || detached_tasks > 0) SkipDestructorsAtExit();
 }
 
 }  // namespace jax_npu

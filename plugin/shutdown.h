@@ -4,6 +4,10 @@
 // C++ frames are on it. So at exit we wait for calls in flight, and their threads never return.
 #pragma once
 
+#include <atomic>
+#include <thread>
+#include <utility>
+
 namespace jax_npu {
 
 class CallInFlight {
@@ -13,7 +17,22 @@ class CallInFlight {
   CallInFlight(const CallInFlight&) = delete;
 };
 
+inline std::atomic<int> detached_tasks{0};
+
+// Runs a task on a thread that exit does not wait for.
+template <typename Task>
+void RunDetached(Task task) {
+  std::thread([task = std::move(task)]() mutable {
+    ++detached_tasks;
+    task();
+    --detached_tasks;
+  }).detach();
+}
+
 // Call without the GIL. The calling thread may go on using the plugin.
 void StopOtherThreads();
+
+// Once that has been called, this returns only on the thread that called it.
+void ParkUnlessExiting();
 
 }  // namespace jax_npu

@@ -1,5 +1,6 @@
 """XLA:CPU, through clients of our own. JAX's may be absent, as under JAX_PLATFORMS=npu."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ from jax.extend.mlir.dialects import stablehlo
 # Jaxlib's names for what is used below, so that one that is gone fails at start-up.
 _make_cpu_client, _put, _handler = xla_client.make_cpu_client, _jax.batched_device_put, _jax.array_result_handler
 _SKIP_CHECKS = (True,) if "_skip_checks" in _handler.__doc__ else ()  # Later jaxlibs have no such checks.
+
+_SHORT_LOOP = 100  # Steps. The loops that make random numbers have fewer, and are not worth a thread.
 
 ArrayType = Any  # Has a shape, and a dtype that is None for a token.
 
@@ -38,7 +41,7 @@ def device_count(options: bytes) -> int:
 
 
 class HostExecutable:
-    """A module compiled by XLA:CPU. The plugin calls `view`, `run` and `locate`."""
+    """A module compiled by XLA:CPU. The plugin uses `may_run_long`, `view`, `run` and `locate`."""
 
     def __init__(
         self,
@@ -50,12 +53,20 @@ class HostExecutable:
     ) -> None:
         """Without `options` it is a part of a program, not a whole one."""
         client = _client("parts" if options is None else "programs")
+        self._has_callbacks = bool(callbacks)
         self._device = client.local_devices()[0]
         self._sharding = jax.sharding.SingleDeviceSharding(self._device)
         self._arguments = [_aval(argument) for argument in arguments]
         self._handlers = [_handler(_aval(result), self._sharding, True, *_SKIP_CHECKS) for result in results]
         parsed = xla_client.CompileOptions() if options is None else xla_client.CompileOptions.ParseFromString(options)
         self._loaded = client.compile_and_load(module, xla_client.DeviceList((self._device,)), parsed, list(callbacks))
+
+    @property
+    def may_run_long(self) -> bool:
+        """Whether Ctrl-C could wait long: it has a loop not known to be short, and no callback that would notice."""
+        text = "" if self._has_callbacks else self._loaded.hlo_modules()[0].to_string()
+        trips = [int(count) for count in re.findall(r'"known_trip_count":{"n":"(\d+)"', text)]
+        return len(trips) < text.count(" while(") or max(trips, default=0) > _SHORT_LOOP
 
     def view(self, index: int, data: np.ndarray) -> Any:
         """An argument that shares these bytes, if XLA can."""

@@ -1,8 +1,11 @@
 // Arrays as Python and XLA:CPU see them.
 #include <nanobind/ndarray.h>
 
+#include <future>
+
 #include "../buffer.h"
 #include "../error.h"
+#include "../shutdown.h"
 #include "bindings.h"
 
 namespace jax_npu {
@@ -20,7 +23,7 @@ struct XlaArray : HostArray {
   XlaArray(nb::object array, SharedObject locate) : array(Share(std::move(array))), locate(std::move(locate)) {}
 
   Bytes Read() const override {
-    return WithGil([&] {
+    return WithGilToTheEnd([&] {
       const auto [address, owner] =
           nb::cast<std::pair<uintptr_t, nb::object>>(nb::handle(locate.get())(nb::handle(array.get())));
       return Bytes(Share(owner), reinterpret_cast<std::byte*>(address));
@@ -30,6 +33,15 @@ struct XlaArray : HostArray {
   SharedObject array, locate;
 };
 
+// XLA cannot stop a program. So it runs on another thread, which Ctrl-C leaves behind, as on JAX's CPU backend.
+Arrays RunInterruptibly(std::shared_ptr<Run> run, const Arrays& arguments) {
+  std::packaged_task<Arrays()> task([run, arguments] { return (*run)(arguments); });
+  std::future<Arrays> results = task.get_future();
+  RunDetached(std::move(task));
+  while (results.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) CheckSignals();
+  return results.get();
+}
+
 }  // namespace
 
 std::shared_ptr<Array> ArrayHandle::Lock() const {
@@ -37,11 +49,10 @@ std::shared_ptr<Array> ArrayHandle::Lock() const {
   throw Error(PJRT_Error_Code_INVALID_ARGUMENT, "Buffer has been deleted or donated.");
 }
 
-std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vector<size_t> kept,
-                                               std::vector<Shape> results) {
-  return [run = Share(executable.attr("run")), view = Share(executable.attr("view")),
-          locate = Share(executable.attr("locate")), kept = std::move(kept),
-          results = std::move(results)](const Arrays& arguments) {
+Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results) {
+  const auto run = [run = Share(executable.attr("run")), view = Share(executable.attr("view")),
+                    locate = Share(executable.attr("locate")), kept = std::move(kept),
+                    results = std::move(results)](const Arrays& arguments) {
     return WithGil([&] {
       nb::list operands;
       for (size_t i = 0; i < kept.size(); ++i) {
@@ -60,6 +71,10 @@ std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vecto
       }
       return arrays;
     });
+  };
+  if (!nb::cast<bool>(executable.attr("may_run_long"))) return run;
+  return [run = std::make_shared<Run>(run)](const Arrays& arguments) {
+    return IsMainThread() ? RunInterruptibly(run, arguments) : (*run)(arguments);
   };
 }
 

@@ -26,8 +26,7 @@ void BindRegions(nb::module_& module);
 void BindPrograms(nb::module_& module);
 
 // A Variant's `run` that calls a jax_bridge.host.HostExecutable with the arguments numbered in `kept`.
-std::function<Arrays(const Arrays&)> RunOnHost(nb::object executable, std::vector<size_t> kept,
-                                               std::vector<Shape> results);
+Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results);
 
 // Wraps a runtime.executable.Executable.
 std::shared_ptr<Program> WrapExecutable(nb::object executable);

@@ -1,10 +1,12 @@
 #include "gil.h"
 
+#include <exception>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "../error.h"
+#include "../shutdown.h"
 
 namespace jax_npu {
 namespace {
@@ -31,7 +33,50 @@ void QueueRelease(PyObject* object) {
   if (!queue.scheduled && Py_IsInitialized()) queue.scheduled = Py_AddPendingCall(ReleaseAsScheduled, nullptr) == 0;
 }
 
+int RaiseAsScheduled(void* error) {
+  std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(error))->restore();
+  return -1;
+}
+
+[[noreturn]] void Interrupt(nb::python_error error) {
+  RaiseLater(std::move(error));
+  throw Interrupted();
+}
+
+unsigned long main_thread = 0;
+
 }  // namespace
+
+UnwindingBarrier::~UnwindingBarrier() {
+  if (!Py_IsInitialized()) ParkUnlessExiting();
+}
+
+void PrepareForExit() {
+  StopOtherThreads();
+  // Between our calls a thread may be in jaxlib's frames, where being unwound ends in std::terminate.
+  static const std::terminate_handler previous = std::set_terminate([] {
+    UnwindingBarrier{};
+    previous();
+  });
+}
+
+void FindMainThread() {
+  main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+}
+
+bool IsMainThread() { return PyThread_get_thread_ident() == main_thread; }
+
+bool IsInterrupt(const nb::python_error& error) { return IsMainThread() && !error.matches(PyExc_Exception); }
+
+void RaiseLater(nb::python_error error) {
+  auto held = std::make_unique<nb::python_error>(std::move(error));
+  if (Py_AddPendingCall(RaiseAsScheduled, held.get()) == 0) held.release();
+}
+
+void CheckSignals() {
+  nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) Interrupt(nb::python_error());
+}
 
 SharedObject Share(nb::object object) { return {object.release().ptr(), QueueRelease}; }
 
@@ -45,10 +90,9 @@ void ReleaseQueuedObjects() {
 }
 
 void ThrowAsError(nb::python_error& error) {
-  if (error.matches(PyExc_KeyboardInterrupt)) {
-    PyErr_SetInterrupt();  // PJRT can only carry a message, so raise it again once the call has returned.
-    throw Error(PJRT_Error_Code_CANCELLED, "interrupted");
-  }
+  if (IsInterrupt(error)) Interrupt(std::move(error));
+  // An interrupt in a region's referee comes back through XLA as a plain error, and is pending by now.
+  if (Py_MakePendingCalls() != 0) Interrupt(nb::python_error());
   // Ours and XLA's are RuntimeErrors, whose messages are meant for users. Anything else is a bug: keep the traceback.
   if (error.matches(PyExc_RuntimeError))
     throw Error(PJRT_Error_Code_FAILED_PRECONDITION, nb::str(error.value()).c_str());

@@ -1,7 +1,6 @@
 #include "../api.h"
 #include "../client.h"
 #include "../os.h"
-#include "../shutdown.h"
 #include "bindings.h"
 
 namespace jax_npu {
@@ -24,11 +23,17 @@ void Configure(std::string version, std::string device_kind, std::array<int64_t,
 NB_MODULE(_plugin, module) {
   using namespace jax_npu;
   nb::set_leak_warnings(false);  // JAX keeps executables until after the interpreter has gone.
+  FindMainThread();
 
   module.def("pjrt_api", [] { return nb::capsule(&Api(), "pjrt_c_api"); });
   module.def("configure", &Configure);
-  module.def("stop_other_threads", &StopOtherThreads, nb::call_guard<nb::gil_scoped_release>());
+  module.def("stop_other_threads", &PrepareForExit, nb::call_guard<nb::gil_scoped_release>());
   module.def("trim_heap", &TrimHeap);
+  module.def("release_queued_objects", &ReleaseQueuedObjects);
+  module.def("live_objects", [] {
+    return std::map<std::string, int64_t>{
+        {"arrays", Census<Array>::alive}, {"programs", Census<Program>::alive}, {"regions", Census<Region>::alive}};
+  });
   BindArrays(module);
   BindRegions(module);
   BindPrograms(module);
