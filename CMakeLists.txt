@@ -4,6 +4,7 @@ project(jax_npu LANGUAGES CXX)
 set(PJRT_INCLUDE_DIR "" CACHE PATH "The folder that holds pjrt_c_api.h; by default that of the xla-cpu-pjrt wheel")
 set(XLA_FFI_INCLUDE_DIR "" CACHE PATH "The folder that holds xla/ffi/api/ffi.h; by default jaxlib's")
 option(JAX_NPU_WERROR "Treat warnings as errors" OFF)
+option(JAX_NPU_SANITIZE "Build with AddressSanitizer" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -27,6 +28,10 @@ find_headers(XLA_FFI_INCLUDE_DIR jaxlib include)
 
 # BUILD.bazel has the same glob.
 file(GLOB sources CONFIGURE_DEPENDS plugin/*.cc plugin/python/*.cc)
+if(JAX_NPU_SANITIZE)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address)
+endif()
 nanobind_add_module(_plugin NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_compile_features(_plugin PRIVATE cxx_std_17)
 target_include_directories(_plugin SYSTEM PRIVATE "${PJRT_INCLUDE_DIR}" "${XLA_FFI_INCLUDE_DIR}")
