@@ -3,8 +3,15 @@
 #   make demo [PHOTO=cat.jpg]   classify a photo with ResNet-18
 #   make test [ARGS='-k conv']  run the tests
 #   make bench [ARGS=resnet18]  time jax-npu beside native OpenVINO and JAX's CPU backend
+#   make overhead               time tiny calls only; a part of `make bench`
+#   make leaks                  watch memory and threads over many programs and calls
+#   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
 #   make lint                   ruff, mypy and clang-format
+#   make lint-workflows         actionlint
+#   make upstream UPSTREAM=...  install the oldest, newest or nightly JAX and OpenVINO, and print their versions
 #   make bazel-test             build the plugin with Bazel and test its PJRT table
+#
+# Each UPSTREAM has an environment of its own: `make upstream conformance UPSTREAM=oldest`.
 
 PYTHON ?= python3
 export OPENVINO_TELEMETRY_OPTOUT := 1
@@ -13,11 +20,20 @@ VERSION := $(shell "$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) and p
 ifeq ($(VERSION),)
 $(error $(PYTHON) is not Python 3.11 or later; name one that is, as in 'make test PYTHON=python3.12')
 endif
-VENV := .venv-$(VERSION)
+VENV := .venv-$(VERSION)$(UPSTREAM:%=-%)
 BIN := $(VENV)/bin
 CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(folder)/*.h))
+ACTIONLINT := build/actionlint/bin/actionlint
+SANITIZED_TESTS := $(addprefix tests/runtime/test_,binding.py buffers.py exit.py lifetimes.py)
 
-.PHONY: demo test bench lint bazel-test
+# The oldest are the lower bounds in pyproject.toml.
+oldest_REQUIREMENTS := jax==0.10.2 jaxlib==0.10.2 'openvino==2026.0.*'
+newest_REQUIREMENTS := jax jaxlib openvino
+nightly_REQUIREMENTS := --pre jax jaxlib openvino \
+  --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
+  --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
+
+.PHONY: demo test bench overhead leaks sanitize sanitized-test lint lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -30,12 +46,39 @@ test: $(VENV)/test.group $(VENV)/installed
 
 bench: $(VENV)/bench.group $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/overhead.py)
+
+overhead: $(VENV)/installed
+	$(BIN)/python benchmarks/overhead.py
+
+leaks: $(VENV)/installed
+	$(BIN)/python tools/leaks.py $(ARGS)
+
+# An environment holds one build of the plugin, so this one gets its own.
+sanitize:
+	JAX_NPU_SANITIZE=1 $(MAKE) sanitized-test VENV=$(VENV)-sanitize
+
+sanitized-test: $(VENV)/sanitize.group $(VENV)/installed
+	CXX="$(CXX)" $(BIN)/python tools/sanitize.py $(or $(ARGS),$(SANITIZED_TESTS))
 
 lint: $(VENV)/lint.group $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc
+
+lint-workflows: $(ACTIONLINT)
+	$(ACTIONLINT) .github/workflows/*.yml
+
+$(ACTIONLINT):
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/actionlint" --override-channels --channel conda-forge \
+	  actionlint=1.7.12
+
+# After the rest is installed, so that nothing moves these versions again.
+upstream: $(VENV)/test.group $(VENV)/installed
+	$(if $($(UPSTREAM)_REQUIREMENTS),,$(error set UPSTREAM to oldest, newest or nightly))
+	$(BIN)/python -m pip install --quiet --upgrade $($(UPSTREAM)_REQUIREMENTS)
+	$(BIN)/python tools/upstream_versions.py | tee -a $$GITHUB_OUTPUT
 
 bazel-test: $(VENV)/created
 	PYTHON="$(CURDIR)/$(BIN)/python" tools/bazel.sh test $(ARGS) //:all

@@ -1,0 +1,38 @@
+name: Checks
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: checks-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+env:
+  JAX_NPU_WERROR: "ON"
+
+jobs:
+  make:
+    name: make ${{ matrix.targets }} (Python ${{ matrix.python }})
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        # Python 3.11 gets the oldest supported JAX, which is the last to run on it; later ones get the newest.
+        include:
+          - { python: "3.11", targets: lint lint-workflows }
+          - { python: "3.11", targets: test }
+          - { python: "3.13", targets: test }
+          - { python: "3.11", targets: bazel-test }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2 # fetches actionlint, Bazel and the Python that runs Intel's compiler
+      - run: make ${{ matrix.targets }}
