@@ -138,4 +138,8 @@ def _select(op: Op, node: Operands) -> Node:
         while condition.name == "broadcast_in_dim":
             condition = condition.inputs[0]
         return assuming(node(on_true), condition)
+    for arm in (on_true, on_false):  # As in erf_inv. The host computes that arm, and its result could never cross.
+        factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
+        if any(np.isinf(without_repeats(factor)).any() for factor in factors):
+            raise Unsupported("one of its choices is infinite")
     return elementwise("select", _at_rank(node(condition), op), node(on_true), node(on_false))
