@@ -1,6 +1,7 @@
 """The only code that touches private names of JAX and jaxlib."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -11,22 +12,39 @@ TESTED_VERSIONS = "0.10.2 to 0.12.1"
 _PRIORITY = -100  # Below the CPU's, which so stays the default.
 
 
+@contextmanager
+def private_names() -> Iterator[None]:
+    """Explains the failure of code that relies on JAX's insides."""
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        raise RuntimeError(
+            f"jax-npu cannot work with JAX {jax.__version__}; it supports {TESTED_VERSIONS} ({error})"
+        ) from error
+
+
+def require(owner: Any, *names: str) -> None:
+    """For names that are used only later, so that one that is gone fails at start-up."""
+    for name in names:
+        if name not in getattr(owner, "__annotations__", ()):
+            getattr(owner, name)
+
+
 def register(start_plugin: Callable[[], Any]) -> None:
     """Registers quietly. If the plugin cannot start, only those who ask for the NPU hear of it."""
 
     def make_client() -> Any:
-        try:
+        with private_names():
             from jax_npu.jax_bridge import client, erfc, lowerings
 
             lowerings.install()
             erfc.install()
             return client.make_client(start_plugin())
-        except (ImportError, AttributeError, TypeError) as error:
-            raise RuntimeError(
-                f"jax-npu cannot start with JAX {jax.__version__}; it supports {TESTED_VERSIONS} ({error})"
-            ) from error
 
     register_backend_factory(PLATFORM, make_client, priority=_PRIORITY, fail_quietly=True)
+    platforms = (jax.config.jax_platforms or "").split(",")  # type: ignore[attr-defined]
+    if PLATFORM in platforms and "cpu" not in platforms:  # JAX gives callbacks their arguments on its CPU backend.
+        jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
 
 
 def stablehlo_version() -> list[int]:

@@ -1,4 +1,4 @@
-"""XLA:CPU, through clients of our own. JAX's may be absent, as under JAX_PLATFORMS=npu."""
+"""XLA:CPU, through clients of our own: JAX's is asynchronous, and the user's to configure."""
 
 import re
 from collections.abc import Sequence
@@ -8,27 +8,45 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters import mlir
-from jax._src.lib import _jax, xla_client
+from jax._src.lib import _jax, lapack, xla_client
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-# Jaxlib's names for what is used below, so that one that is gone fails at start-up.
-_make_cpu_client, _put, _handler = xla_client.make_cpu_client, _jax.batched_device_put, _jax.array_result_handler
-_SKIP_CHECKS = (True,) if "_skip_checks" in _handler.__doc__ else ()  # Later jaxlibs have no such checks.
+from jax_npu.jax_bridge import require
 
+require(mlir, "make_ir_context", "module_to_bytecode")
+require(_jax.mlir, "serialize_portable_artifact")
+require(lapack, "prepare_lapack_call")
+require(xla_client, "DeviceList", "make_cpu_client", "register_custom_call_target")
+require(xla_client.CompileOptions, "ParseFromString", "num_partitions", "num_replicas")
+require(_jax, "array_result_handler", "batched_device_put")
+require(_jax.Client, "compile_and_load")
+require(_jax.LoadedExecutable, "cost_analysis", "execute_sharded", "get_compiled_memory_stats", "hlo_modules")
+require(_jax.ExecuteResults, "consume_with_handlers")
+
+_SKIP_CHECKS = (True,) if "_skip_checks" in str(_jax.array_result_handler.__doc__) else ()  # Later jaxlibs have none.
+_LAYOUT = "mhlo.layout_mode"
 _SHORT_LOOP = 100  # Steps. The loops that make random numbers have fewer, and are not worth a thread.
 
 ArrayType = Any  # Has a shape, and a dtype that is None for a token.
 
 
 @cache
-def _client(purpose: str) -> Any:
+def client(purpose: str) -> Any:
     """One runs host programs. Another runs what they wait for, so that it never queues behind them."""
-    return _make_cpu_client(asynchronous=False, num_devices=1)
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
 
 
 def read_module(code: bytes) -> ir.Module:
+    if b"lapack_" in code:  # Lowering loads these kernels, but an exported program was lowered in another process.
+        lapack.prepare_lapack_call("getrf_ffi", np.dtype(np.float32))
     return stablehlo.deserialize_portable_artifact(mlir.make_ir_context(), code)
+
+
+def as_received(module: ir.Module) -> ir.Module:
+    """The module as PJRT would hand it to the plugin, with most `chlo` ops spelled out."""
+    code = _jax.mlir.serialize_portable_artifact(mlir.module_to_bytecode(module), stablehlo.get_current_version(), True)
+    return read_module(code)
 
 
 def register_call_target(name: str, handler: Any) -> None:
@@ -52,14 +70,17 @@ class HostExecutable:
         callbacks: Sequence[Any] = (),
     ) -> None:
         """Without `options` it is a part of a program, not a whole one."""
-        client = _client("parts" if options is None else "programs")
+        backend = client("parts" if options is None else "programs")
         self._has_callbacks = bool(callbacks)
-        self._device = client.local_devices()[0]
+        self._device = backend.local_devices()[0]
         self._sharding = jax.sharding.SingleDeviceSharding(self._device)
         self._arguments = [_aval(argument) for argument in arguments]
-        self._handlers = [_handler(_aval(result), self._sharding, True, *_SKIP_CHECKS) for result in results]
+        self._handlers = [
+            _jax.array_result_handler(_aval(result), self._sharding, True, *_SKIP_CHECKS) for result in results
+        ]
         parsed = xla_client.CompileOptions() if options is None else xla_client.CompileOptions.ParseFromString(options)
-        self._loaded = client.compile_and_load(module, xla_client.DeviceList((self._device,)), parsed, list(callbacks))
+        _drop_layouts(module)
+        self._loaded = backend.compile_and_load(module, xla_client.DeviceList((self._device,)), parsed, list(callbacks))
 
     @property
     def may_run_long(self) -> bool:
@@ -72,7 +93,7 @@ class HostExecutable:
         """An argument that shares these bytes, if XLA can."""
         aval = self._arguments[index]
         array = data.view(aval.dtype).reshape(aval.shape)
-        return _put(aval, self._sharding, [array], [self._device], True, enable_x64=True)
+        return _jax.batched_device_put(aval, self._sharding, [array], [self._device], True, enable_x64=True)
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         results = self._loaded.execute_sharded(arguments).consume_with_handlers(self._handlers)
@@ -101,8 +122,17 @@ class HostExecutable:
         return {kind: getattr(stats, f"{kind}_size_in_bytes") for kind in kinds}
 
 
+def _drop_layouts(module: ir.Module) -> None:
+    """The plugin's buffers are all row-major. Left to choose, XLA:CPU would return a transpose without moving it."""
+    attributes: Any = ir.SymbolTable(module.operation)["main"].attributes
+    for key in ("arg_attrs", "res_attrs"):
+        if key in attributes and any(_LAYOUT in port for port in attributes[key]):
+            ports = [{entry.name: entry.attr for entry in port if entry.name != _LAYOUT} for port in attributes[key]]
+            with module.context:
+                attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(port) for port in ports])
+
+
 def _aval(value: ArrayType) -> Any:
-    shape, dtype = (
-        ((0,), np.dtype(bool)) if value.dtype is None else (value.shape, value.dtype)
-    )  # As JAX passes tokens.
-    return jax.core.ShapedArray(shape, dtype)
+    if value.dtype is None:
+        return jax.core.ShapedArray((0,), np.dtype(bool))  # As JAX passes tokens.
+    return jax.core.ShapedArray(value.shape, value.dtype)

@@ -4,13 +4,18 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from jax._src.interpreters import mlir
 from jax._src.lax.control_flow import conditionals
 from jax.extend.mlir import ir
 
-from jax_npu.jax_bridge import PLATFORM
+from jax_npu.jax_bridge import PLATFORM, host, require
+
+require(mlir.LoweringRuleContext, "module_context", "platforms", "replace", "tokens_out")
+require(mlir.ModuleContext, "add_keepalive", "backend", "host_callbacks", "module", "platforms", "replace")
+require(mlir.LoweringRuleEntry, "rule")
 
 _CALLBACKS_ATTRIBUTE = "jax_npu.callbacks"
 _callback_ids = itertools.count()
@@ -35,7 +40,8 @@ def callbacks_of(module: ir.Module) -> Sequence[Any]:
 def _as_on_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         module = ctx.module_context
-        cpu_ctx = ctx.replace(module_context=module.replace(platforms=("cpu",)), platforms=None)
+        cpu_module = module.replace(platforms=("cpu",), backend=host.client("programs"))
+        cpu_ctx = ctx.replace(module_context=cpu_module, platforms=None)
         results = rule(cpu_ctx, *operands, **params)
         ctx.tokens_out = cpu_ctx.tokens_out
         attributes = module.module.operation.attributes
@@ -63,6 +69,13 @@ def _with_cpu_branch(rule: Callable[..., Any], key: str) -> Callable[..., Any]:
     return lower
 
 
+def _may_check_platform(primitive: Any, rule: Callable[..., Any]) -> bool:
+    """Of a rule for all platforms. JAX's callbacks refuse one that they do not know, and libraries build on them."""
+    while isinstance(rule, partial):
+        rule = rule.func
+    return primitive.name.endswith("_callback") or not str(getattr(rule, "__module__", "")).startswith("jax.")
+
+
 class _CpuRules(dict[Any, Any]):
     """The NPU's own rules, and then the CPU's. They are looked up late, since modules register theirs on import."""
 
@@ -70,8 +83,8 @@ class _CpuRules(dict[Any, Any]):
         if super().__contains__(primitive):
             return super().__getitem__(primitive)
         entry = mlir._platform_specific_lowerings["cpu"].get(primitive)
-        if entry is None and primitive.name.endswith("_callback"):  # One rule for all, which checks the platform.
-            entry = mlir._lowerings.get(primitive)
+        if entry is None and (shared := mlir._lowerings.get(primitive)) and _may_check_platform(primitive, shared.rule):
+            entry = shared
         return default if entry is None else dataclasses.replace(entry, rule=_as_on_cpu(entry.rule))
 
     def __contains__(self, primitive: Any) -> bool:

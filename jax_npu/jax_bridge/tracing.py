@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from jax_npu.jax_bridge import PLATFORM
+from jax_npu.jax_bridge import PLATFORM, host, private_names
 
 
 def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
@@ -17,9 +17,11 @@ def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Modu
     with jax.default_device(jax.devices(PLATFORM)[0]):
         traced = function.trace(*args, **kwargs)  # type: ignore[attr-defined]
         lowered = traced.lower(lowering_platforms=(PLATFORM,))
-    computation = lowered._lowering
-    leaves = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]
-    return computation.stablehlo(), [leaves[index] for index in sorted(computation.compile_args["kept_var_idx"])]
+    with private_names():
+        computation = lowered._lowering
+        leaves = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]
+        kept = sorted(computation.compile_args["kept_var_idx"])
+        return host.as_received(computation.stablehlo()), [leaves[index] for index in kept]
 
 
 def _dynamic_leaves(function: Any, args: Any, kwargs: Any) -> list[Any]:

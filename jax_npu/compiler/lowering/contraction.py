@@ -20,6 +20,8 @@ def _require_default_precision(op: Op) -> None:
         raise Unsupported("it asks for the highest precision")
     if op.attribute("algorithm") is not None:
         raise Unsupported("it asks for a particular algorithm")
+    if '_xla_compute_type = "host"' in str(op.attribute("mhlo.frontend_attributes")):
+        raise Unsupported("it asks to be computed on the host")
 
 
 @lowers("dot_general")
