@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +15,25 @@ from workloads import WORKLOADS, Workload
 OURS, OPENVINO, JAX_CPU = "jax-npu", "OpenVINO CPU", "JAX CPU"
 
 
-def on_device(workload: Workload, device: jax.Device) -> timing.Contender:
-    function = jax.jit(workload.function)
-    arguments = jax.device_put((workload.params, *workload.inputs), device)
-    return lambda: jax.block_until_ready(function(*arguments))
+class OnDevice:
+    """A workload under jax.jit. Each call takes the state that the last one returned."""
+
+    def __init__(self, workload: Workload, device: jax.Device) -> None:
+        self.workload, self.device = workload, device
+        self.function = jax.jit(workload.function, donate_argnums=workload.donated)
+        self.arguments = jax.device_put([workload.params, *workload.inputs], device)
+
+    def __call__(self) -> Any:
+        results = jax.block_until_ready(self.function(*self.arguments))
+        if self.workload.donated is not None:
+            self.arguments[self.workload.donated] = results[1]
+        return results
+
+    def from_the_start(self) -> Any:
+        """The results to compare, of a call on the workload's first state."""
+        if (index := self.workload.donated) is not None:
+            self.arguments[index] = jax.device_put((self.workload.params, *self.workload.inputs)[index], self.device)
+        return jax.tree.map(np.array, self.workload.compared(self()))  # a copy: the next call reuses the state's memory
 
 
 def relative_error(actual: object, expected: object) -> float:
@@ -29,24 +45,24 @@ def relative_error(actual: object, expected: object) -> float:
 def measure(name: str, npu: jax.Device) -> dict[str, str]:
     """One row of the table, by column."""
     workload = WORKLOADS[name]()
-    contenders = {
-        OURS: on_device(workload, npu),
-        OPENVINO: intel_route.on_cpu(intel_route.convert(workload.torch_module, workload.inputs), workload.inputs),
-        JAX_CPU: on_device(workload, jax.devices("cpu")[0]),
-    }
-    expected = contenders[JAX_CPU]()
-    if not relative_error(contenders[OPENVINO](), expected) < 1e-3:
-        raise SystemExit(f"{name}: the JAX and PyTorch networks differ, so their times cannot be compared")
+    ours, jax_cpu = OnDevice(workload, npu), OnDevice(workload, jax.devices("cpu")[0])
+    contenders: dict[str, timing.Contender] = {OURS: ours, JAX_CPU: jax_cpu}
+    expected = jax_cpu.from_the_start()
+    if twin := workload.twin:
+        contenders[OPENVINO] = intel_route.on_cpu(intel_route.convert(twin.module, twin.inputs), twin.inputs)
+        if not relative_error(contenders[OPENVINO](), expected) < 1e-3:
+            raise SystemExit(f"{name}: the JAX and PyTorch networks differ, so their times cannot be compared")
 
     seconds = timing.median_seconds(contenders)
-    report = jax_npu.explain(workload.function, workload.params, *workload.inputs).to_dict()
+    ratios = timing.ratios(seconds, OURS)
+    report = jax_npu.explain(ours.function, *ours.arguments).to_dict()
     return {
         "Workload": name,
         "Regions": str(len(report["regions"])),
         "FLOPs offloaded": f"{report['offloaded_flops_fraction']:.1%}",
-        "Relative error": f"{relative_error(contenders[OURS](), expected):.0e}",
-        **{f"{contender}, ms": f"{time * 1e3:.2f}" for contender, time in seconds.items()},
-        **{f"Over {other}": f"{ratio:.2f}" for other, ratio in timing.ratios(seconds, OURS).items()},
+        "Relative error": f"{relative_error(ours.from_the_start(), expected):.0e}",
+        **{f"{who}, ms": f"{seconds[who] * 1e3:.2f}" if who in seconds else "-" for who in (OURS, OPENVINO, JAX_CPU)},
+        **{f"Over {who}": f"{ratios[who]:.2f}" if who in ratios else "-" for who in (OPENVINO, JAX_CPU)},
     }
 
 

@@ -1,0 +1,70 @@
+"""The pretrained transformers in PyTorch: the modules of Hugging Face's library, wrapped for static shapes."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM
+
+
+class SentenceEncoder(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model = AutoModel.from_pretrained(name)
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        mask = mask.float()
+        # Given the finished bias, the library adds no integer and boolean ops of its own to make one.
+        bias = (1 - mask[:, None, None, :]) * torch.finfo(mask.dtype).min
+        types = torch.zeros(1, len(ids[0]), dtype=ids.dtype)  # likewise: a constant, where the default is a gather
+        x = self.model(input_ids=ids, attention_mask=bias, token_type_ids=types).last_hidden_state
+        mean = (x * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1e-9)
+        return nn.functional.normalize(mean)
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__()
+        self.model = AutoModel.from_pretrained(name)
+        # Resized once, as in JAX, and not in the graph.
+        embeddings = self.model.embeddings
+        tokens = torch.empty(1, (size // embeddings.patch_size) ** 2 + 1, self.model.config.hidden_size)
+        positions = embeddings.interpolate_pos_encoding(tokens, size, size).detach()
+        embeddings.interpolate_pos_encoding = lambda *_: positions
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.model(image).last_hidden_state
+
+
+class AppendingCache:
+    """What an attention layer needs of a cache. Keeps the new rows, for the caller to store."""
+
+    def __init__(self, past: tuple[torch.Tensor, ...]) -> None:
+        self.past = past
+        self.new: list[torch.Tensor] = []
+
+    def update(self, k: torch.Tensor, v: torch.Tensor, layer: int, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
+        self.new += [k, v]
+        return torch.cat([self.past[2 * layer], k], dim=2), torch.cat([self.past[2 * layer + 1], v], dim=2)
+
+
+class DecodeStep(nn.Module):
+    """GPT-2's step over a static cache, with no scatter and no cache among the results.
+
+    `past` is each layer's keys and values, (batch, heads, positions - 1, head size). The new row goes after them,
+    whatever its position, so attention spans as many rows as in JAX. Returns the logits and the new rows.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        # The same function as GPT-2's own GELU, but one op.
+        self.model = AutoModelForCausalLM.from_pretrained(name, activation_function="gelu_pytorch_tanh")
+
+    def forward(self, token: torch.Tensor, position: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        body, cache = self.model.transformer, AppendingCache(past)
+        rows = torch.tensor([*range(len(past[0][0, 0])), -1], dtype=position.dtype)  # the new row is always seen
+        bias = torch.where(rows < position, 0.0, torch.finfo(torch.float32).min)[None, None, None]
+        x = (body.wte(token) + body.wpe(position))[:, None]
+        for block in body.h:
+            x = block(x, cache, attention_mask=bias)
+        return self.model.lm_head(body.ln_f(x[:, 0])), *cache.new
