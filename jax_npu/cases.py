@@ -68,7 +68,7 @@ _FUNCTIONS = {
     "abs": jnp.abs,
     "cosine": jnp.cos,
     "erf": lax.erf,
-    "erfc": lax.erfc,
+    "erfc": lambda y: jax.nn.gelu(y, approximate=False),
     "exponential": jnp.exp,
     "exponential_minus_one": jnp.expm1,
     "negate": jnp.negative,

@@ -1,11 +1,12 @@
 """What `explain` returns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_npu.compiler import cost
 from jax_npu.compiler.locations import source_line
+from jax_npu.compiler.partition import OUTSIDE_REGIONS
 from jax_npu.compiler.plan import Plan
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.region import Region
@@ -17,8 +18,8 @@ _MAX_HOST_ROWS = 20
 class Report:
     """Where a function's ops run. It prints as a table; `to_dict` has the whole of it."""
 
-    def __init__(self, name: str, plan: Plan) -> None:
-        self._name, self._plan = name, plan
+    def __init__(self, name: str, plan: Plan, fallbacks: Mapping[Op, tuple[str, int]], on_cpu: bool) -> None:
+        self._name, self._plan, self._fallbacks, self._on_cpu = name, plan, dict(fallbacks), on_cpu
 
     def to_dict(self) -> dict[str, Any]:
         steps = [self._describe(step, trips) for step, trips in self._plan.steps() if self._is_listed(step)]
@@ -27,6 +28,10 @@ class Report:
         return {
             "regions": regions,
             "host_ops": [step for step in steps if "op" in step],
+            "fallbacks": [
+                {"op": op.name, "source": source_line(op), "reason": reason, "calls": calls}
+                for op, (reason, calls) in self._fallbacks.items()
+            ],
             "total_flops": total,
             "offloaded_flops_fraction": sum(region["flops"] for region in regions) / total if total else 0.0,
         }
@@ -57,6 +62,8 @@ class Report:
             f"{self._name}: {report['offloaded_flops_fraction']:.1%} of {amount(report['total_flops'], 'FLOP')} "
             f"on the NPU, in {count} region{'' if count == 1 else 's'}"
         ]
+        if self._on_cpu:
+            lines.append("As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put.")
         if regions:
             sizes = ("weight_bytes", "input_bytes", "output_bytes")
             rows = [
@@ -70,8 +77,10 @@ class Report:
                 for r in regions
             ]
             lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
-        # Dots and convolutions come first, and equal ops share a row.
-        host_ops = sorted(report["host_ops"], key=lambda op: -op["flops"])
+        if fallbacks := [(f["op"], f["calls"], f["source"], f["reason"]) for f in report["fallbacks"]]:
+            lines += ["", *table(("Handed back for", "Calls", "From", "Why"), fallbacks)]
+        # Causes come before their consequences, and equal ops share a row.
+        host_ops = sorted(report["host_ops"], key=lambda op: (-op["flops"], op["reason"] == OUTSIDE_REGIONS))
         if groups := Counter((op["op"], op["source"], op["reason"]) for op in host_ops):
             shown = [(op, n, source, reason) for (op, source, reason), n in groups.items()][:_MAX_HOST_ROWS]
             lines += ["", *table(("On the host", "Count", "From", "Why"), shown)]

@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler.outline import part_module
 from jax_npu.compiler.program import Op, Program, walk
-from jax_npu.compiler.types import FLOATS
+from jax_npu.compiler.types import FLOATS, without_repeats
 
 # Compiles and runs a module on the host.
 Evaluate = Callable[[ir.Module, Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -37,11 +37,6 @@ def fold(
     for op in filter(_is_view, ops):
         values[op] = _VIEWS[op.name](op, *(values[x] for x in op.inputs))
     return values
-
-
-def without_repeats(value: np.ndarray) -> np.ndarray:
-    """The array that `value` is a broadcast of."""
-    return np.asarray(value[tuple(slice(None) if stride else slice(1) for stride in value.strides)])
 
 
 def _with_repeats_shared(value: np.ndarray) -> np.ndarray:

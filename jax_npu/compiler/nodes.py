@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler.fold import without_repeats
 from jax_npu.compiler.graph import Node
-from jax_npu.compiler.types import BOOL, F32, Shape
+from jax_npu.compiler.types import BOOL, F32, Shape, without_repeats
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGIC = ("logical_and", "logical_or", "logical_xor", "logical_not")
@@ -27,9 +26,13 @@ ACTIVATIONS = (
     "softplus",
     "swish",
 )
-ELEMENTWISE = frozenset(COMPARISONS + LOGIC + ARITHMETIC + FUNCTIONS + ACTIVATIONS)
+COMPOUND = ("erfc", "expm1", "log1p")  # Whole while activations are recognised, and spelled out afterwards.
+ELEMENTWISE = frozenset(COMPARISONS + LOGIC + ARITHMETIC + FUNCTIONS + ACTIVATIONS + COMPOUND)
 REDUCTIONS = frozenset({"reduce_sum", "reduce_mean", "reduce_max", "reduce_min"})  # They keep their axes, at length 1.
 ALONG_AXES = REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "rms_norm", "reverse"}
+
+_FOLDS: dict[str, Any] = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "greater")}
+_FOLDS |= {"select": np.where, "to_float": np.asarray}
 
 
 def constant(value: Any, dtype: np.dtype = F32) -> Node:
@@ -52,6 +55,9 @@ def elementwise(op: str, *operands: Node | float, **attrs: Any) -> Node:
     rank = max(x.rank for x in operands if isinstance(x, Node))
     inputs = tuple(x if isinstance(x, Node) else constant(np.full((1,) * rank, x)) for x in operands)
     dtype = BOOL if op in COMPARISONS + LOGIC else inputs[1].dtype if op == "select" else F32
+    if op in _FOLDS and all(x.op == "constant" for x in inputs):
+        with np.errstate(all="ignore"):  # What is not finite sends the op to the host later on.
+            return constant(_FOLDS[op](*(x.value for x in inputs)), dtype)
     return Node(op, inputs, np.broadcast_shapes(*(x.shape for x in inputs)), attrs, dtype)
 
 
@@ -73,6 +79,8 @@ def divide(x: Node | float, y: Node | float) -> Node:
 
 def along(op: str, x: Node, axes: Iterable[int], **attrs: Any) -> Node:
     axes = tuple(sorted(axes))
+    if op == "reduce_max" and x.op == "constant":
+        return constant(x.value.max(axes, keepdims=True))
     shape = tuple(1 if op in REDUCTIONS and axis in axes else n for axis, n in enumerate(x.shape))
     return Node(op, (x,), shape, {"axes": axes, **attrs}, x.dtype)
 
@@ -167,7 +175,8 @@ def axis_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]
     while left:
         old, new = [left.pop(0)], [right.pop(0)]
         while excess := math.prod(before[axis] for axis in old) - math.prod(after[axis] for axis in new):
-            new.append(right.pop(0)) if excess > 0 else old.append(left.pop(0))
+            short, supply = (new, right) if excess > 0 else (old, left)
+            short.append(supply.pop(0))
         groups.append((old, new))
     return groups
 

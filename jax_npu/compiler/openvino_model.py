@@ -124,8 +124,10 @@ def _pad(node: Node, x: Value) -> Value:
 
 
 def _rms_norm(node: Node, x: Value) -> Value:
-    mean_square = opset.reduce_mean(opset.multiply(x, x), _ints(node.attrs["axes"]), True)
-    return opset.divide(x, opset.sqrt(opset.add(mean_square, _float(node.attrs["epsilon"]))))
+    """As one op, so that no square is ever held in half precision."""
+    length = int(np.prod([node.shape[axis] for axis in node.attrs["axes"]]))
+    unit = opset.normalize_l2(x, _ints(node.attrs["axes"]), node.attrs["epsilon"] * length, "add")
+    return opset.multiply(unit, _float(length**0.5))
 
 
 def _same_name(node: Node, *operands: Value) -> Value:

@@ -14,6 +14,7 @@ from jax_npu.compiler.program import Block, Op, walk
 from jax_npu.compiler.types import BOOL
 
 HOST = -1
+OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"
 
 # A region never takes or returns these. It does them again for its own use, as the host does for its own.
 _ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice")
@@ -48,7 +49,12 @@ def partition(
     own |= {x for recipe in recipes.values() for x in recipe.reads + recipe.conditions if x.build}
     order = [op for op in walk(block.ops, needs) if op in own]
     result = _grow_downstream(order, recipes, captures)
-    if unwanted := _unwanted_epilogue(result, recipes, state):
+    epilogue = _epilogue(result, recipes)
+    unwanted = dict.fromkeys(_expanding(result, epilogue, recipes), "its input is cheaper to copy back than its result")
+    unwanted |= dict.fromkeys(
+        _state_updates(result, epilogue, state), "it updates state, which keeps its precision here"
+    )
+    if unwanted:
         recipes = {op: recipe for op, recipe in recipes.items() if op not in unwanted}
         result = _grow_downstream(order, recipes, captures)
         result.reasons = unwanted
@@ -80,43 +86,42 @@ def _grow_downstream(order: list[Op], recipes: Mapping[Op, Recipe], captures: Ma
     return result
 
 
-def _unwanted_epilogue(result: Partition, recipes: Mapping[Op, Recipe], state: Collection[Op]) -> dict[Op, str]:
-    """Of the ops that lead to no further dot in their region, those that are better off on the host."""
+def _epilogue(result: Partition, recipes: Mapping[Op, Recipe]) -> set[Op]:
+    """The members that are no dot or convolution, and lead to none in their region."""
     leads_on: set[Op] = set()
     for op in reversed(result.order):
         if op in recipes and (op.name in SEEDS or op in leads_on):
             stage = result.members.get(op)
             leads_on.update(x for x in recipes[op].reads if stage is None or result.members.get(x, stage) == stage)
+    return {op for op in result.members if op.name not in SEEDS and op not in leads_on}
 
+
+def _state_updates(result: Partition, epilogue: set[Op], state: Collection[Op]) -> set[Op]:
+    """An optimiser's step is too small to show in half precision, and the squares of its gradients underflow."""
     holds_state = set(state)
-    produced: dict[Op, int] = defaultdict(int)  # The elements that would cross if the host did the op.
-    unwanted = {}
     for op in result.order:
-        if (
-            op.name not in SEEDS
-            and not (op in result.members and op in leads_on)
-            and not holds_state.isdisjoint(op.inputs)
-        ):
+        if (op in epilogue or op not in result.members) and not holds_state.isdisjoint(op.inputs):
             holds_state.add(op)
-        produced[op] = sum(x.size if x in result.members else produced[x] for x in op.inputs) if op in recipes else 0
-        if op in result.members and op.name not in SEEDS and op not in leads_on:
-            if op in holds_state:
-                unwanted[op] = "it updates state, which keeps its precision on the host"
-            elif op.size > 2 * produced[op]:
-                unwanted[op] = "its inputs are smaller than its result"
+    updates = epilogue & holds_state
+    for op in reversed(result.order):
+        if op in updates and op.name not in _MOVING:
+            updates.update(x for x in op.inputs if x in epilogue and x.name not in _SHRINKING + _MOVING)
+    return updates
 
-    for op in reversed(result.order):  # An optimiser's arithmetic on a gradient, whose squares underflow.
-        for x in op.inputs if op in unwanted and op.name not in _MOVING else ():
-            if x in result.members and x not in leads_on and x.name not in SEEDS + _SHRINKING + _MOVING:
-                unwanted.setdefault(x, unwanted[op])
-    return unwanted
+
+def _expanding(result: Partition, epilogue: set[Op], recipes: Mapping[Op, Recipe]) -> set[Op]:
+    """Ops such as the concatenation of a new row to a cache, whose inputs are cheaper to copy out than their result."""
+    produced: dict[Op, int] = defaultdict(int)  # The elements that the region would return if the host did the op.
+    for op in filter(recipes.__contains__, result.order):
+        produced[op] = sum(x.size if x in result.members else produced[x] for x in op.inputs)
+    return {op for op in epilogue if op.size > 2 * produced[op]}
 
 
 def _grow_upstream(
     result: Partition, block: Block, recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]]
 ) -> None:
     """Finds who needs each op. A region takes the ops that only it needs."""
-    read: dict[Op, int] = defaultdict(int)
+    read: dict[Op, int] = defaultdict(int)  # How many elements of each op are read.
     for op in result.order:
         for x in op.inputs:
             read[x] += op.size if op.name in _SHRINKING else x.size
@@ -129,16 +134,8 @@ def _grow_upstream(
             result.members.pop(op, None)
             continue
         if op in recipes and op not in result.members and op not in result.repeated:
-            if len(needed_by[op]) > 1 or HOST in needed_by[op]:
-                result.reasons[op] = "it does not lie between the dots or convolutions of one region"
-            elif op.name in _SENSITIVE or op.dtype == BOOL:
-                result.reasons[op] = "its input is exact on the host"
-            elif (
-                op.name in _SHRINKING
-                and recipes[op].reads[:1] == op.inputs[:1]
-                and read[op.inputs[0]] <= op.inputs[0].size / 2
-            ):
-                result.reasons[op] = "its result is smaller than its input"
+            if reason := _why_not_pull_in(op, recipes[op], needed_by[op], read):
+                result.reasons[op] = reason
             else:
                 (result.members[op],) = needed_by[op]
 
@@ -150,3 +147,13 @@ def _grow_upstream(
                 needed_by[x] |= stages
             for x in recipes[op].conditions:
                 needed_by[x].add(HOST)
+
+
+def _why_not_pull_in(op: Op, recipe: Recipe, needed_by: set[int], read: Mapping[Op, int]) -> str | None:
+    if len(needed_by) > 1 or HOST in needed_by:
+        return OUTSIDE_REGIONS
+    if op.name in _SENSITIVE or op.dtype == BOOL:
+        return "its input is exact on the host"
+    if op.name in _SHRINKING and (source := op.inputs[0]) in recipe.reads and read[source] <= source.size / 2:
+        return "its result is cheaper to copy to the device than its input"
+    return None

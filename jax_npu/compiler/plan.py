@@ -9,14 +9,15 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler import cost
 from jax_npu.compiler.fold import Evaluate, fixed_ops, fold
-from jax_npu.compiler.graph import Node, Unsupported
+from jax_npu.compiler.graph import Node, Unsupported, nodes_of
 from jax_npu.compiler.loops import trip_count, unroll_layers
 from jax_npu.compiler.lowering import RULES, Operands, Recipe, lower
-from jax_npu.compiler.partition import Partition, partition
+from jax_npu.compiler.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.passes import optimise
 from jax_npu.compiler.program import Block, Op, Program, walk
 from jax_npu.compiler.read import read_program
 from jax_npu.compiler.region import Region, Schedules
+from jax_npu.compiler.types import HALF_MAX
 
 _NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")
 
@@ -25,6 +26,7 @@ _NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "tra
 class Plan:
     program: Program
     fixed: set[Op]
+    limit: float
     schedules: Schedules = field(default_factory=dict)
     reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
     arguments: set[Op] = field(default_factory=set)  # Those that the host program reads.
@@ -99,9 +101,9 @@ class Planner:
             except Unsupported as reason:
                 self.unsupported[op] = str(reason)
 
-    def plan(self, excluded: Mapping[Op, str]) -> Plan:
-        """`excluded` gives ops that must stay on the host, and why."""
-        plan = Plan(self.program, self.fixed, reasons=self.unsupported | dict(excluded))
+    def plan(self, excluded: Mapping[Op, str], limit: float = HALF_MAX) -> Plan:
+        """`excluded` gives ops that must stay on the host, and why. The device takes inputs that are below `limit`."""
+        plan = Plan(self.program, self.fixed, limit, reasons=self.unsupported | dict(excluded))
         plan.arguments = set(self._schedule(plan, self.program.main, self.state))
         for number, region in enumerate(plan.regions):
             region.name = f"region_{number}"
@@ -122,7 +124,7 @@ class Planner:
         while True:
             recipes = {op: self.recipes[op] for op in block.ops if op not in plan.reasons and op not in self.fixed}
             parts = partition(block, recipes, captures, state)
-            regions, rejected = self._regions(parts)
+            regions, rejected = self._regions(parts, plan.limit)
             if not rejected:
                 break
             plan.reasons |= rejected
@@ -134,12 +136,12 @@ class Planner:
             if op in on_host:
                 stages[parts.host_stage[op]].append(op)
         for stage, region in regions.items():
-            stages[stage].append(region)
+            stages[stage] += [*(op for op in region.inputs if op.build and op not in parts.host_stage), region]
         plan.schedules[block] = [step for stage in sorted(stages) for step in stages[stage]]
         own = set(parts.order)
-        return [op for op in on_host if op not in own]
+        return [op for op in on_host if op not in own and not op.build]
 
-    def _regions(self, parts: Partition) -> tuple[dict[int, Region], dict[Op, str]]:
+    def _regions(self, parts: Partition, limit: float) -> tuple[dict[int, Region], dict[Op, str]]:
         """The region of each stage, or else ops to send back to the host."""
         members = defaultdict(list)
         for op in parts.order:
@@ -148,10 +150,8 @@ class Planner:
         regions, rejected = {}, {}
         for stage, ops in members.items():
             try:
-                region = self._region(ops, [op for op in ops if parts.needed_by[op] - {stage}], parts.repeated)
-                self._require_worth(region)
-                region.outputs = optimise(region.outputs)
-                regions[stage] = region
+                results = [op for op in ops if parts.needed_by[op] - {stage}]
+                regions[stage] = self._region(ops, results, parts.repeated, limit)
             except Unsupported as reason:
                 culprits = [op for op in ops if op.name in cost.SEEDS] or ops
                 if reason.culprit in parts.members or reason.culprit in parts.repeated:
@@ -159,45 +159,48 @@ class Planner:
                 rejected.update(dict.fromkeys(culprits, str(reason)))
         return regions, rejected
 
-    def _region(self, ops: list[Op], results: list[Op], repeated: set[Op]) -> Region:
+    def _region(self, ops: list[Op], results: list[Op], repeated: set[Op], limit: float) -> Region:
         inside = repeated.union(ops)
-
-        def inputs(node: Node) -> tuple[Node, ...]:
-            source = node.attrs["source"] if node.op == "input" else None
-            return (self.recipes[source].node,) if source in inside else node.inputs
-
-        # Joins the recipes into one graph.
-        joined: dict[Node, Node] = {}
-        sources: dict[str, list[Op]] = {"input": [], "assume": []}
-        for node in walk([self.recipes[op].node for op in results], inputs):
-            below = [joined[x] for x in inputs(node)]
-            joined[node] = below[0] if below and node.op in sources else node.on(*below)
-            if node.op == "assume" or (node.op == "input" and not below):
-                sources[node.op].append(node.attrs["source"])
-
+        outputs, conditions = _join([self.recipes[op].node for op in results], self.recipes, inside)
+        flops = sum(cost.flops(op) for op in ops if op.name in cost.SEEDS)
+        self._require_worth(flops, _inputs_of(outputs), results, ops)
+        outputs = optimise(outputs, limit)
+        inputs = _inputs_of(outputs)
         original = walk(results, lambda op: op.inputs if op in inside or op in self.fixed else ())
-        given = {*inside, *self.fixed, *sources["input"], *sources["assume"]}
-        return Region(
-            ops,
-            results,
-            outputs=[joined[self.recipes[op].node] for op in results],
-            inputs=sources["input"],
-            conditions=sources["assume"],
-            extras=[op for op in original if op not in given],
-            weights=[op for op in original if op.name == "argument" and op in self.fixed],
-            flops=sum(cost.flops(op) for op in ops if op.name in cost.SEEDS),
-        )
+        given = {*inside, *self.fixed, *inputs, *conditions}
+        extras = [op for op in original if op not in given]
+        weights = [op for op in original if op.name == "argument" and op in self.fixed]
+        return Region(ops, results, outputs, inputs, conditions, extras, weights, flops)
 
-    def _require_worth(self, region: Region) -> None:
-        if not region.flops or not region.inputs:
-            raise Unsupported("it does not lie between the dots or convolutions of one region")
-        if region.flops < self.smallest:
-            bar = "a program of one op needs" if self.min_flops is None else "JAX_NPU_MIN_REGION_FLOPS is"
-            raise Unsupported(f"its region has {region.flops:,} FLOPs, and {bar} {self.smallest:,}")
-        crossing = sum(op.nbytes for op in region.inputs + region.results)
-        weights = sum(x.nbytes for op in region.seeds for x in op.inputs if x in self.fixed)
-        if self.min_flops is None and (reason := cost.why_not_worth_a_call(region.flops, crossing, weights)):
+    def _require_worth(self, flops: int, inputs: list[Op], results: list[Op], ops: list[Op]) -> None:
+        if not flops or not inputs:
+            raise Unsupported(OUTSIDE_REGIONS)
+        if flops < self.smallest and self.min_flops is None:
+            raise Unsupported("a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS")
+        if flops < self.smallest:
+            raise Unsupported(f"its region has {flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {self.smallest:,}")
+        crossing = sum(op.nbytes for op in inputs + results)
+        weights = sum(x.nbytes for op in ops if op.name in cost.SEEDS for x in op.inputs if x in self.fixed)
+        if self.min_flops is None and (reason := cost.why_not_worth_a_call(flops, crossing, weights)):
             raise Unsupported(reason)
+
+
+def _join(outputs: list[Node], recipes: Mapping[Op, Recipe], inside: set[Op]) -> tuple[list[Node], list[Op]]:
+    """One graph from the recipes of the ops `inside`, and the conditions that it assumes."""
+
+    def inputs(node: Node) -> tuple[Node, ...]:
+        source = node.attrs["source"] if node.op == "input" else None
+        return (recipes[source].node,) if source in inside else node.inputs
+
+    joined: dict[Node, Node] = {}
+    for node in walk(outputs, inputs):
+        below = [joined[x] for x in inputs(node)]
+        joined[node] = below[0] if below and node.op in ("input", "assume") else node.on(*below)
+    return [joined[node] for node in outputs], [node.attrs["source"] for node in joined if node.op == "assume"]
+
+
+def _inputs_of(outputs: list[Node]) -> list[Op]:
+    return [node.attrs["source"] for node in nodes_of(outputs) if node.op == "input"]
 
 
 def _live_on_host(
@@ -206,6 +209,6 @@ def _live_on_host(
     """An ordered set of what the host computes or reads. Constants that only regions use are not in it."""
     own = set(parts.order)
     roots = [*block.results, *(op for op in block.ops if op.has_effect)]
-    roots += [op for region in regions.values() for op in region.operands]
+    roots += [x for region in regions.values() for op in region.operands for x in (op, *op.inputs * bool(op.build))]
     live = walk(roots, lambda op: (*op.inputs, *captures.get(op, ())) if op in own and op not in parts.members else ())
     return {op: None for op in live if op not in parts.members}

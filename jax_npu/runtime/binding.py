@@ -29,7 +29,7 @@ class Binder:
         self.unchanged: set[int] = set()
         self.compiled: dict[int, int] = {}  # The serial number that each argument was last compiled with.
         self.sets: Counter[int] = Counter()
-        self.sample = b""
+        self.samples: list[bytes] = []
 
     @property
     def observing(self) -> bool:
@@ -98,17 +98,15 @@ class Binder:
         if not leaves or len(groups) < 2 or not (self.named or self._bytes(leaves) >= _WORTH_A_WARNING_BYTES):
             return
         resent = all(arguments[index].transferred and index not in self.unchanged for index in leaves)
-        previous, self.sample = self.sample, b"".join(_sample(arguments[index].bytes()) for index in leaves)
-        others_resent = not self.named and not any(self._is_matrix(index) for index in leaves)
-        if resent and self.sample == previous and not others_resent:
+        self.samples.append(b"".join(_sample(arguments[index].bytes()) for index in leaves))
+        # A lone array that is no matrix may as well be the one image of a benchmark.
+        may_be_weights = self.named or any(len(self.signature.arguments[index].shape) == 2 for index in leaves)
+        if resent and may_be_weights and self.samples[-3:].count(self.samples[-1]) == 3:
             self.volatile |= leaves
             warn_once(
-                f"{self.signature.name} gets `{name}` from the host on every call, so it is copied each time and "
-                "cannot be compiled in. Move it once, with jax.device_put(params, npu) or jax_npu.freeze(params)."
+                f"{self.signature.name} gets a new copy of the same `{name}` on every call, so it cannot be compiled "
+                "in. Put it on the NPU once, with jax.device_put(params, npu) or jax_npu.freeze(params)."
             )
-
-    def _is_matrix(self, index: int) -> bool:
-        return len(self.signature.arguments[index].shape) == 2
 
 
 def _sample(data: np.ndarray) -> bytes:

@@ -3,13 +3,14 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from jax.extend.mlir import ir
 
 from jax_npu import _plugin, config
 from jax_npu.compiler import cost
+from jax_npu.compiler.diagnosis import Finding
 from jax_npu.compiler.fold import fixed_ops
 from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.locations import source_line
@@ -23,6 +24,9 @@ from jax_npu.runtime.binding import Binder
 from jax_npu.runtime.referee import Referee
 from jax_npu.runtime.weights import value_of
 
+if TYPE_CHECKING:
+    from jax_npu.runtime.device import Device
+
 _SHAPES_WITHOUT_A_WARNING = 8
 _shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
 
@@ -35,6 +39,7 @@ class Offload:
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
         self.excluded: dict[Op, str] = {}
+        self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
         seeds = {op: cost.flops(op) for op in program.main.all_ops() if op.name in cost.SEEDS}
 
         def leaves_work(bound: Collection[int]) -> bool:
@@ -46,39 +51,41 @@ class Offload:
         self.binder = Binder(signature, leaves_work)
 
     def remembered(self) -> "Offload":
-        self._latest[self._outline()] = self
+        self._latest[self._fingerprint()] = self
         return self
 
     def as_last_run(self) -> "Offload":
         """The same program, if it has been compiled in this process, so that a report shows what has been learnt."""
-        return self._latest.get(self._outline(), self)
+        return self._latest.get(self._fingerprint(), self)
 
-    def _outline(self) -> int:
+    def _fingerprint(self) -> int:
         ops = [(op.name, op.shape, op.dtype) for op in self.program.main.all_ops() if op.name != "constant"]
-        lines = [source_line(op) for op in self.program.main.all_ops() if op.name in cost.SEEDS][:1]
+        lines = [source_line(op) for op in self.program.main.all_ops() if op.name in cost.SEEDS][:8]
         return hash((self.signature.name, self.signature.arguments, *lines, *ops))
 
     def planner(self, weights: Mapping[int, np.ndarray]) -> Planner:
         return Planner(self.program, weights, self.signature.state, _evaluate, config.MIN_REGION_FLOPS.get())
 
     def compile(self, weights: Mapping[int, _plugin.Array]) -> tuple[Plan, dict[Region, _plugin.Region]]:
+        from jax_npu.runtime.device import current_device  # Loads OpenVINO.
+
+        device = current_device()
         planner = self.planner({i: value_of(handle, self.signature.arguments[i]) for i, handle in weights.items()})
         while True:
-            plan = planner.plan(self.excluded)
+            plan = planner.plan(self.excluded, device.limit)
             if config.STRICT.get() and (left := plan.seeds_on_host):
                 raise RuntimeError(
                     f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
                     f"{plan.reasons[left[0]]}"
                 )
-            regions = {region: self._runnable(region, weights) for region in plan.regions}
+            regions = {region: self._runnable(device, region, weights) for region in plan.regions}
             if all(regions.values()):
                 _notice_shape(self.signature, plan)
                 return plan, {region: runnable for region, runnable in regions.items() if runnable}
 
-    def _runnable(self, region: Region, weights: Mapping[int, _plugin.Array]) -> _plugin.Region | None:
-        from jax_npu.runtime.device import current_device  # Loads OpenVINO.
-
-        device = current_device()
+    def _runnable(
+        self, device: "Device", region: Region, weights: Mapping[int, _plugin.Array]
+    ) -> _plugin.Region | None:
         try:
             model = device.compile(region, self.signature.name)
         except Unsupported as reason:
@@ -89,8 +96,23 @@ class Offload:
         inputs, conditions, results = (
             [*map(plugin_shape, ops)] for ops in (region.inputs, region.conditions, region.results)
         )
-        referee = Referee(self.program, region, weights)
-        return _plugin.create_region(model, inputs, conditions, results, region.flops, device.limit, False, referee)
+        referee = Referee(self.program, region, weights, self._tell, self._exclude)
+        verify = {"auto": device.is_half, "on": True, "off": False}[config.VERIFY.get()]
+        return _plugin.create_region(model, inputs, conditions, results, region.flops, device.limit, verify, referee)
+
+    def _tell(self, finding: Finding) -> None:
+        where = f"{finding.where.name} at {source_line(finding.where)}"
+        if config.STRICT.get():
+            raise RuntimeError(f"JAX_NPU_STRICT is set, and the host had to answer for {where}: {finding.reason}")
+        if not self.fallbacks:
+            warn_once(
+                f"the host answered a call of {self.signature.name} in the NPU's place. {where}: {finding.reason}"
+            )
+        calls = self.fallbacks[finding.where][1] if finding.where in self.fallbacks else 0
+        self.fallbacks[finding.where] = finding.reason, calls + 1
+
+    def _exclude(self, finding: Finding) -> None:
+        self.excluded.update(dict.fromkeys(finding.ops, f"it kept failing on the device: {finding.reason}"))
 
 
 def _notice_shape(signature: Signature, plan: Plan) -> None:

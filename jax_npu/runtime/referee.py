@@ -1,36 +1,100 @@
-"""Answers the calls that a region hands back, by running its original ops on the host."""
+"""The host's part in guarding a region: it runs the original ops, and judges the device's results by theirs."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from jax_npu import _plugin
+from jax_npu._plugin import Doubt
+from jax_npu.compiler.diagnosis import Diagnosis, Finding
 from jax_npu.compiler.outline import part_module
 from jax_npu.compiler.program import Op, Program
 from jax_npu.compiler.region import Region
+from jax_npu.compiler.types import BF16
 from jax_npu.jax_bridge.host import HostExecutable
+
+# docs/precision.md promises these.
+TOLERANCE = 2e-2
+LOOSE_TOLERANCE = 5e-2
+_FAILURES_IN_A_ROW = 3  # One odd input must not cost a region its place.
 
 
 class Referee:
-    def __init__(self, program: Program, region: Region, weights: Mapping[int, _plugin.Array]) -> None:
-        # Not the region itself: its graph holds copies of the weights.
+    """The plugin calls it when it doubts a call. It keeps no region, whose graph holds copies of the weights."""
+
+    def __init__(
+        self,
+        program: Program,
+        region: Region,
+        weights: Mapping[int, _plugin.Array],
+        tell: Callable[[Finding], None],
+        exclude: Callable[[Finding], None],
+    ) -> None:
+        """`tell` hears of every call that is handed back, and `exclude` of ops that keep failing."""
         self.program, self.operands, self.results = program, region.operands, region.results
         self.weights = {op: weights[op.index] for op in region.weights}
+        self.tell, self.exclude = tell, exclude
+        self.diagnosis = Diagnosis(region)
+        # Rounding tips a few comparisons, as in the gradient of a ReLU. In bf16 the host rounds more than the device.
+        has_steps = any(node.dtype == bool and node.inputs for node in region.nodes if node.op != "reshape")
+        self.is_loose = has_steps or any(op.dtype == BF16 for op in region.ops)
+        self.failures, self.accepted_calls = 0, 0
 
     @cached_property
     def original(self) -> HostExecutable:
+        return self._compile(self.results)
+
+    @cached_property
+    def probes(self) -> HostExecutable:
+        return self._compile(self.diagnosis.probes())
+
+    def _compile(self, results: Sequence[Op]) -> HostExecutable:
         arguments = [*self.operands, *self.weights]
-        return HostExecutable(part_module(self.program, arguments, self.results), arguments, self.results)
+        return HostExecutable(part_module(self.program, arguments, results), arguments, results)
 
     def __call__(
-        self, region: _plugin.Region, doubt: _plugin.Doubt, error: str, operands: list[int], results: list[int]
+        self, region: _plugin.Region, doubt: Doubt, error: str, operands: list[int], results: list[int]
     ) -> bool:
+        """Returns True to accept the device's results. Otherwise it overwrites them."""
         arguments = [*map(_array_at, operands, self.operands), *(handle.bytes() for handle in self.weights.values())]
-        for target, value in zip(map(_array_at, results, self.results), self.original(arguments), strict=True):
+        expected, actual = self.original(arguments), [*map(_array_at, results, self.results)]
+        if doubt == Doubt.UNCHECKED and all(
+            agrees(*pair, self.is_loose) for pair in zip(actual, expected, strict=True)
+        ):
+            return True
+        for target, value in zip(actual, expected, strict=True):
             target[...] = value
+
+        self.failures = self.failures + 1 if region.accepted_calls == self.accepted_calls else 1
+        self.accepted_calls = region.accepted_calls
+        finding = self._explain(doubt, error, arguments)
+        self.tell(finding)
+        if self.failures >= _FAILURES_IN_A_ROW and finding.ops:
+            self.exclude(finding)
+            region.retire()
         return False
+
+    def _explain(self, doubt: Doubt, error: str, arguments: list[np.ndarray]) -> Finding:
+        if doubt == Doubt.DEVICE_ERROR:
+            return self.diagnosis.of_whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
+        if doubt == Doubt.BROKEN_CONDITION:
+            return self.diagnosis.of_conditions(dict(zip(self.operands, arguments, strict=False)))
+        return self.diagnosis.of_values(
+            dict(zip(self.operands, arguments, strict=False)), lambda: self.probes(arguments)
+        )
+
+
+def agrees(actual: np.ndarray, expected: np.ndarray, loosely: bool = False) -> bool:
+    expected = expected.astype(np.float64)
+    error = actual.astype(np.float64) - expected
+    if not np.isfinite(error).all():
+        return False
+    if loosely:
+        return bool(np.square(error).sum() <= LOOSE_TOLERANCE**2 * np.square(expected).sum())
+    on_average = np.square(error).sum() <= TOLERANCE**2 * np.square(expected).sum()
+    return bool(on_average and np.abs(error).max() <= TOLERANCE * np.abs(expected).max())
 
 
 def _array_at(address: int, op: Op) -> np.ndarray:

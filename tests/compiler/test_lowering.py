@@ -4,7 +4,7 @@ import pytest
 import jax_npu
 from jax_npu.cases import CASES, run_on
 from jax_npu.compiler.lowering import RULES
-from support import assert_close, check, counting
+from support import assert_close, check, counting, on_npu
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -16,7 +16,7 @@ def test_every_rule_has_a_case():
 @every_case
 def test_with_bound_weights(case, npu):
     weights, x = case.arguments()
-    assert f".{case.op}" in jax.jit(case.function).trace(weights, x).lower(lowering_platforms=("npu",)).as_text()
+    assert f".{case.op}" in jax.jit(case.function).lower(on_npu(weights), x).as_text()
     plan = jax_npu.explain(case.function, jax_npu.freeze(weights), x).to_dict()
     assert len(plan["regions"]) == 1
     assert not [op for op in plan["host_ops"] if op["op"] == case.op and "exact on the host" not in op["reason"]]

@@ -123,3 +123,22 @@ def test_ever_new_shapes_get_one_warning(caplog):
         assert_close(function(w, on_npu(normal(rows, 16))), on_cpu(layer, W, normal(rows, 16)))
     (warning,) = caplog.messages
     assert "jit_layer" in warning and "pad" in warning
+
+
+@pytest.mark.parametrize("guarded", [lambda y: jnp.maximum(y, 1e-7), lambda y: jax.nn.sigmoid(y) + 1e-7])
+def test_an_epsilon_that_guards_a_logarithm_is_no_part_of_an_activation(guarded):
+    check(lambda w, x: jnp.log(guarded(x @ w)), W, 30 * X, host_ops=[])
+
+
+def test_a_rounding_error_that_the_program_asks_for():
+    check(lambda w, x: (y := x @ w) - y.astype(jnp.bfloat16).astype(jnp.float32), np.eye(16, dtype=np.float32), X)
+
+
+def test_one_index_inside_a_branch_and_outside_it():
+    def function(w, x, i):
+        def rows(y):
+            return lax.dynamic_slice_in_dim(y @ w, i, 2, allow_negative_indices=False) @ w
+
+        return lax.cond(i > 0, lambda: rows(x + 1), lambda: x[:2]), jnp.sort(rows(x)) @ w, rows(jnp.sort(x @ w))
+
+    check(function, W, X, 3, regions=3)

@@ -97,7 +97,7 @@ def test_numpy_weights_get_one_warning_and_stop_compiling(npu, caplog):
     with counting() as grown:
         for _ in range(6):
             assert_close(function(params, on_npu(X)), on_cpu(model, params, X))
-    assert grown["device_compiles"] == 2
+    assert grown["device_compiles"] == 3
     (warning,) = caplog.messages
     assert "`params`" in warning and "jax.device_put" in warning and "freeze" in warning
     params["w"][:] = 0

@@ -1,21 +1,27 @@
 """Arithmetic, functions of one value, comparisons and selection."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler import nodes
-from jax_npu.compiler.fold import without_repeats
 from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
-from jax_npu.compiler.nodes import add, divide, elementwise, multiply, subtract
+from jax_npu.compiler.nodes import divide, elementwise, multiply, subtract
 from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import BOOL
+from jax_npu.compiler.types import BOOL, F16, without_repeats
 
-_RENAMED = {"ceil": "ceiling", "cosine": "cos", "exponential": "exp", "sine": "sin", "round_nearest_even": "round"}
-_SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "multiply", "sign", "sqrt", "subtract")
+_RENAMED = {
+    "ceil": "ceiling",
+    "cosine": "cos",
+    "exponential": "exp",
+    "sine": "sin",
+    "round_nearest_even": "round",
+    "exponential_minus_one": "expm1",
+    "log_plus_one": "log1p",
+}
+_SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "multiply", "sign", "sqrt", "erfc")
 
 
 @lowers(*_SAME, "tanh", *_RENAMED)
@@ -24,41 +30,28 @@ def _one_to_one(op: Op, node: Operands) -> Node:
     return elementwise(_RENAMED.get(op.name, op.name), *map(node, op.inputs))
 
 
-def _near_zero(x: Node, series: list[float], elsewhere: Node) -> Node:
-    """Uses a power series where adding or taking away 1 would lose the digits of a small `x`."""
-    small = elementwise("clamp", x, low=-0.25, high=0.25)
-    total = multiply(small, series[-1])
-    for coefficient in reversed(series[:-1]):
-        total = multiply(add(total, coefficient), small)
-    return elementwise("select", elementwise("less", elementwise("abs", x), 0.25), total, elsewhere)
+def _unconverted(op: Op) -> Op:
+    return _unconverted(op.inputs[0]) if op.name == "convert" else op
 
 
-def _expm1(x: Node) -> Node:
-    return _near_zero(x, [1 / math.factorial(n) for n in range(1, 7)], subtract(elementwise("exp", x), 1))
+def _require_no_rounding_test(x: Op, y: Op) -> None:
+    if x is not y and _unconverted(x) is _unconverted(y):
+        raise Unsupported("it measures a rounding that the device skips")
 
 
-def _log1p(x: Node) -> Node:
-    return _near_zero(x, [-((-1) ** n) / n for n in range(1, 11)], elementwise("log", add(x, 1)))
+@lowers("subtract")
+def _subtract(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    _require_no_rounding_test(*op.inputs)
+    return subtract(*map(node, op.inputs))
 
 
-# These stay whole while activations are being recognised, and are spelled out afterwards.
-COMPOUND: dict[str, Callable[[Node], Node]] = {
-    "erfc": lambda x: subtract(1, elementwise("erf", x)),
-    "expm1": _expm1,
-    "log1p": _log1p,
-}
-_COMPOUND_NAMES = {"erfc": "erfc", "exponential_minus_one": "expm1", "log_plus_one": "log1p"}
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "clamp": lambda low, x, high: elementwise("minimum", elementwise("maximum", x, low), high),
     "negate": lambda x: multiply(x, -1),
     "rsqrt": lambda x: divide(1, elementwise("sqrt", x)),
     "square": lambda x: multiply(x, x),
 }
-
-
-@lowers(*_COMPOUND_NAMES)
-def _compound(op: Op, node: Operands) -> Node:
-    return elementwise(_COMPOUND_NAMES[op.name], node(op.inputs[0]))
 
 
 @lowers(*_SPELLED_OUT)
@@ -107,6 +100,7 @@ def _compare(op: Op, node: Operands) -> Node:
         raise Unsupported("it orders NaN and signed zeros")
     direction = hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value
     x, y = op.inputs
+    _require_no_rounding_test(x, y)
     if x is y and direction in ("EQ", "NE"):  # A test for NaN.
         return _known_if_finite(node(x), direction == "EQ")
     return elementwise(_COMPARISONS[direction], node(x), node(y))
@@ -115,6 +109,8 @@ def _compare(op: Op, node: Operands) -> Node:
 @lowers("is_finite")
 def _is_finite(op: Op, node: Operands) -> Node:
     require_floats(*op.inputs)
+    if op.inputs[0].name == "convert" and op.inputs[0].dtype == F16:
+        raise Unsupported("it tests for an overflow that the device skips")
     return _known_if_finite(node(op.inputs[0]), True)
 
 

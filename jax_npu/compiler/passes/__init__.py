@@ -1,18 +1,38 @@
 """Rewrites of a region's graph. They serve the device only: the host always runs the original ops."""
 
 from jax_npu.compiler.graph import Node, rewrite
-from jax_npu.compiler.passes import activations, affine, layout, nan, norms, ranges, simplify, softmax, weights
+from jax_npu.compiler.passes import (
+    activations,
+    affine,
+    compounds,
+    layout,
+    masks,
+    nan,
+    norms,
+    ranges,
+    simplify,
+    softmax,
+    streams,
+    weights,
+)
 
 
-def optimise(outputs: list[Node]) -> list[Node]:
+def optimise(outputs: list[Node], limit: float) -> list[Node]:
     """The same outputs, followed by any witnesses. Raises Unsupported if the device cannot hold a constant."""
     outputs = nan.assume_finite(outputs)
     outputs = rewrite(outputs, *simplify.RULES)
     outputs = layout.sink_transposes(outputs)
+    outputs = rewrite(outputs, *simplify.RULES)
+    outputs = masks.bring_into_range(outputs, limit)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
-    outputs = rewrite(outputs, *simplify.RULES, simplify.spell_out)
-    outputs = rewrite(outputs, *simplify.RULES, *affine.RULES)
-    outputs = rewrite(outputs, *simplify.RULES, *weights.RULES)
+    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out)
+    outputs = _fold_into_weights(outputs)
+    outputs = _fold_into_weights(streams.scale_down(outputs))
     ranges.require_half_constants(outputs)
     return nan.add_witnesses(outputs)
+
+
+def _fold_into_weights(outputs: list[Node]) -> list[Node]:
+    """Scales are gathered first, so that each weight is copied once."""
+    return rewrite(rewrite(outputs, *simplify.RULES, *affine.RULES), *simplify.RULES, *weights.RULES)

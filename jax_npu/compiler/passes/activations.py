@@ -20,6 +20,7 @@ from jax_npu.compiler.types import BF16, F16
 _MAX_OPS = 12
 _POSITIVE = np.unique(np.concatenate([np.arange(1, 129) / 16, np.geomspace(1e-4, 1e9, 92)]))
 _GRID = np.concatenate([-_POSITIVE[::-1], [0], _POSITIVE])
+_LANDMARKS = [0, len(_POSITIVE), -1]  # Far left, zero and far right.
 # Constants such as sqrt(2 / pi) are rounded to the program's type, which shifts a result by about this much.
 _TOLERANCE = {F16: 5e-4, BF16: 2e-3}
 _F32_TOLERANCE = 3e-7
@@ -96,7 +97,9 @@ def recognise(node: Node) -> Node | None:
         leaky = [Activation("leaky_relu", (0,), {"slope": slope})] if 0 < slope < 1 else []
         errors = [(np.max(np.abs(table - f.table) / (1 + np.abs(f.table))), f) for f in _KNOWN + leaky]
         error, best = min(errors, key=lambda pair: pair[0])
-        if error < tolerance and all(_switches_only_at(best.corners, switch) for switch in switches):
+        # Where an activation vanishes, an epsilon that guards a logarithm is all that there is.
+        keeps_epsilons = np.allclose(table[_LANDMARKS], best.table[_LANDMARKS], rtol=2 * tolerance, atol=0)
+        if error < tolerance and keeps_epsilons and all(_switches_only_at(best.corners, switch) for switch in switches):
             return elementwise(best.op, x, **best.attrs)
     return None
 

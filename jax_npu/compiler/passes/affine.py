@@ -5,7 +5,9 @@ import numpy as np
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.nodes import add, constant, multiply
-from jax_npu.compiler.types import HALF_MAX
+from jax_npu.compiler.types import HALF_MAX, HALF_TINY
+
+LAYERS = ("matmul", "convolution", "transposed_convolution")
 
 
 def by_constant(node: Node, *ops: str) -> bool:
@@ -20,13 +22,19 @@ def merge(node: Node) -> Node | None:
     x, first, second = inner.inputs[0], inner.inputs[1].value, node.inputs[1].value
     with np.errstate(all="ignore"):
         merged = first + second if node.op == "add" else first * second
-    if merged.size > max(first.size, second.size) or not (np.abs(merged) <= HALF_MAX).all():
+    smallest = HALF_TINY if inner.op == "multiply" else 0
+    if merged.size > max(first.size, second.size) or not smallest <= np.abs(merged).max() <= HALF_MAX:
         return None
     if inner.op == node.op:
         return node.on(
             x, constant(np.ones_like(merged) if np.allclose(merged, 1, 2e-7, 0) and node.op == "multiply" else merged)
         )
-    return add(multiply(x, node.inputs[1]), constant(merged))
+    # Scaling before shifting can cancel digits, which is worth it only if the scale then vanishes into weights.
+    return add(multiply(x, node.inputs[1]), constant(merged)) if _ends_in_weights(x) else None
+
+
+def _ends_in_weights(x: Node) -> bool:
+    return by_constant(x, *LAYERS) or (by_constant(x, "multiply") and _ends_in_weights(x.inputs[0]))
 
 
 def before_reshape(node: Node) -> Node | None:

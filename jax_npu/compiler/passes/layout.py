@@ -10,7 +10,6 @@ import numpy as np
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, nodes_of
-from jax_npu.compiler.lowering.elementwise import COMPOUND
 from jax_npu.compiler.types import Shape
 
 
@@ -87,7 +86,7 @@ def _attributes_in(lead: View, node: Node) -> dict[str, object] | None:
         own = {core: values[axis] for axis, core in lead.axes.items()}
         return tuple(own.get(axis, otherwise) for axis in range(lead.core.rank))
 
-    if node.op in nodes.ELEMENTWISE or node.op in COMPOUND:
+    if node.op in nodes.ELEMENTWISE:
         return {}
     if node.op in nodes.ALONG_AXES and set(node.attrs["axes"]) <= lead.axes.keys():
         return {"axes": tuple(np.sort([lead.axes[axis] for axis in node.attrs["axes"]]).tolist())}

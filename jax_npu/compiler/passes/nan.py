@@ -38,7 +38,7 @@ def add_witnesses(outputs: list[Node]) -> list[Node]:
         makes_nan = _may_make_nan(node, [lowest[x] for x in node.inputs])
         if makes_nan and node in may_be_lost:
             witnessed.append(node)
-        # A quotient or a logarithm of NaN is NaN, and is itself witnessed where that matters.
+        # A quotient or a root of NaN is NaN, and is itself witnessed where that matters.
         keeps = node.op in _KEEPING or node.op in ("divide", "sqrt")
         if not keeps or (node in may_be_lost and not makes_nan):
             may_be_lost.update(node.inputs)

@@ -6,7 +6,6 @@ import numpy as np
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
-from jax_npu.compiler.lowering.elementwise import COMPOUND
 from jax_npu.compiler.nodes import ELEMENTWISE, add, constant, elementwise, multiply, unbroadcast
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
@@ -43,7 +42,7 @@ def slice_of_concat(node: Node) -> Node | None:
 
 
 def implicit_broadcast(node: Node) -> Node | None:
-    if (node.op in ELEMENTWISE or node.op in COMPOUND) and any(x.op == "broadcast" for x in node.inputs):
+    if node.op in ELEMENTWISE and any(x.op == "broadcast" for x in node.inputs):
         return nodes.broadcast(elementwise(node.op, *map(unbroadcast, node.inputs), **node.attrs), node.shape)
     return None
 
@@ -82,10 +81,6 @@ def mean(node: Node) -> Node | None:
     scale *= total.inputs[0].size / total.size
     average = nodes.along("reduce_mean", total.inputs[0], total.attrs["axes"])
     return average if math.isclose(scale, 1, rel_tol=1e-6) else multiply(average, scale)
-
-
-def spell_out(node: Node) -> Node | None:
-    return COMPOUND[node.op](*node.inputs) if node.op in COMPOUND else None
 
 
 RULES = (merge_movement, slice_of_concat, implicit_broadcast, constant_on_the_right, identity, mean)

@@ -37,9 +37,8 @@ def log_softmax(node: Node) -> Node | None:
         total = logarithm.inputs[0].inputs[0] if logarithm.inputs[0].op == "abs" else logarithm.inputs[0]
         if x := _shifted(total):
             difference = total.inputs[0].inputs[0]
-            if (left, {*terms}) in ((difference, {logarithm}), (x, {logarithm, difference.inputs[1]})) and len(
-                {*terms}
-            ) == len(terms):
+            shifted_first = left is difference and right is logarithm
+            if shifted_first or (left is x and difference.inputs[1] in terms):
                 return along("log_softmax", x, total.attrs["axes"])
     return None
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.nodes import constant, multiply, pad, reshape, transpose
-from jax_npu.compiler.passes.affine import by_constant
+from jax_npu.compiler.passes.affine import LAYERS, by_constant
 from jax_npu.compiler.types import HALF_MAX
 
 _SMALLEST_SAFE_WEIGHT = 2.0**-10  # With a largest weight below this, many others lose digits in half precision.
@@ -14,7 +14,7 @@ def scale_after(node: Node) -> Node | None:
     if not by_constant(node, "multiply"):
         return None
     layer, scale = node.inputs
-    if not by_constant(layer, "matmul", "convolution", "transposed_convolution") or layer.users > 1:
+    if not by_constant(layer, *LAYERS) or layer.users > 1:
         return None
     channels = -1 if layer.op == "matmul" else 1
     if layer.shape != node.shape or scale.size != scale.shape[channels]:

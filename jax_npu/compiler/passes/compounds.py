@@ -1,0 +1,29 @@
+"""Spells out the functions that the device lacks, once it is clear that they are no part of an activation."""
+
+import math
+
+from jax_npu.compiler.graph import Node, Unsupported
+from jax_npu.compiler.nodes import add, elementwise, multiply, subtract
+
+
+def spell_out(node: Node) -> Node | None:
+    if node.op == "erfc":
+        raise Unsupported("outside a GELU, the NPU's 1 - erf would lose its digits", node.origin)
+    return {"expm1": _expm1, "log1p": _log1p}[node.op](*node.inputs) if node.op in ("expm1", "log1p") else None
+
+
+def _near_zero(x: Node, series: list[float], elsewhere: Node) -> Node:
+    """Uses a power series where adding or taking away 1 would lose the digits of a small `x`."""
+    small = elementwise("clamp", x, low=-0.25, high=0.25)
+    total = multiply(small, series[-1])
+    for coefficient in reversed(series[:-1]):
+        total = multiply(add(total, coefficient), small)
+    return elementwise("select", elementwise("less", elementwise("abs", x), 0.25), total, elsewhere)
+
+
+def _expm1(x: Node) -> Node:
+    return _near_zero(x, [1 / math.factorial(n) for n in range(1, 7)], subtract(elementwise("exp", x), 1))
+
+
+def _log1p(x: Node) -> Node:
+    return _near_zero(x, [-((-1) ** n) / n for n in range(1, 11)], elementwise("log", add(x, 1)))

@@ -1,0 +1,73 @@
+"""Brings the masks of a softmax into the range of half precision.
+
+A mask is added to the scores, or selects among them, with values such as -1e9, -inf or finfo(float32).min. A softmax
+does not change when a row is shifted. So the host shifts each row of the mask to a peak of 0, and raises the rest to
+what the device can hold. In a row that is masked throughout, f32 absorbs the scores, so there they are multiplied by 0.
+"""
+
+import numpy as np
+
+from jax_npu.compiler import nodes
+from jax_npu.compiler.graph import Node, rewrite
+from jax_npu.compiler.host_helpers import HOST_OPS, on_host
+from jax_npu.compiler.nodes import add, along, elementwise, multiply, subtract
+from jax_npu.compiler.passes.algebra import is_reduction
+from jax_npu.compiler.program import walk
+from jax_npu.compiler.types import HALF_MAX
+
+_ABSORBING = -(2.0**25)  # Adding an ordinary score to this leaves it unchanged in f32.
+_LOWEST_CONSTANT = -1e30  # Intel's compiler clamps it, which for a mask is what we want.
+_LARGEST_PLAIN_BIAS = 64
+
+
+def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
+    """`limit` is the magnitude from which the device refuses an input."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "exp" or (shifted := node.inputs[0]).op != "subtract":
+            return None
+        x, peak = shifted.inputs
+        if not is_reduction(peak, "max", x):
+            return None
+        scores, mask = _split(x)
+        if mask is None or (mask.op == "constant" and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS):
+            return None
+        top = along("reduce_max", mask, peak.attrs["axes"])
+        keep = elementwise("to_float", elementwise("greater", top, _ABSORBING))
+        bias = elementwise("maximum", subtract(mask, top), _LOWEST_CONSTANT if mask.op == "constant" else -0.9 * limit)
+        masked = elementwise("add", multiply(scores, _for_host(keep)), _for_host(bias), is_mask=True)
+        masked = nodes.broadcast(masked, x.shape)
+        return elementwise("exp", subtract(masked, along("reduce_max", masked, peak.attrs["axes"])))
+
+    # In two steps, so that the layers' equal masks have become one by the second.
+    return rewrite(rewrite(outputs, rule), lambda x: on_host(x.inputs[0], "mask") if x.op == "for_host" else None)
+
+
+def _for_host(node: Node) -> Node:
+    return node if nodes.unbroadcast(node).op == "constant" else Node("for_host", (node,), node.shape)
+
+
+def _is_known_beforehand(node: Node) -> bool:
+    """Whether the host could compute it before the region starts."""
+    return all(x.op in HOST_OPS or x.op == "input" for x in walk([node], lambda x: x.inputs * (x.op in HOST_OPS)))
+
+
+def _split(x: Node) -> tuple[Node, Node | None]:
+    """Reads x as scores plus a mask."""
+    if x.op == "multiply" and (x.inputs[1].scalar or 0) > 0:
+        scores, mask = _split(x.inputs[0])
+        return (multiply(scores, x.inputs[1]), multiply(mask, x.inputs[1])) if mask else (x, None)
+    if x.op == "add" and not x.attrs.get("is_mask"):
+        for term, rest in (x.inputs, x.inputs[::-1]):
+            if _is_known_beforehand(term) and not _is_known_beforehand(rest):
+                scores, mask = _split(rest)
+                return scores, add(mask, term) if mask else term
+    if x.op == "select" and _is_known_beforehand(condition := x.inputs[0]):
+        for order in (1, -1):
+            rest, fill = x.inputs[1:][::order]
+            if fill.scalar is not None and fill.scalar < -HALF_MAX and not _is_known_beforehand(rest):
+                scores, mask = _split(rest)
+                return scores, elementwise(
+                    "select", condition, *[mask or 0.0, min(fill.scalar, 2 * _ABSORBING)][::order]
+                )
+    return x, None
