@@ -15,6 +15,8 @@ namespace {
 // A comparison vouches for magnitudes this much larger and smaller. Overflow sets in suddenly, underflow gradually.
 constexpr float kMarginAbove = 1.25f;
 constexpr float kMarginBelow = 2.0f;
+constexpr float kHalfMax = 65504.0f;
+constexpr float kHalfTiny = 0x1p-17f;
 
 struct Registry {
   std::mutex mutex;
@@ -102,12 +104,16 @@ Region::Doubt Region::Launch(const Call& call, std::vector<float>& magnitudes) {
 Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& call,
                                std::vector<float>& magnitudes) const {
   const auto& [inputs, conditions, results, flops, limit, verify] = signature_;
+  // A tiny tensor may not matter. A comparison would tell, and without one it has to count as unsafe.
+  const auto is_safe = [floor = !verify && limit <= kHalfMax ? kHalfTiny : 0, ceiling = limit](float magnitude) {
+    return magnitude == 0 || (floor <= magnitude && magnitude < ceiling);
+  };
   for (size_t i = 0; i < conditions.size(); ++i) {
     if (std::memchr(call.operands[inputs.size() + i], 0, conditions[i].Bytes())) return Doubt::kBrokenCondition;
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     magnitudes.push_back(StageIn(inputs[i], call.operands[i], request.inputs[i].get()));
-    if (!(magnitudes.back() < limit)) return Doubt::kUnsafeInput;
+    if (!is_safe(magnitudes.back())) return Doubt::kUnsafeInput;
   }
 
   ++counters.region_calls;
@@ -119,7 +125,7 @@ Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& cal
   }
   for (size_t i = 0; i < results.size(); ++i) {
     magnitudes.push_back(StageOut(results[i], request.outputs[i].get(), call.results[i]));
-    if (!(magnitudes.back() < limit)) return Doubt::kUnsafeResult;
+    if (!is_safe(magnitudes.back())) return Doubt::kUnsafeResult;
   }
   return Doubt::kNone;
 }

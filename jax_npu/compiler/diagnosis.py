@@ -27,15 +27,14 @@ class Finding:
 
 class Diagnosis:
     def __init__(self, region: Region) -> None:
-        self.ops, self.seeds, self.conditions = region.ops, region.seeds, region.conditions
+        self.inside, self.seeds, self.conditions = set(region.ops), region.seeds, region.conditions
         self.inputs = [op for op in region.inputs if op.dtype in FLOATS]
         # What a recognised pattern has swallowed, such as the squares in a norm, is never held on the device.
         computed = {node.origin for node in region.nodes}
         self.held = [op for op in region.ops if op.dtype in FLOATS and (op in computed or op in region.results)]
 
         self.readers: dict[Op, list[Op]] = defaultdict(list)  # The members that read each op.
-        inside = set(region.ops)
-        given = inside.union(region.operands)
+        given = self.inside.union(region.operands)
         for op in region.ops:
             for x in walk(op.inputs, lambda x: () if x in given else x.inputs):
                 self.readers[x].append(op)
@@ -69,7 +68,15 @@ class Diagnosis:
         if tiny := [op for op, value in largest.items() if 0 < value < _SMALL]:
             return self._blame(tiny, f"a value of {largest[tiny[0]]:.3g} is too small for half precision")
         if magnified := [x for op in self.held for x in op.inputs if self._magnifies(op, x, largest)]:
-            return self._blame(magnified, "the rounding of half precision is magnified")
+            # Whatever led to these values is magnified with them, except a small term of a sum.
+            def large_inputs(op: Op) -> list[Op]:
+                floor = largest.get(op, 0) / _CANCELLATION if op.name in ("add", "subtract") else 0
+                return [x for x in op.inputs if largest.get(x, floor) >= floor] if op in self.inside else []
+
+            return self._blame(
+                [x for x in walk(magnified, large_inputs)[::-1] if x in largest],
+                "the rounding of half precision is magnified",
+            )
         return self.of_whole_region("its result differs from the host's")
 
     def _magnifies(self, op: Op, x: Op, largest: Mapping[Op, float]) -> bool:
@@ -79,7 +86,6 @@ class Diagnosis:
 
     def _blame(self, values: Iterable[Op], reason: str) -> Finding:
         """The host must both compute these values and read them."""
-        inside = set(self.ops)
         sources = (x for value in values for x in (value, *value.inputs * bool(value.build)))
-        ops = tuple(dict.fromkeys(op for x in sources for op in (x, *self.readers[x]) if op in inside))
+        ops = tuple(dict.fromkeys(op for x in sources for op in (x, *self.readers[x]) if op in self.inside))
         return Finding(ops[0], reason, ops) if ops else self.of_whole_region(reason)

@@ -123,7 +123,7 @@ def _grow_upstream(
     """Finds who needs each op. A region takes the ops that only it needs."""
     read: dict[Op, int] = defaultdict(int)  # How many elements of each op are read.
     for op in result.order:
-        for x in op.inputs:
+        for x in set(op.inputs):
             read[x] += op.size if op.name in _SHRINKING else x.size
 
     needed_by = result.needed_by
@@ -134,7 +134,7 @@ def _grow_upstream(
             result.members.pop(op, None)
             continue
         if op in recipes and op not in result.members and op not in result.repeated:
-            if reason := _why_not_pull_in(op, recipes[op], needed_by[op], read):
+            if reason := _why_not_pull_in(op, recipes, needed_by[op], read):
                 result.reasons[op] = reason
             else:
                 (result.members[op],) = needed_by[op]
@@ -149,11 +149,14 @@ def _grow_upstream(
                 needed_by[x].add(HOST)
 
 
-def _why_not_pull_in(op: Op, recipe: Recipe, needed_by: set[int], read: Mapping[Op, int]) -> str | None:
+def _why_not_pull_in(op: Op, recipes: Mapping[Op, Recipe], needed_by: set[int], read: Mapping[Op, int]) -> str | None:
     if len(needed_by) > 1 or HOST in needed_by:
         return OUTSIDE_REGIONS
     if op.name in _SENSITIVE or op.dtype == BOOL:
         return "its input is exact on the host"
-    if op.name in _SHRINKING and (source := op.inputs[0]) in recipe.reads and read[source] <= source.size / 2:
-        return "its result is cheaper to copy to the device than its input"
+    if op.name in _SHRINKING and (source := op.inputs[0]) in recipes[op].reads and read[source] <= source.size / 2:
+        # The squares in a norm do not count: the region needs what they are made from anyway.
+        made_from = recipes[source].reads if source in recipes else ()
+        if all(read[x] <= x.size for x in made_from):
+            return "its result is cheaper to copy to the device than its input"
     return None

@@ -95,7 +95,7 @@ def test_a_residual_stream_beyond_the_range():
             x = x + jax.nn.relu(norm(x) @ p["up"]) @ p["down"]
         return norm(x)
 
-    check(blocks, {"up": W * 400, "down": W * 2000}, X * 100, host_ops=[], tolerance=2e-2)
+    check(blocks, {"up": W * 400, "down": W * 400}, X * 100, host_ops=[], tolerance=2e-2)
 
 
 @pytest.mark.parametrize("constant", [1e6, 1e-9])

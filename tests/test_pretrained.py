@@ -1,0 +1,43 @@
+"""Real weights in half precision: right, and still on the device."""
+
+import jax
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import jax_npu
+from models import gpt2, minilm, resnet, t5
+from support import assert_close, counting, normal, on_cpu, on_npu
+
+TEXTS = ["Half precision fails quietly in real models, and so every region is checked against the host.", "A cat."]
+
+
+def padded_batch(name, length=32):
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer.enable_padding(length=length)
+    encodings = tokenizer.encode_batch(TEXTS)
+    return np.array([e.ids for e in encodings]), np.array([e.attention_mask for e in encodings])
+
+
+MODELS = {
+    "resnet18": lambda: (resnet.resnet18, resnet.load(), normal(1, 3, 224, 224)),
+    "minilm": lambda: (minilm.embed, minilm.load(), *padded_batch(minilm.NAME)),
+    "distilgpt2": lambda: (gpt2.logits, gpt2.load(), padded_batch(gpt2.NAME)[0][:1, :16]),
+    "flan-t5": lambda: (t5.encode, t5.load(), *padded_batch(t5.NAME)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_in_half_precision(name, cost_model, monkeypatch, caplog):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    function, *args = MODELS[name]()
+    jitted, placed = jax.jit(function), on_npu(args)
+    jitted(*placed)
+    with counting() as grown:
+        actual = jitted(*placed)
+    plan = jax_npu.explain(jitted, *placed).to_dict()
+    assert (len(plan["regions"]), caplog.messages) == (1, [])
+    assert grown["device_flops"] >= 0.99 * plan["total_flops"]
+    expected = on_cpu(function, *args)
+    assert_close(actual, expected, 2e-2)
