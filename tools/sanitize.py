@@ -21,7 +21,8 @@ def library(name: str) -> str:
 
 
 def findings(report: str) -> list[str]:
-    if "ERROR: AddressSanitizer" in report or "fatal error" in report:
+    # The exit status hides whatever the sanitizers end a process for, so anything but a list of leaks is a failure.
+    if "ERROR: LeakSanitizer: detected memory leaks" not in report:
         return [report]
     leaks = [block for block in report.split("\n\n") if block.startswith(("Direct leak", "Indirect leak"))]
     return [leak for leak in leaks if OURS.search(allocating_frame(leak))]
@@ -41,6 +42,7 @@ def main() -> None:
             "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
             "ASAN_OPTIONS": f"log_path={folder}/report:malloc_context_size=8:stack_trace_format='  #%n %m %f %S'",
             "LSAN_OPTIONS": "exitcode=0",
+            "TBB_ENABLE_SANITIZERS": "1",  # Else OpenVINO's thread library opens others in a way that ASan refuses.
             "PYTHONMALLOC": "malloc",  # The leak check cannot follow pointers through Python's own arenas.
         }
         tests = subprocess.run([sys.executable, "-m", "pytest", *sys.argv[1:]], env=environment, check=False)
