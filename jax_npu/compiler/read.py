@@ -33,6 +33,12 @@ def captured_operands(operation: Any) -> list[tuple[Any, int]]:
     return [(op, i) for op in inner for i, value in enumerate(op.operands) if value not in defined]
 
 
+def asks_for_the_host(operation: Any) -> bool:
+    """By `compute_on("device_host")`, which marks each op or a call, depending on JAX's version."""
+    key = "mhlo.frontend_attributes"
+    return key in operation.attributes and '_xla_compute_type = "host"' in str(operation.attributes[key])
+
+
 def _inner_operations(operation: Any) -> Iterator[Any]:
     for region in operation.regions:
         for block in region:
@@ -70,7 +76,7 @@ class _Reader:
             return inputs
         if name == "stablehlo.composite" and operation.attributes["name"].value.startswith(("chlo.", "jax_npu.")):
             name = operation.attributes["name"].value  # The host has its own kernels for these, and so have we.
-        elif callee := self._callee(operation):
+        elif not asks_for_the_host(operation) and (callee := self._callee(operation)):
             return self.read(_body(callee), inputs, {}, into, (operation.location, *callers))
         if name == "stablehlo.while":
             return self._read_loop(operation, inputs, scope, into, callers)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from jax import lax
 from jax._src.interpreters import mlir
 from jax._src.lax.control_flow import conditionals
 from jax.extend.mlir import ir
@@ -69,6 +70,16 @@ def _with_cpu_branch(rule: Callable[..., Any], key: str) -> Callable[..., Any]:
     return lower
 
 
+def _exact_if_complex(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The CPU's rule makes three real convolutions of a complex one, and the NPU would round them."""
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        exact = {"precision": (lax.Precision.HIGHEST,) * 2} if ctx.avals_out[0].dtype.kind == "c" else {}
+        return rule(ctx, *operands, **params | exact)
+
+    return lower
+
+
 def _may_check_platform(primitive: Any, rule: Callable[..., Any]) -> bool:
     """Of a rule for all platforms. JAX's callbacks refuse one that they do not know, and libraries build on them."""
     while isinstance(rule, partial):
@@ -103,5 +114,7 @@ def install() -> None:
     for primitive, key in ((conditionals.platform_index_p, "platforms"), (conditionals.cond_p, "branches_platforms")):
         entry = mlir._lowerings[primitive]
         rules[primitive] = dataclasses.replace(entry, rule=_with_cpu_branch(entry.rule, key))
+    entry = rules.get(lax.conv_general_dilated_p) or mlir._lowerings[lax.conv_general_dilated_p]
+    rules[lax.conv_general_dilated_p] = dataclasses.replace(entry, rule=_exact_if_complex(entry.rule))
     mlir._platform_specific_lowerings[PLATFORM] = rules
     mlir._platforms_with_donation.append(PLATFORM)

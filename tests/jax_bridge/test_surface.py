@@ -5,7 +5,6 @@ import pickle
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
@@ -21,7 +20,9 @@ from support import assert_close, check, counting, normal, on_cpu, on_npu, run_p
 
 X = normal(4, 4)
 NARROW = ["int2", "uint2", "int4", "uint4", "float4_e2m1fn", "bfloat16"]
-FLOAT8 = [name for name in dir(ml_dtypes) if name.startswith("float8") and hasattr(jnp, name)]
+FLOAT8 = [
+    f"float8_{name}" for name in ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+]
 WIDE = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 DTYPES = ["bool", *NARROW, *FLOAT8, *WIDE, "float16", "float32", "float64", "complex64", "complex128"]
 
@@ -292,7 +293,12 @@ def test_layouts_never_reorder_a_result(step):
 
 
 def test_a_dot_that_asks_for_the_host_stays_there():
-    check(compute_on("device_host")(lambda x: x @ x), X, regions=0)
+    spaces = {"out_memory_spaces": jax.memory.Space.Device} if jax.__version_info__ >= (0, 12) else {}
+    check(compute_on(compute_type="device_host", **spaces)(lambda x: x @ x), X, regions=0)
+
+
+def test_a_complex_convolution_stays_on_the_host():
+    check(lambda x: jnp.abs(lax.conv(x, x, (1, 1), "SAME")), (X + 1j * X.T)[None, None], regions=0)
 
 
 def test_a_program_for_several_devices_is_refused(npu):

@@ -9,6 +9,7 @@ from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 from jax_npu.compiler.program import Op
+from jax_npu.compiler.read import asks_for_the_host
 from jax_npu.compiler.types import F32
 
 Pairs = list[tuple[int, int]]
@@ -20,7 +21,7 @@ def _require_default_precision(op: Op) -> None:
         raise Unsupported("it asks for the highest precision")
     if op.attribute("algorithm") is not None:
         raise Unsupported("it asks for a particular algorithm")
-    if '_xla_compute_type = "host"' in str(op.attribute("mhlo.frontend_attributes")):
+    if asks_for_the_host(op.operation):
         raise Unsupported("it asks to be computed on the host")
 
 
