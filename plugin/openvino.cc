@@ -124,15 +124,19 @@ Device::Device(const std::string& library, std::string name, const std::map<std:
 
 CompiledModel Device::Compile(const std::string& xml_path) const {
   const Functions& ov = *functions_;
-  return {functions_, core_,
+  return {functions_, core_, nullptr,
           ov.Own(ov.compiled_model_free, ov.core_compile_model_from_file, core_.get(), xml_path.c_str(), name_.c_str(),
                  size_t{0})};
 }
 
 CompiledModel Device::Import(std::string_view blob) const {
   const Functions& ov = *functions_;
-  return {functions_, core_,
-          ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), blob.data(), blob.size(), name_.c_str())};
+  // OpenVINO reads the weights where they lie, for as long as the model lives.
+  const Bytes pages = Allocate(blob.size(), kPageBytes);
+  char* const copy = reinterpret_cast<char*>(pages.get());
+  blob.copy(copy, blob.size());
+  return {functions_, core_, pages,
+          ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), copy, blob.size(), name_.c_str())};
 }
 
 }  // namespace jax_npu::openvino

@@ -28,7 +28,9 @@ struct CompiledModel {
   void Export(const std::string& path) const;
 
   const Functions* functions;
-  Handle core, handle;
+  Handle core;
+  Bytes blob;  // Of a model that was imported.
+  Handle handle;
 };
 
 class Device {

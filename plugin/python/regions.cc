@@ -1,6 +1,4 @@
 // OpenVINO devices, and the regions that run on them.
-#include <nanobind/ndarray.h>
-
 #include "../custom_call.h"
 #include "bindings.h"
 
@@ -40,10 +38,14 @@ void BindRegions(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, std::string, const std::map<std::string, std::string>&>())
       .def("compile", &Device::Compile, ReleaseGil())
-      .def("load", [](const Device& self, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> blob) {
-        nb::gil_scoped_release release;
-        return self.Import({reinterpret_cast<const char*>(blob.data()), blob.size()});
-      });
+      .def(
+          "load",
+          [](const Device& self, const nb::bytes& blob) {
+            const std::string_view content(blob.c_str(), blob.size());
+            nb::gil_scoped_release release;
+            return self.Import(content);
+          },
+          "blob"_a);
 
   nb::enum_<Region::Doubt>(module, "Doubt")
       .value("UNCHECKED", Region::Doubt::kUnchecked)
