@@ -29,10 +29,16 @@ def build_model(region: Region) -> Any:
     dtypes = [*map(_port_dtype, region.results), *[F32] * (len(region.outputs) - len(region.results))]
     outputs = [_as(values[x], _port_shape(x.shape), t) for x, t in zip(region.outputs, dtypes, strict=True)]
     model = ov.Model([opset.result(output) for output in outputs], list(parameters.values()), "region")
-    # OpenVINO numbers nodes across the whole process. Equal regions must give equal files.
+    renumber(model)
+    return model
+
+
+def renumber(model: Any) -> None:
+    """OpenVINO numbers nodes and ports across the whole process. Equal regions must give equal files."""
     for number, ov_node in enumerate(model.get_ordered_ops()):
         ov_node.set_friendly_name(f"{ov_node.get_type_name()}_{number}")
-    return model
+    for number, port in enumerate([*model.inputs, *model.outputs]):
+        port.get_tensor().set_names({f"port_{number}"})
 
 
 def _port_shape(shape: Sequence[int]) -> list[int]:
