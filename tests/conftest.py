@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -15,6 +16,11 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ["JAX_NPU_DEVICE"] = config.getoption("--device")
     os.environ["JAX_NPU_MIN_REGION_FLOPS"] = "0"
+    # Off, so that tests count their own compiles. One that turns it on still cannot reach the user's.
+    os.environ["JAX_NPU_CACHE_MB"] = "0"
+    folder = tempfile.TemporaryDirectory(prefix="jax-npu-test-cache-")
+    os.environ["JAX_NPU_CACHE_DIR"] = folder.name
+    config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +45,15 @@ def npu():
 def cost_model(monkeypatch):
     """Placement as users get it."""
     monkeypatch.delenv("JAX_NPU_MIN_REGION_FLOPS")
+
+
+@pytest.fixture
+def cache_folder(monkeypatch, tmp_path):
+    """Turns the cache on, in a new folder with an awkward name."""
+    folder = tmp_path / "mes modèles" / "caché"
+    monkeypatch.setenv("JAX_NPU_CACHE_DIR", str(folder))
+    monkeypatch.delenv("JAX_NPU_CACHE_MB")
+    return folder
 
 
 @pytest.fixture(scope="session")

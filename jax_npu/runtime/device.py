@@ -1,33 +1,41 @@
 """The device that regions are compiled for: the NPU, or the emulator."""
 
-import hashlib
+import functools
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from jax_npu import _plugin, config
 from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.half_precision import round_to_half
 from jax_npu.compiler.openvino_import import ov
-from jax_npu.compiler.openvino_model import build_model
+from jax_npu.compiler.openvino_model import build_model, renumber
 from jax_npu.compiler.region import Region
 from jax_npu.compiler.types import HALF_MAX
 from jax_npu.log import warn_once
-from jax_npu.runtime import hardware
+from jax_npu.runtime import cache, hardware, refusals, worker
 from jax_npu.runtime.counters import counts
+from jax_npu.runtime.intel_compiler import properties_for
+from jax_npu.runtime.progress import progress
 
 # Without the precision hint, a processor that has bf16 would use it.
 _CPU_PROPERTIES = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18
+_EMULATED_PLATFORM = "4000"
+_IDENTITY = ("FULL_DEVICE_NAME", "DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES")
+_NPU_IDENTITY = (*_IDENTITY, "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
 
 
 @dataclass(frozen=True)
 class Device:
     name: str
     handle: _plugin.Device
+    identity: str  # The hardware, driver and properties that a compiled model depends on.
 
     @property
     def is_half(self) -> bool:
@@ -39,39 +47,100 @@ class Device:
         return HALF_MAX if self.is_half else _EMULATOR_LIMIT
 
     def compile(self, region: Region, program_name: str) -> _plugin.CompiledModel:
-        with tempfile.TemporaryDirectory(prefix="jax-npu-") as folder:
+        """Raises Unsupported if the region cannot run here."""
+        with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
             xml = Path(folder, "region.xml")
-            model = build_model(region)
-            ov.serialize(model, xml, xml.with_suffix(".bin"))
+            own_xml = self._write(region, xml)
             _dump(xml, f"{program_name}_{region.name}")
-            if self.name.startswith("emulator-fp16"):
-                round_to_half(model, saturate=self.name.endswith("saturating"))
-                ov.serialize(model, xml, xml.with_suffix(".bin"))
+            key = self._key(xml.parent) if cache.capacity() else None
+            if key and (model := self._cached(key)):
+                return model
             counts["device_compiles"] += 1
+            blob = xml.with_suffix(".blob")
             try:
-                return self.handle.compile(str(xml))
+                if self.name == "npu" or config.COMPILER.get():
+                    properties = {} if self.name == "npu" else properties_for(_EMULATED_PLATFORM)
+                    with progress(f"compiling {region.name} of {program_name} for the NPU"):
+                        worker.compile_blob(xml, blob, properties)
+            except worker.CompilerError as error:
+                if key:
+                    refusals.remember(key, error)
+                raise Unsupported(str(error)) from error
+            try:
+                if self.name == "npu":
+                    model = self.handle.load(blob=blob.read_bytes())
+                else:
+                    model = self.handle.compile(str(own_xml))
             except RuntimeError as error:
-                raise Unsupported(f"OpenVINO refused its region: {str(error).strip().splitlines()[-1]}") from error
+                raise Unsupported(f"OpenVINO refused its region: {worker.last_line(str(error))}") from error
+            if key:
+                self._keep(key, model, blob)
+            return model
+
+    def _write(self, region: Region, xml: Path) -> Path:
+        """Writes the model that the NPU gets. Returns the file of the model that this device runs."""
+        model = build_model(region)
+        _serialize(model, xml)
+        if self.name.startswith("emulator-fp16"):
+            round_to_half(model, saturate=self.name.endswith("saturating"))
+            renumber(model)
+            _serialize(model, xml := xml.with_stem("rounded"))
+        return xml
+
+    def _key(self, models: Path) -> str:
+        setting = (self.name, self.identity, ov.get_version(), metadata.version("jax-npu"), config.COMPILER.get())
+        return cache.key_of(repr(setting), *sorted(models.iterdir()))
+
+    def _cached(self, key: str) -> _plugin.CompiledModel | None:
+        if blob := cache.read(key):
+            try:
+                model = self.handle.load(blob=blob)
+            except RuntimeError as error:
+                warn_once(f"a cached region does not load, so it is compiled again: {worker.last_line(str(error))}")
+            else:
+                counts["cache_hits"] += 1
+                return model
+        if reason := refusals.recall(key):
+            raise Unsupported(reason)
+        return None
+
+    def _keep(self, key: str, model: _plugin.CompiledModel, blob: Path) -> None:
+        try:
+            if self.name != "npu":
+                model.export(str(blob))
+                if not shutil.disk_usage(blob.parent).free:  # The export is then cut short, with no error.
+                    raise OSError(f"{tempfile.gettempdir()} is full")
+            cache.write(key, blob.read_bytes())
+        except (OSError, RuntimeError) as error:
+            cache.cannot_write(worker.last_line(str(error)))
 
 
 def current_device() -> Device:
     return _device(config.DEVICE.get())
 
 
-@cache
+@functools.cache
 def _device(choice: str) -> Device:
     if choice in ("auto", "npu"):
         missing = hardware.what_is_missing()
         if not missing and "NPU" not in ov.Core().available_devices:
             missing = "OpenVINO does not see the NPU: install the Level Zero loader and Intel's NPU driver"
         if not missing:
-            return Device("npu", _plugin.Device(_c_library(), "NPU", {}))
+            return _open("npu", "NPU", {})
         if choice == "npu":
             raise RuntimeError(f"JAX_NPU_DEVICE=npu, but {missing}")
         warn_once(
             f"{missing}, so regions run on the emulator (OpenVINO's CPU device). JAX_NPU_DEVICE=emulator hides this."
         )
-    return Device("emulator" if choice == "auto" else choice, _plugin.Device(_c_library(), "CPU", _CPU_PROPERTIES))
+    return _open("emulator" if choice == "auto" else choice, "CPU", _CPU_PROPERTIES)
+
+
+def _open(name: str, target: str, properties: dict[str, str]) -> Device:
+    core, identity = ov.Core(), dict(properties)
+    for fact in _NPU_IDENTITY if target == "NPU" else _IDENTITY:
+        with suppress(RuntimeError):  # Not every driver reports them all.
+            identity[fact] = str(core.get_property(target, fact))
+    return Device(name, _plugin.Device(_c_library(), target, properties), repr(identity))
 
 
 def _c_library() -> str:
@@ -81,10 +150,18 @@ def _c_library() -> str:
     raise RuntimeError(f"OpenVINO's C library is not in {folder}: install the `openvino` wheel from PyPI")
 
 
+def _serialize(model: Any, xml: Path) -> None:
+    try:
+        ov.serialize(model, xml, xml.with_suffix(".bin"))
+    except RuntimeError as error:
+        cause = worker.last_line(str(error))
+        raise Unsupported(f"its region cannot be written to {tempfile.gettempdir()}: {cause}") from error
+
+
 def _dump(xml: Path, name: str) -> None:
     if (folder := config.DUMP_DIR.get()) is None:
         return
-    digest = hashlib.sha256(xml.read_bytes() + xml.with_suffix(".bin").read_bytes()).hexdigest()[:8]
+    digest = cache.key_of(xml, xml.with_suffix(".bin"))[:8]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for suffix in (".xml", ".bin"):
