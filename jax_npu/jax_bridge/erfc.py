@@ -13,11 +13,12 @@ from jax_npu.jax_bridge import PLATFORM
 def _lower(ctx: Any, x: ir.Value) -> list[ir.Value]:
     module = ctx.module_context
     with ir.InsertionPoint(module.module.body):
-        body: Any = func.FuncOp("erfc", ([x.type], [x.type]), visibility="private")
+        body: Any = func.FuncOp("erfc", ([x.type], [x.type]), visibility="private")  # type: ignore[call-arg]
     name = module.symbol_table.insert(body).value
     with ir.InsertionPoint(body.add_entry_block()):
         func.ReturnOp([chlo.erfc(body.arguments[0])])
-    return list(stablehlo.CompositeOp([x.type], [x], name="jax_npu.erfc", decomposition=name).results)
+    composite: Any = stablehlo.CompositeOp  # Its stub is that of the generated class, which takes more arguments.
+    return list(composite([x.type], [x], name="jax_npu.erfc", decomposition=name).results)
 
 
 def install() -> None:

@@ -15,7 +15,7 @@ def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Modu
     if not hasattr(function, "_jit_info"):  # Not from jax.jit itself, though a library may have jitted it.
         function, args, kwargs = _jitted(function, args, kwargs)
     with jax.default_device(jax.devices(PLATFORM)[0]):
-        traced = function.trace(*args, **kwargs)  # type: ignore[attr-defined]
+        traced = function.trace(*args, **kwargs)  # type: ignore[union-attr]
         lowered = traced.lower(lowering_platforms=(PLATFORM,))
     with private_names():
         computation = lowered._lowering

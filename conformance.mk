@@ -1,0 +1,5 @@
+#   make conformance [JAX_TESTS=a/checkout/of/jax] [ARGS=--resume]   hold the NPU to JAX's own harnesses and tests
+
+.PHONY: conformance
+conformance: $(VENV)/test.group $(VENV)/installed
+	$(BIN)/python tests/conformance/run.py $(if $(JAX_TESTS),--jax-tests "$(patsubst ~/%,$(HOME)/%,$(JAX_TESTS))") $(ARGS)

@@ -1,0 +1,22 @@
+"""A seeded sample of what `make conformance` runs."""
+
+import random
+
+import pytest
+
+from conformance.agreement import all_harnesses, assert_agrees
+from conformance.placement import IN_A_REGION, Placement
+
+
+@pytest.mark.parametrize(
+    "groups", [("dot_general",), ("conv_general_dilated",), ()], ids=["dots", "convolutions", "any"]
+)
+def test_harnesses_agree(groups, monkeypatch, subtests):
+    monkeypatch.setenv("JAX_NPU_VERIFY", "off")
+    placement = Placement(monkeypatch)
+    harnesses = [harness for harness in all_harnesses() if harness.group_name in groups or not groups]
+    for harness in random.Random(0).sample(harnesses, 12 if groups else 25):
+        with subtests.test(harness.fullname):
+            assert_agrees(harness)
+    places = placement.take()
+    assert not groups or places[IN_A_REGION] > places.total() / 2, places  # A sample is too small for 90%.
