@@ -112,6 +112,7 @@ CASES = [
     _indexed("gather", lambda y, i: jnp.take(y, i, axis=0, mode="clip")),
     _indexed("dynamic_slice", lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 3)),
     _indexed("dynamic_update_slice", lambda y, i: lax.dynamic_update_slice_in_dim(y, 2 * y[:3], i[1], 0)),
+    _indexed("scatter", lambda y, i: y.at[i[2] % 8].set(2 * y[0])),
     _dot("dense", "bi,io->bo", (32, 16), (4, 32)),
     _dot("vector", "i,oi->o", (16, 32), (32,)),
     _dot("heads", "bti,ihd->bthd", (32, 2, 8), (2, 4, 32)),

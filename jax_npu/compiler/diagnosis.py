@@ -52,10 +52,7 @@ class Diagnosis:
         return Finding(self.seeds[0], reason, tuple(self.seeds))
 
     def of_conditions(self, operands: Mapping[Op, np.ndarray]) -> Finding:
-        broken = [
-            op for condition in self.conditions if not operands[condition].all() for op in self.readers[condition]
-        ]
-        return Finding(broken[0], "an index is out of range", tuple(broken))
+        return self._blame((op for op in self.conditions if not operands[op].all()), "an index is out of range")
 
     def of_values(self, operands: Mapping[Op, np.ndarray], probe: Callable[[], Sequence[np.ndarray]]) -> Finding:
         largest = {op: float(np.abs(operands[op].astype(np.float32)).max()) for op in self.inputs}

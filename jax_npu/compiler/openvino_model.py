@@ -136,6 +136,39 @@ def _rms_norm(node: Node, x: Value) -> Value:
     return opset.multiply(unit, _float(length**0.5))
 
 
+def _upsample(node: Node, x: Value) -> Value:
+    before = node.inputs[0].shape
+    if node.rank == 4 and before[:2] == node.shape[:2] and node.dtype == F32:
+        sizes, axes = _ints(node.shape[2:]), _ints([2, 3])
+        return opset.interpolate(
+            x, sizes, "nearest", "sizes", coordinate_transformation_mode="asymmetric", nearest_mode="floor", axes=axes
+        )
+    shape = list(before)
+    for axis in (axis for axis in range(node.rank) if before[axis] != node.shape[axis]):
+        column = [int(np.prod(shape[: axis + 1])), 1, int(np.prod(shape[axis + 1 :]))]
+        x = opset.broadcast(_as(x, column, node.dtype), _ints([column[0], node.shape[axis] // before[axis], column[2]]))
+        shape[axis] = node.shape[axis]
+    return _as(x, shape, node.dtype)
+
+
+def _transpose(node: Node, x: Value) -> Value:
+    """At a high rank, axes that move together are merged first."""
+    order, shape = node.attrs["order"], node.inputs[0].shape
+    if node.rank <= _MAX_PORT_RANK:
+        return opset.transpose(x, _ints(order))
+    long_axes = [axis for axis in range(node.rank) if shape[axis] > 1]
+    moved = [long_axes.index(axis) for axis in order if axis in long_axes]
+    firsts = [axis for i, axis in enumerate(moved) if i == 0 or axis != moved[i - 1] + 1]
+    runs = np.split([shape[axis] for axis in long_axes], sorted(firsts)[1:])
+    merged = _as(x, [int(run.prod()) for run in runs], node.dtype)
+    return _as(opset.transpose(merged, _ints([sorted(firsts).index(axis) for axis in firsts])), node.shape, node.dtype)
+
+
+def _attention(node: Node, queries: Value, keys: Value, values: Value, bias: Value | None = None) -> Value:
+    no_bias = _constant(np.zeros((1, 1, 1, node.inputs[1].shape[2]), F32))
+    return opset.scaled_dot_product_attention(queries, keys, values, bias or no_bias, _float(1))
+
+
 def _same_name(node: Node, *operands: Value) -> Value:
     return getattr(opset, node.op)(*operands)
 
@@ -146,6 +179,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "average_pool": lambda n, x: opset.avg_pool(
         x, kernel_shape=list(n.attrs["window"]), exclude_pad=False, **_window(n)
     ),
+    "attention": _attention,
     "broadcast": lambda n, x: opset.broadcast(x, _ints(n.shape)),
     "clamp": lambda n, x: opset.clamp(x, n.attrs["low"], n.attrs["high"]),
     "concat": lambda n, *parts: opset.concat(list(parts), n.attrs["axis"]),
@@ -168,7 +202,8 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "swish": lambda n, x: opset.swish(x, _float(n.attrs["beta"])),
     "take": lambda n, x, positions: opset.gather(x, positions, _ints(n.attrs["axis"])),
     "to_float": lambda n, x: opset.convert(x, ov.Type.f32),
-    "transpose": lambda n, x: opset.transpose(x, _ints(n.attrs["order"])),
+    "transpose": _transpose,
+    "upsample": _upsample,
     "transposed_convolution": _convolution,
     "update": lambda n, x, positions, rows: opset.scatter_update(x, positions, rows, _ints(n.attrs["axis"])),
 }

@@ -17,7 +17,7 @@ HOST = -1
 OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"
 
 # A region never takes or returns these. It does them again for its own use, as the host does for its own.
-_ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice")
+_ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice", "scatter")
 # These magnify the rounding of their input, so they run on the device only if it has rounded that input already.
 _SENSITIVE = ("ceil", "cosine", "floor", "round_nearest_even", "sign", "sine")
 _SHRINKING = ("dynamic_slice", "gather", "reduce", "slice")
@@ -155,8 +155,7 @@ def _why_not_pull_in(op: Op, recipes: Mapping[Op, Recipe], needed_by: set[int], 
     if op.name in _SENSITIVE or op.dtype == BOOL:
         return "its input is exact on the host"
     if op.name in _SHRINKING and (source := op.inputs[0]) in recipes[op].reads and read[source] <= source.size / 2:
-        # The squares in a norm do not count: the region needs what they are made from anyway.
-        made_from = recipes[source].reads if source in recipes else ()
-        if all(read[x] <= x.size for x in made_from):
+        is_part_of_a_norm = op.name == "reduce" and source in recipes
+        if not is_part_of_a_norm:
             return "its result is cheaper to copy to the device than its input"
     return None

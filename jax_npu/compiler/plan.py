@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from jax_npu.compiler import cost
+from jax_npu.compiler.duplicates import merge_index_arithmetic
 from jax_npu.compiler.fold import Evaluate, fixed_ops, fold
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
 from jax_npu.compiler.loops import trip_count, unroll_layers
@@ -54,6 +55,7 @@ def prepare(module: ir.Module) -> Program:
     program = read_program(module)
     if any(op.name == "while" for op in program.main.all_ops()):
         program.main = unroll_layers(program.main)
+    merge_index_arithmetic(program.main)
     return program
 
 
@@ -196,7 +198,9 @@ def _join(outputs: list[Node], recipes: Mapping[Op, Recipe], inside: set[Op]) ->
     for node in walk(outputs, inputs):
         below = [joined[x] for x in inputs(node)]
         joined[node] = below[0] if below and node.op in ("input", "assume") else node.on(*below)
-    return [joined[node] for node in outputs], [node.attrs["source"] for node in joined if node.op == "assume"]
+    return [joined[node] for node in outputs], list(
+        {node.attrs["source"]: None for node in joined if node.op == "assume"}
+    )
 
 
 def _inputs_of(outputs: list[Node]) -> list[Op]:

@@ -33,7 +33,9 @@ def _dot(op: Op, node: Operands) -> Node:
         (node(op.inputs[0]), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
         (node(op.inputs[1]), numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
     ]
-    swapped = op.inputs[0] in node.known  # Weights belong on the right.
+    # Weights belong on the right. Otherwise the left is for an operand that is contracted along its last axis.
+    left, right = ((x.op != "constant", x.rank - 1 in inner) for x, _, inner in sides)
+    swapped = right > left
     (x, x_batch, x_inner), (y, y_batch, y_inner) = sides[::-1] if swapped else sides
     # Any order of the paired axes will do, so take the one that moves least.
     x_inner, y_inner = ([axes[i] for i in np.argsort(x_inner)] for axes in (x_inner, y_inner))

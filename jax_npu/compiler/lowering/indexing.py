@@ -1,6 +1,7 @@
 """Reads and writes at indices. The host clamps them as XLA does, since OpenVINO wraps them or reads garbage."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -8,30 +9,61 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, Unsupported
-from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
 from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import I32, Shape
+from jax_npu.compiler.types import BOOL, I32, Shape
 
 
-def _positions(start: Op, last: int, count: int, node: Operands) -> Node:
-    """A vector of `count` consecutive positions from each element of `start`, once that is clamped to 0..last."""
-    if start in node.known:
-        first = np.clip(node.known[start].astype(np.float64), 0, last).reshape(-1, 1)
-        return nodes.constant((first + np.arange(count)).ravel(), I32)
+def _positions(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
+    """A vector of `count` consecutive positions from each picked element of `start`, clamped to 0..last."""
+    if (known := _known(start, node, pick)) is not None:
+        return nodes.constant((np.clip(known, 0, last)[:, None] + np.arange(count)).ravel(), I32)
+    picked = range(start.size)[pick]
 
     def build(value: ir.Value) -> ir.Value:
-        wide = hlo.convert(_tensor(start.shape, 64), value)
-        low, high = (hlo.constant(ir.Attribute.parse(f"dense<{n}> : tensor<i64>")) for n in (0, last))
-        if start.dtype == np.uint64:  # Its upper half has just turned negative.
-            negative = hlo.compare(wide, hlo.broadcast(low, start.shape), hlo.ComparisonDirectionAttr.get("LT"))
-            wide = hlo.select(negative, hlo.broadcast(high, start.shape), wide)
-        first = hlo.reshape(_tensor((start.size,)), hlo.convert(_tensor(start.shape), hlo.clamp(low, wide, high)))
-        table = _tensor((start.size, count))
+        first = hlo.convert(_tensor((len(picked),)), _clamped(value, start, picked, last)[1])
+        table = _tensor((len(picked), count))
         return hlo.reshape(vector, hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1)))
 
     with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((start.size * count,))
-    return node.shared(Op("clamp", (start,), (vector,), (start.size * count,), I32, build=build), last, count)
+        vector = _tensor((len(picked) * count,))
+    return node(
+        node.shared(Op("clamp", (start,), (vector,), (len(picked) * count,), I32, build=build), last, count, picked)
+    )
+
+
+def _in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
+    """The condition that clamping changes nothing."""
+    picked = range(start.size)[pick]
+
+    def build(value: ir.Value) -> ir.Value:
+        return hlo.compare(*_clamped(value, start, picked, last), hlo.ComparisonDirectionAttr.get("EQ"))
+
+    with start.types[0].context, ir.Location.unknown():
+        vector = _tensor((len(picked),), 1)
+    return node.shared(Op("compare", (start,), (vector,), (len(picked),), BOOL, build=build), last, picked)
+
+
+def _known(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
+    if start in node.known:
+        return node.known[start].astype(np.float64).ravel()[pick]
+    # In `cache.at[layer, :, position]`, the layer is known although the position is not.
+    picked = range(start.size)[pick]
+    if start.name == "concatenate" and len(start.inputs) == start.size and len(picked) == 1:
+        return _known(start.inputs[picked[0]], node, slice(None))
+    return None
+
+
+def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.Value, ir.Value]:
+    """The picked elements as 64-bit integers, before and after clamping."""
+    flat = hlo.reshape(_tensor((start.size,), 64), hlo.convert(_tensor(start.shape, 64), value))
+    wide = hlo.slice(flat, [picked.start], [picked.stop], [picked.step])
+    low, high = (hlo.constant(ir.Attribute.parse(f"dense<{n}> : tensor<{len(picked)}xi64>")) for n in (0, last))
+    if start.dtype == np.uint64:  # Its upper half has just turned negative.
+        return wide, hlo.select(
+            hlo.compare(wide, low, hlo.ComparisonDirectionAttr.get("LT")), high, hlo.minimum(wide, high)
+        )
+    return wide, hlo.clamp(low, wide, high)
 
 
 def _tensor(shape: Shape, bits: int = 32) -> ir.Type:
@@ -97,3 +129,31 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
         return Node("update", (x, positions, part), x.shape, {"axis": axis})
     before, after = nodes.narrow(x, axis, 0, int(known[0])), nodes.narrow(x, axis, int(known[-1]) + 1, x.shape[axis])
     return nodes.concat([before, part, after], axis)
+
+
+@lowers("scatter")
+def _scatter(op: Op, node: Operands) -> Node:
+    """Only what is also an update of a slice, such as `cache.at[:, position].set(row)`."""
+    require_floats(op)
+    operand, indices, update = op.inputs[:3]
+    block = op.operation.regions[0].blocks[0]
+    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
+    axes = numbers.scattered_dims_to_operand_dims
+    if len(block.operations) > 1 or block.operations[0].operands[0] != block.arguments[1]:
+        raise Unsupported("it combines values, and does not just set them")
+    if indices.size != len(axes) or numbers.input_batching_dims:
+        raise Unsupported("it writes at more than one place")
+
+    lengths = (update.shape[axis] for axis in numbers.update_window_dims)
+    part = tuple(1 if axis in numbers.inserted_window_dims else next(lengths) for axis in range(len(op.shape)))
+    windows = {axis: nodes.constant(np.arange(n), I32) for axis, n in enumerate(part) if n < op.shape[axis]}
+    conditions = []
+    for column, axis in enumerate(axes):
+        last, pick = op.shape[axis] - part[axis], slice(column, column + 1)
+        if last:
+            windows[axis] = _positions(indices, last, part[axis], node, pick)
+        if (known := _known(indices, node, pick)) is None:
+            conditions.append(_in_range(indices, last, node, pick))
+        elif not 0 <= known[0] <= last:  # XLA drops such a write.
+            return node(operand)
+    return reduce(assuming, conditions, _update(node(operand), nodes.reshape(node(update), part), windows))

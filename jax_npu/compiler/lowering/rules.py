@@ -28,9 +28,9 @@ class Operands:
                 self._nodes[op] = Node("input", (), op.shape, {"source": op}, dtype)
         return self._nodes[op]
 
-    def shared(self, helper: Op, *parameters: Hashable) -> Node:
-        """The node for an op that a rule adds to the host program. Equal helpers become one."""
-        return self(self._helpers.setdefault((helper.name, helper.inputs, parameters), helper))
+    def shared(self, helper: Op, *parameters: Hashable) -> Op:
+        """An op that a rule adds to the host program. Equal helpers become one."""
+        return self._helpers.setdefault((helper.name, helper.inputs, parameters), helper)
 
     def scalar(self, op: Op, what: str) -> float:
         if op not in self.known:

@@ -4,15 +4,18 @@ from jax_npu.compiler.graph import Node, rewrite
 from jax_npu.compiler.passes import (
     activations,
     affine,
+    attention,
     compounds,
     layout,
     masks,
     nan,
     norms,
+    patches,
     ranges,
     simplify,
     softmax,
     streams,
+    upsampling,
     weights,
 )
 
@@ -20,15 +23,18 @@ from jax_npu.compiler.passes import (
 def optimise(outputs: list[Node], limit: float) -> list[Node]:
     """The same outputs, followed by any witnesses. Raises Unsupported if the device cannot hold a constant."""
     outputs = nan.assume_finite(outputs)
-    outputs = rewrite(outputs, *simplify.RULES)
+    outputs = rewrite(outputs, *simplify.RULES, *upsampling.RULES, patches.embed_patches)
     outputs = layout.sink_transposes(outputs)
     outputs = rewrite(outputs, *simplify.RULES)
     outputs = masks.bring_into_range(outputs, limit)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
     outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out)
+    outputs = rewrite(outputs, *simplify.RULES, attention.scale_queries)
     outputs = _fold_into_weights(outputs)
     outputs = _fold_into_weights(streams.scale_down(outputs))
+    if "sdpa" in __import__("os").environ.get("X", ""):
+        outputs = rewrite(outputs, *simplify.RULES, attention.recognise)
     ranges.require_half_constants(outputs)
     return nan.add_witnesses(outputs)
 

@@ -50,4 +50,13 @@ def before_reshape(node: Node) -> Node | None:
     )
 
 
-RULES = (merge, before_reshape)
+def before_transpose(node: Node) -> Node | None:
+    """As for the scale of the queries, on its way to their weights."""
+    if not by_constant(node, "multiply") or node.inputs[1].size > 1 or (view := node.inputs[0]).op != "transpose":
+        return None
+    return (
+        view.on(multiply(view.inputs[0], node.inputs[1])) if view.users <= 1 and view.inputs[0].op != "input" else None
+    )
+
+
+RULES = (merge, before_reshape, before_transpose)

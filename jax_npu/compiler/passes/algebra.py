@@ -16,6 +16,14 @@ def factors(node: Node, whole: Collection[Node] = (), depth: int = 4) -> list[Fa
     return left + [(x, -power if node.op == "divide" else power) for x, power in right]
 
 
+def terms(node: Node, depth: int = 2) -> list[Factor]:
+    """Each with its sign."""
+    if node.op not in ("add", "subtract") or not depth:
+        return [(node, 1)]
+    left, right = (terms(x, depth - 1) for x in node.inputs)
+    return left + [(x, -sign if node.op == "subtract" else sign) for x, sign in right]
+
+
 def product(first: Node, rest: list[Factor]) -> Node:
     for x, power in rest:
         first = multiply(first, x) if power > 0 else divide(first, x)

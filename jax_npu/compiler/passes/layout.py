@@ -49,9 +49,14 @@ class View:
 def sink_transposes(outputs: list[Node]) -> list[Node]:
     views: dict[Node, View] = {}
     for node in nodes_of(outputs):
+        if node.op in nodes.REDUCTIONS and node.attrs["axes"] == (node.rank - 1,):
+            # A norm or a softmax wants its axis last, and the dense layers around it do too.
+            view = views[x := node.inputs[0]]
+            if view.axes[node.rank - 1] != max(view.axes.values()):
+                views[x] = View.of(view.plain())
         operands = [views[x] for x in node.inputs]
-        view = _in_any_layout(node, operands) if operands else None
-        views[node] = view or View.of(node.on(*(operand.plain() for operand in operands)))
+        moved = _in_any_layout(node, operands) if operands else None
+        views[node] = moved or View.of(node.on(*(operand.plain() for operand in operands)))
     return [views[node].plain() for node in outputs]
 
 
@@ -86,7 +91,7 @@ def _attributes_in(lead: View, node: Node) -> dict[str, object] | None:
         own = {core: values[axis] for axis, core in lead.axes.items()}
         return tuple(own.get(axis, otherwise) for axis in range(lead.core.rank))
 
-    if node.op in nodes.ELEMENTWISE:
+    if node.op in nodes.ELEMENTWISE or node.op == "upsample":
         return {}
     if node.op in nodes.ALONG_AXES and set(node.attrs["axes"]) <= lead.axes.keys():
         return {"axes": tuple(np.sort([lead.axes[axis] for axis in node.attrs["axes"]]).tolist())}

@@ -10,7 +10,7 @@ import numpy as np
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, nodes_of, rewrite
 
-_MOVING = ("broadcast", "concat", "reshape", "reverse", "slice", "transpose")
+_MOVING = ("broadcast", "concat", "reshape", "reverse", "slice", "transpose", "upsample")
 _KEEPING = (*_MOVING, "add", "subtract", "multiply", "matmul", "convolution", "pad", "reduce_sum", "reduce_mean")
 
 

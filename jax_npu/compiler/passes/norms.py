@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
 
 from jax_npu.compiler.graph import Node
-from jax_npu.compiler.nodes import along, multiply
-from jax_npu.compiler.passes.algebra import factors, is_reduction, offset, product, scaled, without
+from jax_npu.compiler.nodes import add, along, multiply, reshape, subtract, transpose
+from jax_npu.compiler.passes.algebra import factors, is_reduction, offset, product, scaled, terms, without
+from jax_npu.compiler.passes.indices import trace
 
 
 @dataclass(frozen=True)
@@ -86,4 +90,65 @@ def norm(node: Node) -> Node | None:
     return None
 
 
-RULES = (norm,)
+def centre_first(node: Node) -> Node | None:
+    """Turns x * f + (bias - mean(x) * f), as Keras has it, into (x - mean(x)) * f + bias."""
+    every = terms(node)
+    for first, second in permutations(every, 2):
+        negation = [part for part in factors(second[0]) if part[0].scalar == -1]
+        mean = next((x for x, power in factors(second[0]) if power > 0 and x.op == "reduce_mean"), None)
+        if mean is None or first[1] < 0 or second[1] * (-1) ** len(negation) > 0:
+            continue
+        x = mean.inputs[0]
+        common = without(factors(first[0], whole=[x]), (x, 1))
+        if common and without(factors(second[0]), (mean, 1), *negation, *common) == []:
+            total = product(subtract(x, mean), common)
+            for term, sign in without(every, first, second) or []:
+                total = add(total, term) if sign > 0 else subtract(total, term)
+            return total
+    return None
+
+
+def group_norm(node: Node) -> Node | None:
+    """As Flax has it: the statistics come from a grouped view of x, and are repeated for the channels of x itself."""
+    every = factors(node)
+    for divisor, power in every:
+        epsilon, repeated = offset(divisor.inputs[0]) if power < 0 and divisor.op == "sqrt" else (0, node)
+        if epsilon <= 0 or repeated.op != "upsample":
+            continue
+        variance, variance_of = trace(repeated)
+        if not (found := _variance(variance)) or found[2:] != (True, 1):
+            continue
+        grouped, axes = found[:2]
+        source, position = trace(grouped)
+        group = np.empty(source.size, np.int32)
+        group[position] = np.arange(variance.size).reshape(variance.shape)
+        for centred in (x for x, power in every if power > 0 and x.op == "subtract" and x.shape == node.shape):
+            (x, place), (mean, mean_of) = map(trace, centred.inputs)
+            if (
+                x is not source
+                or not source.size == grouped.size == centred.size
+                or not is_reduction(mean, "mean", grouped, axes)
+            ):
+                continue
+            group = group[place]
+            if (group == mean_of).all() and (group == variance_of).all():
+                normalised = _within_groups(centred.inputs[0], group, epsilon)
+                return normalised and product(normalised, without(every, (divisor, -1), (centred, 1)) or [])
+            break
+    return None
+
+
+def _within_groups(x: Node, group: np.ndarray, epsilon: float) -> Node | None:
+    """The device wants each group's elements side by side, as they are with channels first."""
+    count = int(group.max()) + 1
+    for order in (tuple(range(x.rank)), (0, x.rank - 1, *range(1, x.rank - 1))):
+        if (group.transpose(order).reshape(count, -1) == np.arange(count)[:, None]).all():
+            moved = transpose(x, order)
+            rows = along(
+                "layer_norm", reshape(moved, (1, count, x.size // count)), [2], epsilon=epsilon, mode="inside_sqrt"
+            )
+            return transpose(reshape(rows, moved.shape), np.argsort(order))
+    return None
+
+
+RULES = (norm, centre_first, group_norm)

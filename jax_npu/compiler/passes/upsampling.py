@@ -1,0 +1,35 @@
+"""Recognises nearest-neighbour upsampling, as `jax.image.resize` and `jnp.repeat` spell it."""
+
+import numpy as np
+
+from jax_npu.compiler import nodes
+from jax_npu.compiler.graph import Node
+
+
+def _upsample(x: Node, shape: tuple[int, ...]) -> Node:
+    """Repeats each element as often as it takes to fill `shape`."""
+    return Node("upsample", (x.inputs[0] if x.op == "upsample" else x,), shape, dtype=x.dtype)
+
+
+def from_take(node: Node) -> Node | None:
+    if node.op != "take" or (positions := node.inputs[1].value) is None:
+        return None
+    length = node.inputs[0].shape[node.attrs["axis"]]
+    repeats = np.arange(length).repeat(len(positions) // length)
+    return _upsample(node.inputs[0], node.shape) if np.array_equal(positions, repeats) else None
+
+
+def from_broadcast(node: Node) -> Node | None:
+    """A broadcast along a new axis, which a reshape then merges into the axis before it."""
+    if node.op != "reshape" or (wide := node.inputs[0]).op != "broadcast":
+        return None
+    x, shape = wide.inputs[0], list(node.shape)
+    for old, new in nodes.axis_groups(wide.shape, node.shape):
+        if repeated := [axis for axis in old if x.shape[axis] == 1]:
+            if len(new) != 1 or repeated != old[-len(repeated) :]:
+                return None
+            shape[new[0]] = int(np.prod([x.shape[axis] for axis in old]))
+    return _upsample(nodes.reshape(x, shape), node.shape)
+
+
+RULES = (from_take, from_broadcast)
