@@ -8,8 +8,18 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.graph import Node, nodes_of
+from jax_npu.compiler.nodes import unbroadcast
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.types import BOOL
+
+
+def for_host(node: Node) -> Node:
+    """Marks a value for `move_to_host`. Until then, equal ones can become one, as the masks of all layers do."""
+    return node if unbroadcast(node).op == "constant" else Node("for_host", (node,), node.shape)
+
+
+def move_to_host(node: Node) -> Node | None:
+    return on_host(node.inputs[0], "mask") if node.op == "for_host" else None
 
 
 def on_host(node: Node, name: str) -> Node:
@@ -67,6 +77,7 @@ HOST_OPS: dict[str, Callable[..., Any]] = {
     **{name: _elementwise(getattr(hlo, name)) for name in ("abs", "add", "subtract", "multiply", "maximum", "select")},
     "broadcast": _expanded,
     "constant": lambda node: hlo.convert(_type(node), _constant(node.value)),
+    "equal": _elementwise(lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("EQ"))),
     "greater": _elementwise(lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("GT"))),
     "reduce_max": _reduce_max,
     "reshape": lambda node, x: hlo.reshape(_type(node), x),

@@ -26,10 +26,14 @@ def _counter(loop: Op) -> int | None:
         return None
     if test.inputs[0] not in condition.arguments or test.inputs[0].dtype.kind not in "iu":
         return None
-    index = test.inputs[0].index
+    return test.inputs[0].index if _counts(body, test.inputs[0].index) else None
+
+
+def _counts(body: Block, index: int) -> bool:
     step = body.results[index]
-    counts = step.name == "add" and step.inputs[0] is body.arguments[index] and step.inputs[1].literal() == 1
-    return index if counts else None
+    if step.name != "add" or step.shape or step.inputs[0] is not body.arguments[index]:
+        return False
+    return bool(step.inputs[1].literal() == 1)
 
 
 def unroll_layers(main: Block) -> Block:
@@ -40,8 +44,8 @@ def unroll_layers(main: Block) -> Block:
 def _runs_over_layers(loop: Op) -> bool:
     """Whether a dot multiplies the carry by a slice of something fixed. In a recurrent network, the slice is data."""
     body = loop.blocks[1]
-    counter = body.arguments[_counter(loop) or 0]
-    by_counter, by_carry = {counter}, set(body.arguments) - {counter}
+    by_counter = {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
+    by_carry = set(body.arguments) - by_counter
     for op in body.all_ops():
         carried = [x in by_carry for x in op.inputs]
         sliced = [x in by_counter and x not in by_carry for x in op.inputs]

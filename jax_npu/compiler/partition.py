@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from jax_npu.compiler.cost import SEEDS
 from jax_npu.compiler.lowering import Recipe
 from jax_npu.compiler.program import Block, Op, walk
-from jax_npu.compiler.types import BOOL
+from jax_npu.compiler.types import BOOL, FLOATS
 
 HOST = -1
 OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"
@@ -98,7 +98,7 @@ def _epilogue(result: Partition, recipes: Mapping[Op, Recipe]) -> set[Op]:
 
 def _state_updates(result: Partition, epilogue: set[Op], state: Collection[Op]) -> set[Op]:
     """An optimiser's step is too small to show in half precision, and the squares of its gradients underflow."""
-    holds_state = set(state)
+    holds_state = {op for op in state if op.dtype in FLOATS}
     for op in result.order:
         if (op in epilogue or op not in result.members) and not holds_state.isdisjoint(op.inputs):
             holds_state.add(op)
@@ -114,7 +114,11 @@ def _expanding(result: Partition, epilogue: set[Op], recipes: Mapping[Op, Recipe
     produced: dict[Op, int] = defaultdict(int)  # The elements that the region would return if the host did the op.
     for op in filter(recipes.__contains__, result.order):
         produced[op] = sum(x.size if x in result.members else produced[x] for x in op.inputs)
-    return {op for op in epilogue if op.size > 2 * produced[op]}
+    computed_on: set[Op] = set()
+    for op in reversed(result.order):
+        if op in computed_on or (op in result.members and op.name not in (*_MOVING, "concatenate", "pad")):
+            computed_on.update((op, *op.inputs))
+    return {op for op in epilogue - computed_on if op.size > 2 * produced[op]}
 
 
 def _grow_upstream(
@@ -154,8 +158,13 @@ def _why_not_pull_in(op: Op, recipes: Mapping[Op, Recipe], needed_by: set[int], 
         return OUTSIDE_REGIONS
     if op.name in _SENSITIVE or op.dtype == BOOL:
         return "its input is exact on the host"
-    if op.name in _SHRINKING and (source := op.inputs[0]) in recipes[op].reads and read[source] <= source.size / 2:
-        is_part_of_a_norm = op.name == "reduce" and source in recipes
-        if not is_part_of_a_norm:
-            return "its result is cheaper to copy to the device than its input"
+    # Even the table of an embedding, which could be a constant: the NPU would move all of it in every call.
+    source = op.inputs[0]
+    is_part_of_a_norm = op.name == "reduce" and source in recipes
+    if (
+        op.name in _SHRINKING
+        and not is_part_of_a_norm
+        and (op.size if op.name == "gather" else read[source]) <= source.size / 2
+    ):
+        return "its result is cheaper to copy to the device than its input"
     return None

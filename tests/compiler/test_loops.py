@@ -76,12 +76,14 @@ def test_decoding_compiles_once_and_copies_the_cache_only_in(step):
 
     empty = np.zeros((3, 4, 32, 16), np.float32)
     cache = list(empty) if step is by_slices else empty
-    (region,) = jax_npu.explain(jax.jit(step, donate_argnums=1), STACK, cache, X, 0).to_dict()["regions"]
+    frozen = jax_npu.freeze(STACK)
+    (region,) = jax_npu.explain(jax.jit(step, donate_argnums=1), frozen, cache, X, 0).to_dict()["regions"]
     assert region["output_bytes"] == 4 * X.nbytes
+    assert "update" not in region["ops"]
     assert region["input_bytes"] < 1.1 * empty.nbytes
 
     with counting() as grown:
-        *actual, addresses = decode(on_npu(STACK), on_npu(cache))
+        *actual, addresses = decode(frozen, on_npu(cache))
     assert (grown["device_compiles"], grown["region_calls"], grown["host_fallbacks"]) == (1, 8, 0)
     assert addresses[1] == addresses[-1]
     assert_close(actual, decode(STACK, jax.device_put(cache))[:2])

@@ -64,6 +64,7 @@ SPELLINGS = {
     "softmax": {
         "jax": jax.nn.softmax,
         "axis": lambda y: jax.nn.softmax(y, 1),
+        "grouped-heads": lambda y: jax.nn.dot_product_attention(y, y[:, :, :2], y[:, :, 2:], is_causal=True),
         "by-hand": lambda y: (e := jnp.exp(y - y.max(-1, keepdims=True))) * (1 / e.sum(-1, keepdims=True)),
     },
     "log_softmax": {"jax": jax.nn.log_softmax, "logsumexp": lambda y: y - jax.nn.logsumexp(y, -1, keepdims=True)},
@@ -90,7 +91,6 @@ SPELLINGS = {
         "jax": attend,
         "causal": lambda y: attend(y, is_causal=True),
         "flax": lambda y: nn.dot_product_attention(y, y[..., ::-1], 2 * y, mask=np.tri(4, dtype=bool)),
-        "grouped": lambda y: jax.nn.dot_product_attention(y, y[:, :, :2], y[:, :, 2:], is_causal=True),
         "repeated": lambda y: jax.nn.dot_product_attention(y, *(h.repeat(2, 2) for h in jnp.split(y, 2, 2))),
     },
     "average_pool": {"flax": lambda y: nn.avg_pool(y, (2, 2), (2, 2))},

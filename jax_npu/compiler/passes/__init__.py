@@ -1,6 +1,7 @@
 """Rewrites of a region's graph. They serve the device only: the host always runs the original ops."""
 
 from jax_npu.compiler.graph import Node, rewrite
+from jax_npu.compiler.host_helpers import move_to_host
 from jax_npu.compiler.passes import (
     activations,
     affine,
@@ -15,6 +16,7 @@ from jax_npu.compiler.passes import (
     simplify,
     softmax,
     streams,
+    updates,
     upsampling,
     weights,
 )
@@ -26,11 +28,13 @@ def optimise(outputs: list[Node], limit: float) -> list[Node]:
     outputs = rewrite(outputs, *simplify.RULES, *upsampling.RULES, patches.embed_patches)
     outputs = layout.sink_transposes(outputs)
     outputs = rewrite(outputs, *simplify.RULES)
-    outputs = masks.bring_into_range(outputs, limit)
+    outputs = rewrite(masks.bring_into_range(outputs, limit), move_to_host)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
     outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out)
     outputs = rewrite(outputs, *simplify.RULES, attention.scale_queries)
+    if "nopush" not in __import__("os").environ.get("X", ""):
+        outputs = rewrite(rewrite(outputs, *simplify.RULES, updates.out_of_dot), move_to_host)
     outputs = _fold_into_weights(outputs)
     outputs = _fold_into_weights(streams.scale_down(outputs))
     if "sdpa" in __import__("os").environ.get("X", ""):

@@ -138,6 +138,8 @@ def _tabulate(x: Node, ops: list[Node]) -> tuple[np.ndarray, list[np.ndarray]]:
 
 
 def _switches_only_at(corners: tuple[float, ...], switch: np.ndarray) -> bool:
-    """Whether it is a straight line through one of the corners. A curve could cross zero between two grid points."""
-    slope = (switch[-1] - switch[0]) / (_GRID[-1] - _GRID[0])
-    return any(np.allclose(switch, slope * (_GRID - corner), rtol=1e-6, atol=1e-6 * abs(slope)) for corner in corners)
+    """It must be monotonic, or it could cross zero and return between two points of the grid."""
+    if switch[0] > switch[-1]:
+        switch = -switch
+    signs = np.sign(switch) * (np.abs(switch) > _F32_TOLERANCE * (_GRID != 0))
+    return (np.diff(switch) >= 0).all() and any((signs == np.sign(_GRID - corner)).all() for corner in corners)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, rewrite
-from jax_npu.compiler.host_helpers import HOST_OPS, on_host
+from jax_npu.compiler.host_helpers import HOST_OPS, for_host
 from jax_npu.compiler.nodes import add, along, elementwise, multiply, subtract
 from jax_npu.compiler.passes.algebra import is_reduction
 from jax_npu.compiler.program import walk
@@ -35,16 +35,11 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
         top = along("reduce_max", mask, peak.attrs["axes"])
         keep = elementwise("to_float", elementwise("greater", top, _ABSORBING))
         bias = elementwise("maximum", subtract(mask, top), _LOWEST_CONSTANT if mask.op == "constant" else -0.9 * limit)
-        masked = elementwise("add", multiply(scores, _for_host(keep)), _for_host(bias), is_mask=True)
+        masked = elementwise("add", multiply(scores, for_host(keep)), for_host(bias), is_mask=True)
         masked = nodes.broadcast(masked, x.shape)
         return elementwise("exp", subtract(masked, along("reduce_max", masked, peak.attrs["axes"])))
 
-    # In two steps, so that the layers' equal masks have become one by the second.
-    return rewrite(rewrite(outputs, rule), lambda x: on_host(x.inputs[0], "mask") if x.op == "for_host" else None)
-
-
-def _for_host(node: Node) -> Node:
-    return node if nodes.unbroadcast(node).op == "constant" else Node("for_host", (node,), node.shape)
+    return rewrite(outputs, rule)
 
 
 def _is_known_beforehand(node: Node) -> bool:
