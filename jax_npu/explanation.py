@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_npu.compiler.plan import prepare
 from jax_npu.compiler.signature import Port, read_signature
-from jax_npu.jax_bridge import PLATFORM, tracing
+from jax_npu.jax_bridge import tracing
 from jax_npu.report import Report
 from jax_npu.runtime.offload import Offload
 from jax_npu.runtime.weights import handle_of, value_of
@@ -29,7 +29,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     by_index = dict(zip(arrays, leaves, strict=True))
     marked = [index for index, leaf in by_index.items() if (handle := handle_of(leaf)) and handle.mark]
     weights = {index: _value(by_index[index], signature.arguments[index]) for index in offload.binder.weights(marked)}
-    is_placed = any(map(handle_of, leaves)) or jax.numpy.zeros(()).device.platform == PLATFORM
+    is_placed = any(map(handle_of, leaves)) or handle_of(jax.numpy.zeros(())) is not None
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     plan = offload.planner(weights).plan(offload.excluded)
     return Report(signature.name, plan, offload.fallbacks, on_cpu=not (is_placed or is_abstract))

@@ -10,6 +10,7 @@ from jax_npu.compiler.partition import OUTSIDE_REGIONS
 from jax_npu.compiler.plan import Plan
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.region import Region
+from jax_npu.runtime import intel_compiler
 
 _NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result")
 _MAX_HOST_ROWS = 20
@@ -35,6 +36,15 @@ class Report:
             "total_flops": total,
             "offloaded_flops_fraction": sum(region["flops"] for region in regions) / total if total else 0.0,
         }
+
+    def estimate(self, platform: str | int = "4000") -> dict[str, float]:
+        """Intel's compiler's estimate of one call of each region, in microseconds, by name. It is not a timing.
+
+        `platform` is "3720" (Meteor and Arrow Lake), "4000" (Lunar Lake) or "5010" (Panther Lake).
+        """
+        platform = str(platform).strip()
+        intel_compiler.properties_for(platform)  # Checks the name, even if there is no region.
+        return {region.name: intel_compiler.estimate(region, platform) for region in self._plan.regions}
 
     def _is_listed(self, step: Op | Region) -> bool:
         if isinstance(step, Region) or step.name in cost.SEEDS:

@@ -165,8 +165,7 @@ def _transpose(node: Node, x: Value) -> Value:
 
 
 def _attention(node: Node, queries: Value, keys: Value, values: Value, bias: Value | None = None) -> Value:
-    no_bias = _constant(np.zeros((1, 1, 1, node.inputs[1].shape[2]), F32))
-    return opset.scaled_dot_product_attention(queries, keys, values, bias or no_bias, _float(1))
+    return opset.scaled_dot_product_attention(queries, keys, values, bias or _float(0), _float(1))
 
 
 def _same_name(node: Node, *operands: Value) -> Value:

@@ -44,9 +44,7 @@ class Offload:
 
         def leaves_work(bound: Collection[int]) -> bool:
             fixed = fixed_ops(program, bound)
-            return not seeds.keys() <= fixed and sum(seeds[op] for op in seeds.keys() & fixed) <= 0.9 * sum(
-                seeds.values()
-            )
+            return sum(flops for op, flops in seeds.items() if op not in fixed) > 0.1 * sum(seeds.values())
 
         self.binder = Binder(signature, leaves_work)
 

@@ -96,7 +96,7 @@ SPELLINGS = {
     "average_pool": {"flax": lambda y: nn.avg_pool(y, (2, 2), (2, 2))},
     "upsample": {
         "resize": lambda y: jax.image.resize(y, (2, 8, 8, 16), "nearest"),
-        "repeat": lambda y: y.repeat(2, 1).repeat(3, 2),
+        "repeat": lambda y: jax.nn.relu(y.repeat(2, 1).repeat(3, 2)),
     },
     "transposed_convolution": {"flax": flax(nn.ConvTranspose(8, (3, 3), (2, 2)))},
     "convolution": {

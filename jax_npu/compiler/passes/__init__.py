@@ -27,18 +27,16 @@ def optimise(outputs: list[Node], limit: float) -> list[Node]:
     outputs = nan.assume_finite(outputs)
     outputs = rewrite(outputs, *simplify.RULES, *upsampling.RULES, patches.embed_patches)
     outputs = layout.sink_transposes(outputs)
-    outputs = rewrite(outputs, *simplify.RULES)
+    outputs = rewrite(outputs, *simplify.RULES, upsampling.after_elementwise)
     outputs = rewrite(masks.bring_into_range(outputs, limit), move_to_host)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
-    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out)
+    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out, norms.hide_near_miss)
     outputs = rewrite(outputs, *simplify.RULES, attention.scale_queries)
-    if "nopush" not in __import__("os").environ.get("X", ""):
-        outputs = rewrite(rewrite(outputs, *simplify.RULES, updates.out_of_dot), move_to_host)
+    outputs = rewrite(rewrite(outputs, *simplify.RULES, updates.out_of_dot), move_to_host)
     outputs = _fold_into_weights(outputs)
     outputs = _fold_into_weights(streams.scale_down(outputs))
-    if "sdpa" in __import__("os").environ.get("X", ""):
-        outputs = rewrite(outputs, *simplify.RULES, attention.recognise)
+    outputs = rewrite(outputs, *simplify.RULES, attention.recognise)
     ranges.require_half_constants(outputs)
     return nan.add_witnesses(outputs)
 

@@ -142,4 +142,4 @@ def _switches_only_at(corners: tuple[float, ...], switch: np.ndarray) -> bool:
     if switch[0] > switch[-1]:
         switch = -switch
     signs = np.sign(switch) * (np.abs(switch) > _F32_TOLERANCE * (_GRID != 0))
-    return (np.diff(switch) >= 0).all() and any((signs == np.sign(_GRID - corner)).all() for corner in corners)
+    return bool((np.diff(switch) >= 0).all()) and any((signs == np.sign(_GRID - corner)).all() for corner in corners)

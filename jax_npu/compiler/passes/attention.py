@@ -20,7 +20,8 @@ def recognise(node: Node) -> Node | None:
         return None
     if weights.users > 1 or weights.attrs["axes"] != (weights.rank - 1,):
         return None
-    scores, biases = weights.inputs[0], ()
+    scores = weights.inputs[0]
+    biases: tuple[Node, ...] = ()
     is_mask = scores.attrs.get("is_mask", False)
     if scores.op == "add" and scores.users <= 1:
         scores, biases = scores.inputs[0], scores.inputs[1:]

@@ -1,7 +1,7 @@
 """Recognises layer norm and RMS norm. Group norm is a layer norm between two reshapes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
@@ -111,43 +111,48 @@ def centre_first(node: Node) -> Node | None:
 def group_norm(node: Node) -> Node | None:
     """As Flax has it: the statistics come from a grouped view of x, and are repeated for the channels of x itself."""
     every = factors(node)
-    for divisor, power in every:
-        epsilon, repeated = offset(divisor.inputs[0]) if power < 0 and divisor.op == "sqrt" else (0, node)
-        if epsilon <= 0 or repeated.op != "upsample":
+    for (centred, sign), (repeated, power) in permutations(every, 2):
+        if sign < 0 or centred.op != "subtract" or not _is_repeated(centred.inputs[1]) or not _is_repeated(repeated):
             continue
-        variance, variance_of = trace(repeated)
-        if not (found := _variance(variance)) or found[2:] != (True, 1):
+        (x, place), (mean, mean_of), (statistic, statistic_of) = map(trace, (*centred.inputs, repeated))
+        (divisor, exponent), *others = factors(statistic)
+        if others or exponent * power > 0 or not (found := spread(divisor)) or not found.centred:
             continue
-        grouped, axes = found[:2]
-        source, position = trace(grouped)
-        group = np.empty(source.size, np.int32)
-        group[position] = np.arange(variance.size).reshape(variance.shape)
-        for centred in (x for x, power in every if power > 0 and x.op == "subtract" and x.shape == node.shape):
-            (x, place), (mean, mean_of) = map(trace, centred.inputs)
-            if (
-                x is not source
-                or not source.size == grouped.size == centred.size
-                or not is_reduction(mean, "mean", grouped, axes)
-            ):
-                continue
-            group = group[place]
-            if (group == mean_of).all() and (group == variance_of).all():
-                normalised = _within_groups(centred.inputs[0], group, epsilon)
-                return normalised and product(normalised, without(every, (divisor, -1), (centred, 1)) or [])
-            break
+        source, position = trace(found.x)
+        if (
+            x is not source
+            or not is_reduction(mean, "mean", found.x, found.axes)
+            or not x.size == found.x.size == centred.size
+        ):
+            continue
+        group = np.empty(x.size, np.int32)
+        group[position] = np.arange(mean.size).reshape(mean.shape)
+        group = group[place]
+        if (group == mean_of).all() and (group == statistic_of).all():
+            normalised = _within_groups(centred.inputs[0], group, found)
+            return normalised and product(normalised, without(every, (centred, 1), (repeated, power)) or [])
     return None
 
 
-def _within_groups(x: Node, group: np.ndarray, epsilon: float) -> Node | None:
+def _is_repeated(node: Node) -> bool:
+    return node.op == "upsample" or (node.op in ("reshape", "transpose") and _is_repeated(node.inputs[0]))
+
+
+def _within_groups(x: Node, group: np.ndarray, found: Spread) -> Node | None:
     """The device wants each group's elements side by side, as they are with channels first."""
     count = int(group.max()) + 1
     for order in (tuple(range(x.rank)), (0, x.rank - 1, *range(1, x.rank - 1))):
         if (group.transpose(order).reshape(count, -1) == np.arange(count)[:, None]).all():
             moved = transpose(x, order)
-            rows = along(
-                "layer_norm", reshape(moved, (1, count, x.size // count)), [2], epsilon=epsilon, mode="inside_sqrt"
-            )
+            rows = replace(found, x=reshape(moved, (1, count, x.size // count)), axes=(2,)).norm()
             return transpose(reshape(rows, moved.shape), np.argsort(order))
+    return None
+
+
+def hide_near_miss(node: Node) -> Node | None:
+    """For the centring that is left over. OpenVINO would make a norm of it without comparing the axes of the means."""
+    if node.op == "subtract" and is_reduction(node.inputs[1], "mean", node.inputs[0]):
+        return add(node.inputs[0], multiply(node.inputs[1], -1))
     return None
 
 

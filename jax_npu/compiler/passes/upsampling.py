@@ -32,4 +32,13 @@ def from_broadcast(node: Node) -> Node | None:
     return _upsample(nodes.reshape(x, shape), node.shape)
 
 
+def after_elementwise(node: Node) -> Node | None:
+    """There are fewer elements before."""
+    varying = {x for x in node.inputs if x.scalar is None}
+    if node.op not in nodes.ELEMENTWISE or len(varying) != 1 or (wide := varying.pop()).op != "upsample":
+        return None
+    (x,) = wide.inputs
+    return _upsample(node.on(*(x if y is wide else y for y in node.inputs), shape=x.shape), node.shape)
+
+
 RULES = (from_take, from_broadcast)
