@@ -124,6 +124,7 @@ CASES = [
     _conv("dilated", (16, 4, 3, 3), (1, 4, 9, 9), rhs_dilation=(2, 2)),
     _conv("grouped", (16, 4, 3, 3), (1, 8, 8, 8), feature_group_count=2),
     _conv("depthwise", (16, 1, 3, 3), (1, 16, 8, 8), feature_group_count=16),
+    _conv("patches", (16, 3, 8, 8), (1, 3, 17, 24), (8, 8), "VALID"),
     _conv("cropped", (16, 4, 3, 3), (1, 4, 9, 9), padding=[(-1, 1), (4, -2)]),
     _conv("transposed", (16, 4, 3, 3), (1, 4, 5, 5), padding=[(2, 1), (1, 3)], lhs_dilation=(2, 2)),
     _conv("batch-groups", (4, 3, 3, 3), (4, 3, 6, 6), batch_group_count=2),

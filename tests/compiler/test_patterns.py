@@ -99,9 +99,6 @@ SPELLINGS = {
         "repeat": lambda y: jax.nn.relu(y.repeat(2, 1).repeat(3, 2)),
     },
     "transposed_convolution": {"flax": flax(nn.ConvTranspose(8, (3, 3), (2, 2)))},
-    "convolution": {
-        "patches": lambda y: y.reshape(2, 2, 2, 2, 2, 16).swapaxes(2, 3).reshape(2, 4, 64) @ normal(64, 8),
-    },
 }
 SPELLED_OUT = {"exp", "erf", "tanh", "sqrt", "divide", "select", "maximum", "minimum", "broadcast", "log", "take"}
 
@@ -135,11 +132,6 @@ NEAR_MISSES = {
         "tile": lambda y: jnp.tile(y, (1, 2, 1, 1)),
         "uneven": lambda y: jax.image.resize(y, (2, 6, 4, 16), "nearest"),
     },
-    "convolution": {
-        "strided-patches": lambda y: (
-            y.reshape(2, 2, 2, 2, 2, 16).transpose(0, 2, 4, 1, 3, 5).reshape(2, 4, 64) @ normal(64, 8)
-        ),
-    },
 }
 
 
@@ -157,3 +149,10 @@ def test_is_recognised(op, function):
 @each(NEAR_MISSES)
 def test_a_near_miss_is_computed_as_written(op, function):
     assert not check(lambda p, x: function(x @ p["w"] + p["b"]), PARAMS, X, host_ops=[])[op]
+
+
+@pytest.mark.parametrize(("stride", "op"), [(8, "matmul"), (7, "convolution")])
+def test_patches_are_embedded_by_a_matmul_unless_they_overlap(stride, op):
+    model, image = nn.Conv(16, (8, 8), (stride, stride)), normal(2, 16, 24, 3)
+    nodes = check(model.apply, model.init(jax.random.key(0), image), image, host_ops=[])
+    assert (nodes[op], nodes["matmul"] + nodes["convolution"]) == (1, 1)

@@ -13,6 +13,7 @@ from jax_npu.compiler.read import asks_for_the_host
 from jax_npu.compiler.types import F32
 
 Pairs = list[tuple[int, int]]
+_SMALLEST_PATCH = 8
 
 
 def _require_default_precision(op: Op) -> None:
@@ -111,6 +112,8 @@ def _direct(
     x: Node, kernel: Node, groups: int, pads: Pairs, strides: tuple[int, ...], dilations: tuple[int, ...]
 ) -> Node:
     spans = _spans(kernel, dilations)
+    if kernel.shape[2:] == strides and min(strides) >= _SMALLEST_PATCH and (groups, dilations) == (1, (1, 1)):
+        return _on_patches(nodes.pad(x, [(0, 0), (0, 0), *pads]), kernel)
     # Intel's compiler refuses negative padding, so that is done apart, as is padding that a whole window fits into.
     inside = tuple(
         (low, high) if 0 <= min(low, high) <= max(low, high) < span else (0, 0)
@@ -122,6 +125,17 @@ def _direct(
     pixels = [(x.shape[2 + i] + sum(inside[i]) - spans[i]) // strides[i] + 1 for i in range(2)]
     attrs = {"groups": groups, "pads": inside, "strides": strides, "dilations": dilations}
     return Node("convolution", (x, kernel), (x.shape[0], kernel.shape[0], *pixels), attrs)
+
+
+def _on_patches(x: Node, kernel: Node) -> Node:
+    """A vision transformer's first layer. By Intel's estimate, a matmul does it many times faster."""
+    (batch, channels, *pixels), (features, _, height, width) = x.shape, kernel.shape
+    rows, columns = pixels[0] // height, pixels[1] // width
+    whole = nodes.narrow(nodes.narrow(x, 2, 0, rows * height), 3, 0, columns * width)
+    grid = nodes.transpose(nodes.reshape(whole, (batch, channels, rows, height, columns, width)), (0, 2, 4, 1, 3, 5))
+    weights = nodes.swap_last_axes(nodes.reshape(kernel, (features, kernel.size // features)))
+    product = nodes.matmul(nodes.reshape(grid, (batch, rows * columns, weights.shape[0])), weights)
+    return nodes.transpose(nodes.reshape(product, (batch, rows, columns, features)), (0, 3, 1, 2))
 
 
 def _transposed(

@@ -11,7 +11,6 @@ from jax_npu.compiler.passes import (
     masks,
     nan,
     norms,
-    patches,
     ranges,
     simplify,
     softmax,
@@ -25,18 +24,19 @@ from jax_npu.compiler.passes import (
 def optimise(outputs: list[Node], limit: float) -> list[Node]:
     """The same outputs, followed by any witnesses. Raises Unsupported if the device cannot hold a constant."""
     outputs = nan.assume_finite(outputs)
-    outputs = rewrite(outputs, *simplify.RULES, *upsampling.RULES, patches.embed_patches)
+    outputs = rewrite(outputs, *simplify.RULES, *upsampling.RULES)
     outputs = layout.sink_transposes(outputs)
     outputs = rewrite(outputs, *simplify.RULES, upsampling.after_elementwise)
     outputs = rewrite(masks.bring_into_range(outputs, limit), move_to_host)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
-    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out, norms.hide_near_miss)
+    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out)
     outputs = rewrite(outputs, *simplify.RULES, attention.scale_queries)
     outputs = rewrite(rewrite(outputs, *simplify.RULES, updates.out_of_dot), move_to_host)
     outputs = _fold_into_weights(outputs)
     outputs = _fold_into_weights(streams.scale_down(outputs))
     outputs = rewrite(outputs, *simplify.RULES, attention.recognise)
+    outputs = norms.hide_near_misses(outputs)
     ranges.require_half_constants(outputs)
     return nan.add_witnesses(outputs)
 

@@ -1,12 +1,13 @@
 """Recognises layer norm and RMS norm. Group norm is a layer norm between two reshapes."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
 
-from jax_npu.compiler.graph import Node
+from jax_npu.compiler.graph import Node, nodes_of, rewrite
 from jax_npu.compiler.nodes import add, along, multiply, reshape, subtract, transpose
 from jax_npu.compiler.passes.algebra import factors, is_reduction, offset, product, scaled, terms, without
 from jax_npu.compiler.passes.indices import trace
@@ -149,11 +150,16 @@ def _within_groups(x: Node, group: np.ndarray, found: Spread) -> Node | None:
     return None
 
 
-def hide_near_miss(node: Node) -> Node | None:
-    """For the centring that is left over. OpenVINO would make a norm of it without comparing the axes of the means."""
-    if node.op == "subtract" and is_reduction(node.inputs[1], "mean", node.inputs[0]):
-        return add(node.inputs[0], multiply(node.inputs[1], -1))
-    return None
+def hide_near_misses(outputs: list[Node]) -> list[Node]:
+    """OpenVINO makes a norm of a centred x over its deviation without checking that the two means share their axes."""
+    means = Counter(node.inputs[0].origin for node in nodes_of(outputs) if node.op == "reduce_mean")
+
+    def the_other_way_round(node: Node) -> Node | None:
+        if node.op != "subtract" or not is_reduction(node.inputs[1], "mean", x := node.inputs[0]):
+            return None
+        return multiply(subtract(node.inputs[1], x), -1) if means[x.origin] > 1 else None
+
+    return rewrite(outputs, the_other_way_round)
 
 
 RULES = (norm, centre_first, group_norm)
