@@ -23,4 +23,5 @@ def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> 
 
 def _is_plain(op: Op) -> bool:
     is_call = op.name == "custom_call" or op.has_effect
-    return bool(op.dtype and op.operation is not None and not is_call and not len(op.operation.regions))
+    is_real = op.dtype is not None and op.dtype.kind != "c"  # MLIR's bindings abort on a complex constant's value.
+    return is_real and op.operation is not None and not is_call and not len(op.operation.regions)
