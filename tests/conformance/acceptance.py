@@ -1,0 +1,106 @@
+"""Fails unless Intel's compiler accepts every lowering case and every spelling of a pattern, on every platform."""
+
+import argparse
+import json
+import os
+import runpy
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+TESTS = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(TESTS))
+os.environ.update(KERAS_BACKEND="jax", JAX_NPU_DEVICE="emulator", JAX_NPU_MIN_REGION_FLOPS="0", JAX_NPU_CACHE_MB="0")
+
+import jax  # noqa: E402
+
+from jax_npu import cases, config  # noqa: E402
+from jax_npu.runtime import intel_compiler, worker  # noqa: E402
+
+Job = tuple[Path, str]  # A model and a platform.
+
+
+def programs() -> Iterator[tuple[str, Callable[[], object]]]:
+    npu = jax.devices("npu")[0]
+    for case in cases.CASES:
+        yield f"case-{case.name}", partial(cases.run_on, npu, case)
+
+    patterns = runpy.run_path(str(TESTS / "compiler" / "test_patterns.py"))
+    arguments = jax.device_put((patterns["PARAMS"], patterns["X"]), npu)
+
+    def after_a_dot(function: Callable[[Any], Any]) -> object:
+        return jax.jit(lambda p, x: function(x @ p["w"] + p["b"]))(*arguments)
+
+    for op, spellings in patterns["SPELLINGS"].items():
+        for name, function in spellings.items():
+            yield f"spelling-{op}-{name}", partial(after_a_dot, function)
+
+
+def dump(program: Callable[[], object], folder: Path) -> list[Path]:
+    """The models that the NPU would get for a program."""
+    os.environ["JAX_NPU_DUMP_DIR"] = str(folder)
+    jax.clear_caches()  # Equal programs would share one compile, and so one dump.
+    program()
+    return sorted(folder.glob("*.xml"))
+
+
+def answer_file(job: Job) -> Path:
+    return job[0].with_suffix(f".{job[1]}.json")
+
+
+def compile_until_one_fails(jobs: list[Job], python: tuple[str, ...], listing: Path) -> str:
+    """Returns how the process ended."""
+    log = {"LOG_LEVEL": "LOG_ERROR"}  # The exception itself may say no more than "Compilation failed".
+    rows = [(str(job[0]), str(answer_file(job)), intel_compiler.properties_for(job[1]) | log) for job in jobs]
+    listing.write_text(json.dumps(rows), encoding="utf-8")
+    try:
+        status, output = worker._run([*python, str(TESTS / "conformance" / "compile_many.py"), str(listing)])
+    except worker.CompilerError as error:
+        return str(error)
+    last_lines = map(worker.last_line, output.strip().splitlines()[-2:])
+    return "\n  ".join([f"the process ended with status {status}", *last_lines])
+
+
+def failures(jobs: list[Job], python: tuple[str, ...], folder: Path) -> Iterator[tuple[Job, str]]:
+    while jobs:
+        ending = compile_until_one_fails(jobs, python, folder / "jobs.json")
+        # A crash or a hang is blamed on a model only if it was the process's first, as it is in production.
+        if not answer_file(jobs[0]).exists():
+            yield jobs.pop(0), ending
+        while jobs and answer_file(jobs[0]).exists():
+            answer = json.loads(answer_file(job := jobs.pop(0)).read_bytes())
+            if "unavailable" in answer:
+                raise SystemExit(f"No compiler, so set JAX_NPU_COMPILER: {worker.last_line(answer['unavailable'])}")
+            if "refused" in answer:
+                yield job, f"refused ({worker.last_line(answer['refused'])}), and {ending}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="take only the programs whose names contain one of these")
+    words = parser.parse_args().words or [""]
+    python = config.COMPILER.get() or (sys.executable,)
+    os.environ.pop("JAX_NPU_COMPILER", None)  # Or each dump would start the compiler.
+
+    with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
+        chosen = [(name, program) for name, program in programs() if any(word in name for word in words)]
+        if not chosen:
+            parser.error("no program has such a name")
+        models = {name: dump(program, Path(folder, name)) for name, program in chosen}
+        failed = {name for name in models if not models[name]}
+        for name in sorted(failed):
+            print(f"{name}: it has no region")
+        jobs = [(xml, platform) for platform in intel_compiler.PLATFORMS for xmls in models.values() for xml in xmls]
+        print(f"Compiling {len(jobs)} models for {', '.join(intel_compiler.PLATFORMS)}.", flush=True)
+        for (xml, platform), reason in failures(jobs, python, Path(folder)):
+            failed.add(xml.parent.name)
+            print(f"{xml.parent.name} on {platform}: {reason}", flush=True)
+    print(f"Intel's compiler accepts {len(models) - len(failed)} of {len(models)} programs on every platform.")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()
