@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # read when OpenVINO is imported
 
 import numpy as np
 import openvino as ov
-import torch
 
 
-def convert(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> ov.Model:
+def convert(module: Any, inputs: Sequence[np.ndarray]) -> ov.Model:
+    import torch  # here, so that a process that only runs a model never loads it
+
     example = tuple(torch.from_numpy(array) for array in inputs)
     with torch.no_grad():
         return ov.convert_model(module.eval(), example_input=example, input=[list(array.shape) for array in inputs])

@@ -1,39 +1,19 @@
 """Times jax-npu, native OpenVINO on the CPU and JAX's CPU backend in one interleaved run; prints a Markdown table."""
 
-import argparse
-from collections.abc import Iterable
-from typing import Any
+import os
+from unittest import mock
 
 import jax
 import numpy as np
 
+import harness
 import intel_route
 import jax_npu
 import timing
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, OnDevice
 
 OURS, OPENVINO, JAX_CPU = "jax-npu", "OpenVINO CPU", "JAX CPU"
-
-
-class OnDevice:
-    """A workload under jax.jit. Each call takes the state that the last one returned."""
-
-    def __init__(self, workload: Workload, device: jax.Device) -> None:
-        self.workload, self.device = workload, device
-        self.function = jax.jit(workload.function, donate_argnums=workload.donated)
-        self.arguments = jax.device_put([workload.params, *workload.inputs], device)
-
-    def __call__(self) -> Any:
-        results = jax.block_until_ready(self.function(*self.arguments))
-        if self.workload.donated is not None:
-            self.arguments[self.workload.donated] = results[1]
-        return results
-
-    def from_the_start(self) -> Any:
-        """The results to compare, of a call on the workload's first state."""
-        if (index := self.workload.donated) is not None:
-            self.arguments[index] = jax.device_put((self.workload.params, *self.workload.inputs)[index], self.device)
-        return jax.tree.map(np.array, self.workload.compared(self()))  # a copy: the next call reuses the state's memory
+VERIFIED = ("resnet18", "minilm")  # also timed with JAX_NPU_VERIFY off and on
 
 
 def relative_error(actual: object, expected: object) -> float:
@@ -42,8 +22,8 @@ def relative_error(actual: object, expected: object) -> float:
     return float(np.max([np.abs(np.asarray(a) - np.asarray(e)).max() / np.abs(np.asarray(e)).max() for a, e in pairs]))
 
 
-def measure(name: str, npu: jax.Device) -> dict[str, str]:
-    """One row of the table, by column."""
+def measure(name: str, npu: jax.Device) -> tuple[harness.Row, harness.Row | None]:
+    """A row of each table."""
     workload = WORKLOADS[name]()
     ours, jax_cpu = OnDevice(workload, npu), OnDevice(workload, jax.devices("cpu")[0])
     contenders: dict[str, timing.Contender] = {OURS: ours, JAX_CPU: jax_cpu}
@@ -53,10 +33,20 @@ def measure(name: str, npu: jax.Device) -> dict[str, str]:
         if not relative_error(contenders[OPENVINO](), expected) < 1e-3:
             raise SystemExit(f"{name}: the JAX and PyTorch networks differ, so their times cannot be compared")
 
+    ours()  # first, so that neither of the first calls below pays for what happens only once
+    first = {}
+    for setting in ("off", "on") if name in VERIFIED else ():
+        with mock.patch.dict(os.environ, JAX_NPU_VERIFY=setting):  # read when the first call compiles
+            contenders[setting] = OnDevice(workload, npu)
+            first[setting] = timing.seconds_of(contenders[setting])
+
+    before = jax_npu.stats()
     seconds = timing.median_seconds(contenders)
+    if handed_back := jax_npu.stats()["host_fallbacks"] - before["host_fallbacks"]:
+        print(f"{name}: the host answered {handed_back} calls, and its times include them.\n")
     ratios = timing.ratios(seconds, OURS)
     report = jax_npu.explain(ours.function, *ours.arguments).to_dict()
-    return {
+    times = {
         "Workload": name,
         "Regions": str(len(report["regions"])),
         "FLOPs offloaded": f"{report['offloaded_flops_fraction']:.1%}",
@@ -64,29 +54,30 @@ def measure(name: str, npu: jax.Device) -> dict[str, str]:
         **{f"{who}, ms": f"{seconds[who] * 1e3:.2f}" if who in seconds else "-" for who in (OURS, OPENVINO, JAX_CPU)},
         **{f"Over {who}": f"{ratios[who]:.2f}" if who in ratios else "-" for who in (OPENVINO, JAX_CPU)},
     }
-
-
-def markdown(rows: list[dict[str, str]]) -> str:
-    widths = [max(len(column), *(len(row[column]) for row in rows)) for column in rows[0]]
-
-    def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)) + " |"
-
-    return "\n".join([line(rows[0]), line("-" * width for width in widths), *(line(row.values()) for row in rows)])
+    if not first:
+        return times, None
+    return times, {
+        "Workload": name,
+        **{f"Warm, {setting}, ms": f"{seconds[setting] * 1e3:.2f}" for setting in first},
+        "On over off": f"{seconds['on'] / seconds['off']:.3f}",
+        **{f"First call, {setting}, s": f"{first[setting]:.2f}" for setting in first},
+        "Extra, s": f"{first['on'] - first['off']:.2f}",
+    }
 
 
 def main() -> None:
-    known = ", ".join(WORKLOADS)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"any of {known} (default: all)")
-    names = parser.parse_args().workloads or list(WORKLOADS)
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        parser.error(f"unknown workload {', '.join(unknown)}; choose from {known}")
-
+    names = harness.parser_of(__doc__, WORKLOADS).parse_args().workloads or WORKLOADS
+    os.environ["JAX_NPU_CACHE_MB"] = "0"  # A hit would pass for a quick first call.
     npu = jax.devices("npu")[0]
     rows = [measure(name, npu) for name in names]
-    print(f"Medians of warm calls. {OURS} ran on: {npu.device_kind}. Ratios are its time over the other's.\n")
-    print(markdown(rows))
+    harness.print_table(
+        f"Medians of warm calls. {OURS} ran on: {npu.device_kind}. Ratios are its time over the other's.",
+        [times for times, _ in rows],
+    )
+    harness.print_table(
+        "The cost of JAX_NPU_VERIFY, in the same run. A first call compiles, and is timed once.",
+        [checks for _, checks in rows if checks],
+    )
 
 
 if __name__ == "__main__":

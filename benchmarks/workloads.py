@@ -1,29 +1,35 @@
 """What the benchmark runs: networks in JAX, most with a twin in PyTorch that has the same weights."""
 
+import itertools
+import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 import flax_networks
 from models import common, dinov2, gpt2, minilm, resnet
-from torch_mobilenet import MobileNet
-from torch_resnet import ResNet18
-from torch_transformers import DecodeStep, ImageEncoder, SentenceEncoder
 
 
 @dataclass(frozen=True)
 class Twin:
-    module: torch.nn.Module  # called as module(*inputs)
+    """Named, not built, so that a process that measures only JAX never loads PyTorch."""
+
+    name: str  # of a torch.nn.Module, as "file:Class"
+    arguments: tuple[Any, ...]  # of its constructor
     inputs: tuple[np.ndarray, ...]
+
+    @property
+    def module(self) -> Any:
+        return pkgutil.resolve_name(self.name)(*self.arguments)
 
 
 @dataclass(frozen=True)
@@ -36,19 +42,43 @@ class Workload:
     compared: Callable[[Any], Any] = lambda results: results  # the part to check, in the form of the twin's results
 
 
+class OnDevice:
+    """A workload under jax.jit. Each call takes the state that the last one returned."""
+
+    def __init__(self, workload: Workload, device: jax.Device) -> None:
+        self.workload, self.device = workload, device
+        # A new function each time, or JAX would reuse what it compiled under other options.
+        self.function = jax.jit(partial(workload.function), donate_argnums=workload.donated)
+        self.arguments = jax.device_put([workload.params, *workload.inputs], device)
+
+    def __call__(self) -> Any:
+        results = jax.block_until_ready(self.function(*self.arguments))
+        if self.workload.donated is not None:
+            self.arguments[self.workload.donated] = results[1]
+        return results
+
+    def from_the_start(self) -> Any:
+        """The results to compare, of a call on the workload's first state."""
+        if (index := self.workload.donated) is not None:
+            self.arguments[index] = jax.device_put((self.workload.params, *self.workload.inputs)[index], self.device)
+        return jax.tree.map(np.array, self.workload.compared(self()))  # a copy: the next call reuses the state's memory
+
+
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
 def resnet18() -> Workload:
     inputs = (normal(1, 3, 224, 224),)
-    return Workload(resnet.resnet18, resnet.load(), inputs, Twin(ResNet18(common.checkpoint(resnet.NAME)), inputs))
+    twin = Twin("torch_resnet:ResNet18", (common.checkpoint(resnet.NAME),), inputs)
+    return Workload(resnet.resnet18, resnet.load(), inputs, twin)
 
 
 def minilm_128_tokens() -> Workload:
     mask = (np.arange(128) < 100).astype(np.int32)[None]
     inputs = (np.random.default_rng(0).integers(1000, 30000, mask.shape, dtype=np.int32) * mask, mask)
-    return Workload(minilm.embed, minilm.load(), inputs, Twin(SentenceEncoder(minilm.NAME), inputs))
+    twin = Twin("torch_transformers:SentenceEncoder", (minilm.NAME,), inputs)
+    return Workload(minilm.embed, minilm.load(), inputs, twin)
 
 
 def gpt2_decode_step() -> Workload:
@@ -60,20 +90,21 @@ def gpt2_decode_step() -> Workload:
         logits, cache = jax.device_get(results)
         return [logits, *(array[:, position, :, None] for array in jax.tree.leaves(cache))]
 
-    twin = Twin(DecodeStep(gpt2.NAME), (token, position[None], *past))
+    twin = Twin("torch_transformers:DecodeStep", (gpt2.NAME,), (token, position[None], *past))
     inputs = (cache, token, position)
     return Workload(gpt2.decode_step, gpt2.load(), inputs, twin, donated=1, compared=logits_and_new_rows)
 
 
 def dinov2_small() -> Workload:
     inputs = (normal(1, 3, dinov2.IMAGE_SIZE, dinov2.IMAGE_SIZE),)
-    return Workload(dinov2.encode, dinov2.load(), inputs, Twin(ImageEncoder(dinov2.NAME, dinov2.IMAGE_SIZE), inputs))
+    twin = Twin("torch_transformers:ImageEncoder", (dinov2.NAME, dinov2.IMAGE_SIZE), inputs)
+    return Workload(dinov2.encode, dinov2.load(), inputs, twin)
 
 
 def mobilenet() -> Workload:
     network, inputs = flax_networks.MobileNet(), (normal(1, 224, 224, 3),)
     variables = flax_networks.random_variables(network, *inputs)
-    return Workload(network.apply, variables, inputs, Twin(MobileNet(variables), inputs))
+    return Workload(network.apply, variables, inputs, Twin("torch_mobilenet:MobileNet", (variables,), inputs))
 
 
 def mlp_training_step() -> Workload:
@@ -95,6 +126,37 @@ def lstm() -> Workload:
     return Workload(network.apply, flax_networks.random_variables(network, x), (x,))
 
 
+def transformer_stack(layers: int, width: int = 256) -> Workload:
+    """MiniLM's blocks on 128 tokens. Each has weights of its own, so that no compiler can share them."""
+    seeds = itertools.count()
+
+    def pair(*shape: int, mean: float = 0) -> dict[str, np.ndarray]:
+        weight, bias = normal(*shape, seed=next(seeds)), normal(shape[0], seed=next(seeds))
+        return {"weight": mean + 0.03 * weight, "bias": 0.03 * bias}
+
+    def layer() -> common.Params:
+        projections = {name: pair(width, width) for name in ("query", "key", "value")}
+        output = {"dense": pair(width, width), "LayerNorm": pair(width, mean=1)}
+        return {
+            "attention": {"self": projections, "output": output},
+            "intermediate": {"dense": pair(4 * width, width)},
+            "output": {"dense": pair(width, 4 * width), "LayerNorm": pair(width, mean=1)},
+        }
+
+    def stack(params: list[common.Params], x: jax.Array, bias: jax.Array) -> jax.Array:
+        for block in params:
+            x = minilm.block(block, x, bias)
+        return x
+
+    inputs = normal(1, 128, width), np.zeros((1, 1, 1, 128), np.float32)
+    return Workload(stack, [layer() for _ in range(layers)], inputs)
+
+
+def warm_up(device: jax.Device) -> None:
+    """Pays what a process pays only once: loading the compiler and OpenVINO, and starting their threads."""
+    OnDevice(transformer_stack(1, width=128), device)()
+
+
 # Functions, so that only the chosen workloads are downloaded and held in memory.
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet18": resnet18,
@@ -105,3 +167,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "train-step": mlp_training_step,
     "lstm": lstm,
 }
+
+
+def with_twins(names: Iterable[str]) -> Iterator[tuple[str, Workload, Twin]]:
+    for name in names:
+        if twin := (workload := WORKLOADS[name]()).twin:
+            yield name, workload, twin
+        else:
+            print(f"{name} is left out: it has no twin in PyTorch to compare with.", file=sys.stderr)

@@ -1,0 +1,36 @@
+"""The chart of docs/performance.md, as SVG."""
+
+from collections.abc import Mapping
+
+COLOURS = {"3720": "#e69f00", "4000": "#0072b2", "5010": "#009e73"}  # told apart by colour-blind readers too
+WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 600, 100, 90, 58, 14, 10
+
+
+def draw(ratios: Mapping[tuple[str, str], float]) -> str:
+    """A bar for each (workload, platform), and a line at 1."""
+    scale = (WIDTH - LEFT - RIGHT) / max(1, *ratios.values())
+    labels_at, one = WIDTH - RIGHT + 8, LEFT + scale
+    parts, y, last = [], TOP, None
+    for (name, platform), ratio in ratios.items():
+        if name != last:
+            y, last = y + GAP, name
+            parts.append(f'<text x="{LEFT - 8}" y="{y + 11}" text-anchor="end">{name}</text>')
+        parts += [
+            f'<rect x="{LEFT}" y="{y}" width="{ratio * scale:.1f}" height="{BAR - 1}" fill="{COLOURS[platform]}"/>',
+            f'<text x="{labels_at}" y="{y + 11}">{ratio:.2f} on {platform}</text>',
+        ]
+        y += BAR
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 28}" '
+            'font-family="sans-serif" font-size="11">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            '<text x="12" y="24" font-size="14" font-weight="bold">'
+            "Estimated latency: jax-npu over Intel's own route</text>",
+            '<text x="12" y="44">Estimates by Intel\'s NPU compiler, not timings. Shorter is better.</text>',
+            *parts,
+            f'<path d="M{one:.1f} {TOP + 4}V{y + 4}" stroke="black" stroke-dasharray="3"/>',
+            f'<text x="{one:.1f}" y="{y + 18}" text-anchor="middle">Intel\'s route = 1</text>',
+            "</svg>\n",
+        ]
+    )
