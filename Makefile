@@ -1,8 +1,10 @@
 # Each target sets up what it needs, in a virtual environment of the chosen interpreter's own.
 #
 #   make demo [PHOTO=cat.jpg]   classify a photo with ResNet-18
+#   make generate [PROMPT=...]  stream text from distilgpt2
+#   make embed                  rank sentences by meaning with MiniLM
 #   make test [ARGS='-k conv']  run the tests
-#   make bench [ARGS=resnet18]  time jax-npu beside native OpenVINO and JAX's CPU backend
+#   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
 #   make overhead               time tiny calls only; a part of `make bench`
 #   make leaks                  watch memory and threads over many programs and calls
 #   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
@@ -26,6 +28,9 @@ CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(f
 ACTIONLINT := build/actionlint/bin/actionlint
 SANITIZED_TESTS := $(addprefix tests/runtime/test_,binding.py buffers.py exit.py lifetimes.py)
 
+# For a recipe: the Python that has Intel's compiler, set up on first use.
+INTEL_COMPILER = $${JAX_NPU_TEST_COMPILER:-$$(PYTHON=$(BIN)/python tools/setup_npu_compiler.sh)}
+
 # The oldest are the lower bounds in pyproject.toml.
 oldest_REQUIREMENTS := jax==0.10.2 jaxlib==0.10.2 'openvino==2026.0.*'
 newest_REQUIREMENTS := jax jaxlib openvino
@@ -33,20 +38,34 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo test bench overhead leaks sanitize sanitized-test lint lint-workflows upstream bazel-test
+.PHONY: demo generate embed test bench overhead leaks sanitize sanitized-test lint lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
 	$(BIN)/python examples/classify_image.py $(if $(PHOTO),"$(patsubst ~/%,$(HOME)/%,$(PHOTO))")
 
+# Through the environment, so that quotes and dollars in the prompt reach the program as typed.
+unexport PROMPT
+generate: export PROMPT_AS_TYPED := $(value PROMPT)
+generate: $(VENV)/demo.group $(VENV)/installed
+	$(BIN)/python examples/generate_text.py $(ARGS) $${PROMPT_AS_TYPED:+-- "$$PROMPT_AS_TYPED"}
+
+embed: $(VENV)/demo.group $(VENV)/installed
+	$(BIN)/python examples/embed_sentences.py $(ARGS)
+
 # Without Intel's compiler, the tests that need it skip. CI must not pass that way.
 test: $(VENV)/test.group $(VENV)/installed
-	compiler=$${JAX_NPU_TEST_COMPILER:-$$(PYTHON=$(BIN)/python tools/setup_npu_compiler.sh)} || [ "$$CI" != true ] && \
+	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
 	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest $(ARGS)
 
+# Only the estimates get Intel's compiler: it would slow the emulator's first calls. If it cannot be set up, they try
+# this Python's own OpenVINO.
 bench: $(VENV)/bench.group $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/overhead.py)
+	$(BIN)/python benchmarks/memory.py $(ARGS)
+	$(BIN)/python benchmarks/startup.py $(ARGS)
+	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
 
 overhead: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py

@@ -3,9 +3,33 @@
 from pathlib import Path
 
 from jax_npu import config
+from jax_npu.cases import CASES
+from jax_npu.compiler.lowering import RULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 NOTICE = "<!-- Written by tools/generate_docs.py. -->"
+OPS_INTRODUCTION = """\
+Every op that JAX's CPU backend runs gives an answer. The ops below can be part of a region on the NPU, and any other
+runs on the host. So do the forms of these that the NPU lacks or would round, such as those on integers:
+[`explain`](report.md#why-an-op-is-on-the-host) gives the reason.
+
+## Recognised patterns
+
+JAX spells these out as many small ops. They reach the NPU in its own fast forms, whether they come from `jax.nn`, Flax,
+Equinox, Keras or a formula of your own. A near miss, such as a GELU with another coefficient, is computed as written.
+
+- Norms: layer, RMS and group norm.
+- Softmax and log-softmax.
+- Activations: both GELUs, SiLU, sigmoid, ReLU, ReLU6, leaky ReLU, ELU, softplus, hard-swish and hard sigmoid.
+- Attention, with masks and grouped heads.
+- Images: average pooling, nearest upsampling by whole factors, and transposed convolution.
+
+## Ops with a rule
+
+The names are StableHLO's and CHLO's, as `jax.jit(f).lower(x).as_text()` shows them. Each op has a case in
+`jax_npu/cases.py`, or one for each form that is named. `make test` compares the cases with the CPU backend, and
+`make conformance` gives them, and the patterns' spellings, to Intel's compiler for all three platforms.
+"""
 
 
 def options() -> str:
@@ -21,7 +45,18 @@ def options() -> str:
     return "\n".join([NOTICE, "# Options", "", introduction, "", *header, *rows, ""])
 
 
-PAGES = {"options.md": options}
+def ops() -> str:
+    def row(op: str) -> str:
+        family = RULES[op].__module__.rpartition(".")[2]
+        variants = [case.variant for case in CASES if case.op == op]
+        forms = ", ".join(variant or "plain" for variant in variants) if any(variants) else ""
+        return f"| {family} | `{op}` | {forms} |"
+
+    header = ["| Family | Op | Forms with a case |", "|---|---|---|"]
+    return "\n".join([NOTICE, "# Ops", "", OPS_INTRODUCTION, *header, *sorted(map(row, RULES)), ""])
+
+
+PAGES = {"ops.md": ops, "options.md": options}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
