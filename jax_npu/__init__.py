@@ -5,13 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jax_npu.explanation import explain
+    from jax_npu.quantization import quantize
     from jax_npu.runtime.counters import stats
     from jax_npu.runtime.weights import freeze
 
-__all__ = ["explain", "freeze", "stats"]
+__all__ = ["explain", "freeze", "quantize", "stats"]
 
 # JAX imports this package in every program, so the public names load on first use.
-_HOMES = {"explain": "explanation", "freeze": "runtime.weights", "stats": "runtime.counters"}
+_HOMES = {
+    "explain": "explanation",
+    "freeze": "runtime.weights",
+    "quantize": "quantization",
+    "stats": "runtime.counters",
+}
 
 
 def __getattr__(name: str) -> Any:

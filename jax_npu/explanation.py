@@ -1,17 +1,23 @@
 """Plans a function without running it, to show where its ops would go."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_npu.compiler.plan import prepare
+from jax_npu.compiler.program import Program
+from jax_npu.compiler.region import Region
 from jax_npu.compiler.signature import Port, read_signature
 from jax_npu.jax_bridge import tracing
+from jax_npu.quantization import Quantized
 from jax_npu.report import Report
+from jax_npu.runtime.evaluation import evaluator
+from jax_npu.runtime.forms import forms_of
 from jax_npu.runtime.offload import Offload
-from jax_npu.runtime.weights import handle_of, value_of
+from jax_npu.runtime.referee import relative_error
+from jax_npu.runtime.weights import handle_of, mark_of, value_of
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -21,18 +27,35 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, not a {type(fn).__name__}")
+    if isinstance(fn, Quantized):
+        fn, args = fn._jitted, (fn._weights, *args)
     module, leaves = tracing.lower(fn, args, kwargs)
     signature = read_signature(module)
     offload = Offload(prepare(module), signature).as_last_run()
 
-    arrays = [index for index, port in enumerate(signature.arguments) if port.dtype]
-    by_index = dict(zip(arrays, leaves, strict=True))
-    marked = [index for index, leaf in by_index.items() if (handle := handle_of(leaf)) and handle.mark]
-    weights = {index: _value(by_index[index], signature.arguments[index]) for index in offload.binder.weights(marked)}
-    is_placed = any(map(handle_of, leaves)) or handle_of(jax.numpy.zeros(())) is not None
-    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    arrays = dict(zip((i for i, port in enumerate(signature.arguments) if port.dtype), leaves, strict=True))
+    marks = {index: mark for index, leaf in arrays.items() if (mark := mark_of(leaf))}
+    weights = {index: _value(arrays[index], signature.arguments[index]) for index in offload.binder.weights(marks)}
     plan = offload.planner(weights).plan(offload.excluded)
-    return Report(signature.name, plan, offload.fallbacks, on_cpu=not (is_placed or is_abstract))
+
+    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    errors = {}
+    for region in plan.regions:
+        _, region.quantised = next(forms_of(region, plan, weights, marks))
+        if region.quantised and not is_abstract:
+            values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
+            errors[region] = _quantisation_error(plan.program, region, values)
+    is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
+    return Report(signature.name, plan, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract))
+
+
+def _quantisation_error(program: Program, region: Region, arguments: Mapping[int, np.ndarray]) -> float | None:
+    from jax_npu.runtime.compression import run_in_f32
+
+    if (exact := evaluator(program, region.inputs + region.results)) is None:
+        return None
+    values, count = exact(arguments), len(region.inputs)
+    return max(map(relative_error, run_in_f32(region.quantised, values[:count]), values[count:]))
 
 
 def _value(leaf: Any, port: Port) -> np.ndarray:

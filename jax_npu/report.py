@@ -19,7 +19,15 @@ _MAX_HOST_ROWS = 20
 class Report:
     """Where a function's ops run. It prints as a table; `to_dict` has the whole of it."""
 
-    def __init__(self, name: str, plan: Plan, fallbacks: Mapping[Op, tuple[str, int]], on_cpu: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        plan: Plan,
+        fallbacks: Mapping[Op, tuple[str, int]],
+        errors: Mapping[Region, float | None],
+        on_cpu: bool,
+    ) -> None:
+        self._errors = errors
         self._name, self._plan, self._fallbacks, self._on_cpu = name, plan, dict(fallbacks), on_cpu
 
     def to_dict(self) -> dict[str, Any]:
@@ -53,7 +61,7 @@ class Report:
 
     def _describe(self, step: Op | Region, trips: int) -> dict[str, Any]:
         if isinstance(step, Region):
-            return _describe_region(step, trips)
+            return _describe_region(step, trips) | {"quantization_error": self._errors.get(step)}
         if step in self._plan.fixed:
             reason = "it depends on nothing but weights and constants"
         elif step.blocks:
@@ -87,6 +95,10 @@ class Report:
                 for r in regions
             ]
             lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
+        if quantised := [r for r in regions if r["weight_format"] != "f16"]:
+            errors = ["-" if (e := r["quantization_error"]) is None else f"{e:.2%}" for r in quantised]
+            formats = [(r["name"], r["weight_format"], error) for r, error in zip(quantised, errors, strict=True)]
+            lines += ["", *table(("Quantised", "Weights", "Error against f32"), formats)]
         if fallbacks := [(f["op"], f["calls"], f["source"], f["reason"]) for f in report["fallbacks"]]:
             lines += ["", *table(("Handed back for", "Calls", "From", "Why"), fallbacks)]
         # Causes come before their consequences, and equal ops share a row.
@@ -103,13 +115,20 @@ class Report:
 
 def _describe_region(region: Region, trips: int) -> dict[str, Any]:
     nodes = region.nodes
+    weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if node.op == "constant")
+    if region.quantised or any("integers" in node.attrs or node.op == "fake_quantize" for node in nodes):
+        from jax_npu.compiler.openvino_model import build_model
+        from jax_npu.runtime.compression import describe
+
+        weight_format, weight_bytes = describe(build_model(region))
     return {
         "name": region.name,
         "source": source_line(region.seeds[0]),
         "calls": trips,
         "flops": region.flops * trips,
         "ops": dict(Counter(node.op for node in nodes if node.inputs)),
-        "weight_bytes": sum(2 * node.size for node in nodes if node.op == "constant"),  # As the NPU holds them: f16.
+        "weight_bytes": weight_bytes,
+        "weight_format": weight_format,
         "input_bytes": sum(op.nbytes for op in region.inputs),
         "output_bytes": sum(op.nbytes for op in region.results),
     }

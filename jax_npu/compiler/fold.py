@@ -33,13 +33,13 @@ def fold(
     if computed := [op for op in ops if op not in values and not _is_view(op)]:
         arguments = [op for op in walk(computed, lambda op: op.inputs) if op in given]
         results = evaluate(part_module(program, arguments, computed), [given[op] for op in arguments])
-        values.update(zip(computed, map(_with_repeats_shared, results), strict=True))
+        values.update(zip(computed, map(with_repeats_shared, results), strict=True))
     for op in filter(_is_view, ops):
-        values[op] = _VIEWS[op.name](op, *(values[x] for x in op.inputs))
+        values[op] = VIEWS[op.name](op, *(values[x] for x in op.inputs))
     return values
 
 
-def _with_repeats_shared(value: np.ndarray) -> np.ndarray:
+def with_repeats_shared(value: np.ndarray) -> np.ndarray:
     """The same values, as a broadcast along each axis that they do not vary on."""
     core = value
     for axis, length in enumerate(value.shape):
@@ -52,7 +52,7 @@ def _is_view(op: Op) -> bool:
     """Whether NumPy can do the op without arithmetic, and mostly without a copy."""
     if op.name == "convert":
         return op.dtype == op.inputs[0].dtype or (op.dtype == np.float32 and op.inputs[0].dtype in FLOATS)
-    return op.name in _VIEWS
+    return op.name in VIEWS
 
 
 def _broadcast(op: Op, value: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ def _dynamic_slice(op: Op, value: np.ndarray, *starts: np.ndarray) -> np.ndarray
     return np.asarray(value[tuple(slice(at, at + n) for at, n in zip(clamped, op.shape, strict=True))])
 
 
-_VIEWS: dict[str, Callable[..., np.ndarray]] = {
+VIEWS: dict[str, Callable[..., np.ndarray]] = {
     "broadcast_in_dim": _broadcast,
     "convert": lambda op, value: np.broadcast_to(without_repeats(value).astype(op.dtype, copy=False), op.shape),
     "dynamic_slice": _dynamic_slice,

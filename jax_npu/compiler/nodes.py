@@ -1,7 +1,7 @@
 """Makes nodes. Moving data is simplified on the spot: identities vanish, chains merge, constants fold."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ ACTIVATIONS = (
     "swish",
 )
 COMPOUND = ("erfc", "expm1", "log1p")  # Whole while activations are recognised, and spelled out afterwards.
-ELEMENTWISE = frozenset(COMPARISONS + LOGIC + ARITHMETIC + FUNCTIONS + ACTIVATIONS + COMPOUND)
+ELEMENTWISE = frozenset(COMPARISONS + LOGIC + ARITHMETIC + FUNCTIONS + ACTIVATIONS + COMPOUND + ("fake_quantize",))
 REDUCTIONS = frozenset({"reduce_sum", "reduce_mean", "reduce_max", "reduce_min"})  # They keep their axes, at length 1.
 ALONG_AXES = REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "rms_norm", "reverse"}
 
@@ -39,6 +39,16 @@ def constant(value: Any, dtype: np.dtype = F32) -> Node:
     value = np.asarray(value)
     core = without_repeats(value).astype(dtype, copy=False)
     return broadcast(Node("constant", (), core.shape, {"value": core}, dtype), value.shape)
+
+
+def _rearranged(x: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
+    """Of a constant, or a broadcast of one. Weights that came from integers keep them."""
+    result = constant(move(array_of(x)), x.dtype)
+    return with_integers(result, x.attrs["integers"].rearranged(move)) if "integers" in x.attrs else result
+
+
+def with_integers(x: Node, integers: Any) -> Node:
+    return x.on(integers=integers) if x.op == "constant" and integers else x
 
 
 def array_of(node: Node) -> Any:
@@ -101,7 +111,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     if x.shape == shape:
         return x
     if x.op == "constant":
-        return constant(x.value.reshape(shape), x.dtype)
+        return _rearranged(x, lambda value: value.reshape(shape))
     if x.op == "broadcast" and (inner := regrouped(x.inputs[0].shape, x.shape, shape)) is not None:
         return broadcast(reshape(x.inputs[0], inner), shape)
     return Node("reshape", (x,), shape, dtype=x.dtype)
@@ -113,7 +123,7 @@ def transpose(x: Node, order: Iterable[int]) -> Node:
     if x.op == "transpose":
         return transpose(x.inputs[0], (x.attrs["order"][axis] for axis in order))
     if x.op == "constant":
-        return constant(x.value.transpose(order), x.dtype)
+        return _rearranged(x, lambda value: value.transpose(order))
     if x.op == "broadcast":
         return broadcast(transpose(x.inputs[0], order), shape)
     moved = [axis for axis in order if x.shape[axis] != 1]
@@ -128,8 +138,8 @@ def take_ranges(x: Node, ranges: Sequence[range]) -> Node:
     shape = tuple(map(len, ranges))
     if shape == x.shape:
         return x
-    if (value := array_of(x)) is not None:
-        return constant(value[tuple(slice(r.start, r.stop, r.step) for r in ranges)], x.dtype)
+    if unbroadcast(x).op == "constant":
+        return _rearranged(x, lambda value: value[tuple(slice(r.start, r.stop, r.step) for r in ranges)])
     if x.op == "slice":
         outer = zip(x.attrs["ranges"], ranges, strict=True)
         return take_ranges(x.inputs[0], [whole[r.start : r.stop : r.step] for whole, r in outer])
@@ -148,8 +158,8 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 
 def reverse(x: Node, axes: Iterable[int]) -> Node:
     axes = tuple(axis for axis in axes if x.shape[axis] > 1)
-    if (value := array_of(x)) is not None:
-        return constant(np.flip(value, axes), x.dtype)
+    if unbroadcast(x).op == "constant":
+        return _rearranged(x, lambda value: np.flip(value, axes))
     return along("reverse", x, axes) if axes else x
 
 

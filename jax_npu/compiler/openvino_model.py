@@ -8,6 +8,7 @@ import numpy as np
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.openvino_import import opset, ov
+from jax_npu.compiler.openvino_integers import dequantised
 from jax_npu.compiler.program import Op, walk
 from jax_npu.compiler.region import Region
 from jax_npu.compiler.types import BF16, F32
@@ -17,6 +18,11 @@ _MAX_PORT_RANK = 4  # Intel's compiler refuses inputs and outputs of high rank. 
 
 
 def build_model(region: Region) -> Any:
+    return region.quantised.clone() if region.quantised else build_named_model(region)[0]
+
+
+def build_named_model(region: Region) -> tuple[Any, dict[Node, str]]:
+    """The model of the region's graph, and the name that each node has in it."""
     parameters = {op: opset.parameter(_port_shape(op.shape), _port_dtype(op)) for op in region.inputs}
     values: dict[Node, Value] = {}
     for node in walk(region.outputs, _operands):
@@ -30,7 +36,7 @@ def build_model(region: Region) -> Any:
     outputs = [_as(values[x], _port_shape(x.shape), t) for x, t in zip(region.outputs, dtypes, strict=True)]
     model = ov.Model([opset.result(output) for output in outputs], list(parameters.values()), "region")
     renumber(model)
-    return model
+    return model, {node: value.get_friendly_name() for node, value in values.items()}
 
 
 def renumber(model: Any) -> None:
@@ -71,6 +77,12 @@ def _constant(value: np.ndarray) -> Value:
     return ov.op.Constant(np.array(value, order="C"))
 
 
+def _weights(node: Node, arrange: Callable[[np.ndarray], np.ndarray]) -> Value:
+    if "integers" in node.attrs:
+        return dequantised(node.attrs["integers"].rearranged(arrange))
+    return _constant(arrange(node.value))
+
+
 def _is_swapped(x: Node) -> bool:
     return x.op == "transpose" and x.attrs["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
 
@@ -87,7 +99,7 @@ def _operands(node: Node) -> tuple[Node, ...]:
 def _matmul(node: Node, *operands: Value) -> Value:
     x, y = node.inputs
     left = _constant(x.value) if x.op == "constant" else operands[0]
-    right = _constant(y.value.swapaxes(-1, -2)) if y.op == "constant" else operands[-1]
+    right = _weights(y, lambda part: part.swapaxes(-1, -2)) if y.op == "constant" else operands[-1]
     return opset.matmul(left, right, _is_swapped(x), _is_swapped(y) or y.op == "constant")
 
 
@@ -104,7 +116,7 @@ def _convolution(node: Node, x: Value, kernel: Value | None = None) -> Value:
     if transposed:  # Its kernel has input channels first.
         order[-4], order[-3] = order[-3], order[-4]
     if kernel is None:
-        kernel = _constant(node.inputs[1].value.reshape(shape).transpose(order))
+        kernel = _weights(node.inputs[1], lambda part: part.reshape(shape).transpose(order))
     else:
         kernel = _as(kernel, shape, F32)
         kernel = opset.transpose(kernel, _ints(order)) if transposed else kernel
@@ -185,6 +197,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "constant": lambda n: _constant(n.value),
     "convolution": _convolution,
     "elu": lambda n, x: opset.elu(x, 1.0),
+    "fake_quantize": lambda n, *operands: opset.fake_quantize(*operands, n.attrs["levels"]),
     "gelu": lambda n, x: opset.gelu(x, n.attrs["mode"]),
     "layer_norm": lambda n, x: opset.mvn(x, _ints(n.attrs["axes"]), True, n.attrs["epsilon"], n.attrs["mode"]),
     "leaky_relu": lambda n, x: opset.prelu(x, _constant(np.array([n.attrs["slope"]], F32))),

@@ -62,6 +62,11 @@ def partition(
     return result
 
 
+def _needs_on_device(op: Op, recipe: Recipe) -> tuple[Op, ...]:
+    """What the recipe reads, and what the original ops do, in case the call is handed back."""
+    return (*recipe.reads, *(x for y in (op, *recipe.covers) for x in y.inputs if x not in recipe.covers))
+
+
 def _grow_downstream(order: list[Op], recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]]) -> Partition:
     """A region takes its dots and convolutions, and whatever follows from them without a pass through the host."""
     result = Partition(order)
@@ -73,7 +78,9 @@ def _grow_downstream(order: list[Op], recipes: Mapping[Op, Recipe], captures: Ma
         result.host_stage[op] = on_host[op] = on_device[op] = max((on_host[x] for x in inputs), default=0)
         if not (recipe := recipes.get(op)):
             continue
-        stage = max([0, *(on_device[x] for x in op.inputs + recipe.reads), *(on_host[x] for x in recipe.conditions)])
+        stage = max(
+            [0, *(on_device[x] for x in _needs_on_device(op, recipe)), *(on_host[x] for x in recipe.conditions)]
+        )
         follows = op.name in SEEDS or any(computed_in.get(x) == stage for x in recipe.reads)
         if follows:
             computed_in[op] = stage
@@ -144,10 +151,10 @@ def _grow_upstream(
                 (result.members[op],) = needed_by[op]
 
         places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
-        for x in (*op.inputs, *captures.get(op, ())):
-            needed_by[x] |= places
+        for x in (*op.inputs, *captures.get(op, ())) if HOST in places else ():
+            needed_by[x].add(HOST)
         if stages := places - {HOST}:
-            for x in recipes[op].reads:
+            for x in _needs_on_device(op, recipes[op]):
                 needed_by[x] |= stages
             for x in recipes[op].conditions:
                 needed_by[x].add(HOST)

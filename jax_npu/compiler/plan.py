@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from jax.extend.mlir import ir
 
-from jax_npu.compiler import cost
+from jax_npu.compiler import cost, integers
 from jax_npu.compiler.duplicates import merge_index_arithmetic
 from jax_npu.compiler.fold import Evaluate, fixed_ops, fold
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
@@ -18,7 +18,7 @@ from jax_npu.compiler.passes import optimise
 from jax_npu.compiler.program import Block, Op, Program, walk
 from jax_npu.compiler.read import read_program
 from jax_npu.compiler.region import Region, Schedules
-from jax_npu.compiler.types import HALF_MAX
+from jax_npu.compiler.types import FLOATS, HALF_MAX
 
 _NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")
 
@@ -94,7 +94,10 @@ class Planner:
 
         varying = [op for op in program.main.all_ops() if op not in self.fixed]
         wanted = [x for op in varying if op.name in RULES for x in op.inputs if x in self.fixed and x.dtype]
-        operands = Operands(fold(program, wanted, weights, evaluate))
+        layers = [x for op in varying if op.name in cost.SEEDS for x in op.inputs if x in self.fixed]
+        steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
+        known = fold(program, [*wanted, *(x for s in steps.values() for x in integers.needed_by(s))], weights, evaluate)
+        operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()})
         self.recipes: dict[Op, Recipe] = {}
         self.unsupported: dict[Op, str] = {}
         for op in varying:
@@ -168,6 +171,7 @@ class Planner:
         self._require_worth(flops, _inputs_of(outputs), results, ops)
         outputs = optimise(outputs, limit)
         inputs = _inputs_of(outputs)
+        inside.update(x for op in ops for x in self.recipes[op].covers if x not in inputs)
         original = walk(results, lambda op: op.inputs if op in inside or op in self.fixed else ())
         given = {*inside, *self.fixed, *inputs, *conditions}
         extras = [op for op in original if op not in given]

@@ -22,8 +22,12 @@ from jax_npu.runtime.counters import counts
 from jax_npu.runtime.intel_compiler import properties_for
 from jax_npu.runtime.progress import progress
 
-# Without the precision hint, a processor that has bf16 would use it.
-_CPU_PROPERTIES = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+CPU_PROPERTIES = {
+    "PERFORMANCE_HINT": "LATENCY",
+    "INFERENCE_PRECISION_HINT": "f32",  # Or a processor that has bf16 would use it.
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",  # Or it rounds the activations beside int8 weights, unlike the NPU.
+    "LP_TRANSFORMS_MODE": "NO",  # Its int8 kernels saturate on processors without VNNI.
+}
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18
 _EMULATED_PLATFORM = "4000"
@@ -132,7 +136,7 @@ def _device(choice: str) -> Device:
         warn_once(
             f"{missing}, so regions run on the emulator (OpenVINO's CPU device). JAX_NPU_DEVICE=emulator hides this."
         )
-    return _open("emulator" if choice == "auto" else choice, "CPU", _CPU_PROPERTIES)
+    return _open("emulator" if choice == "auto" else choice, "CPU", CPU_PROPERTIES)
 
 
 def _open(name: str, target: str, properties: dict[str, str]) -> Device:

@@ -2,11 +2,10 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from jax.extend.mlir import ir
 
 from jax_npu import _plugin, config
 from jax_npu.compiler import cost
@@ -17,10 +16,11 @@ from jax_npu.compiler.locations import source_line
 from jax_npu.compiler.plan import Plan, Planner
 from jax_npu.compiler.program import Op, Program
 from jax_npu.compiler.region import Region
-from jax_npu.compiler.signature import Port, Signature, read_signature
-from jax_npu.jax_bridge import host
+from jax_npu.compiler.signature import Port, Signature
 from jax_npu.log import warn_once
 from jax_npu.runtime.binding import Binder
+from jax_npu.runtime.evaluation import evaluate
+from jax_npu.runtime.forms import forms_of
 from jax_npu.runtime.referee import Referee
 from jax_npu.runtime.weights import value_of
 
@@ -62,13 +62,14 @@ class Offload:
         return hash((self.signature.name, self.signature.arguments, *lines, *ops))
 
     def planner(self, weights: Mapping[int, np.ndarray]) -> Planner:
-        return Planner(self.program, weights, self.signature.state, _evaluate, config.MIN_REGION_FLOPS.get())
+        return Planner(self.program, weights, self.signature.state, evaluate, config.MIN_REGION_FLOPS.get())
 
     def compile(self, weights: Mapping[int, _plugin.Array]) -> tuple[Plan, dict[Region, _plugin.Region]]:
         from jax_npu.runtime.device import current_device  # Loads OpenVINO.
 
         device = current_device()
-        planner = self.planner({i: value_of(handle, self.signature.arguments[i]) for i, handle in weights.items()})
+        values = {index: value_of(handle, self.signature.arguments[index]) for index, handle in weights.items()}
+        planner, marks = self.planner(values), {index: handle.mark for index, handle in weights.items()}
         while True:
             plan = planner.plan(self.excluded, device.limit)
             if config.STRICT.get() and (left := plan.seeds_on_host):
@@ -76,21 +77,30 @@ class Offload:
                     f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
                     f"{plan.reasons[left[0]]}"
                 )
-            regions = {region: self._runnable(device, region, weights) for region in plan.regions}
-            if all(regions.values()):
+            models = {r: self._compiled(device, r, forms_of(r, plan, values, marks)) for r in plan.regions}
+            if all(models.values()):
                 _notice_shape(self.signature, plan)
-                return plan, {region: runnable for region, runnable in regions.items() if runnable}
+                return plan, {r: self._runnable(device, r, model, weights) for r, model in models.items() if model}
+
+    def _compiled(
+        self, device: "Device", region: Region, forms: Iterable[tuple[str, Any]]
+    ) -> _plugin.CompiledModel | None:
+        """In the first of its forms that the device takes."""
+        where = f"{region.seeds[0].name} at {source_line(region.seeds[0])}"
+        for name, region.quantised in forms:
+            try:
+                return device.compile(region, self.signature.name)
+            except Unsupported as reason:
+                if region.quantised:
+                    warn_once(f"{where} cannot have {name}, and falls back to a wider form: {reason}")
+                else:
+                    warn_once(f"{where} runs on the host: {reason}")
+                    self.excluded.update(dict.fromkeys(region.seeds, str(reason)))
+        return None
 
     def _runnable(
-        self, device: "Device", region: Region, weights: Mapping[int, _plugin.Array]
-    ) -> _plugin.Region | None:
-        try:
-            model = device.compile(region, self.signature.name)
-        except Unsupported as reason:
-            seeds = region.seeds
-            warn_once(f"{seeds[0].name} at {source_line(seeds[0])} runs on the host: {reason}")
-            self.excluded.update(dict.fromkeys(seeds, str(reason)))
-            return None
+        self, device: "Device", region: Region, model: _plugin.CompiledModel, weights: Mapping[int, _plugin.Array]
+    ) -> _plugin.Region:
         inputs, conditions, results = (
             [*map(plugin_shape, ops)] for ops in (region.inputs, region.conditions, region.results)
         )
@@ -129,8 +139,3 @@ def _notice_shape(signature: Signature, plan: Plan) -> None:
 
 def plugin_shape(value: Op | Port) -> _plugin.Shape:
     return _plugin.Shape("bool", [0]) if value.dtype is None else _plugin.Shape(value.dtype.name, value.shape)
-
-
-def _evaluate(module: ir.Module, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-    signature = read_signature(module)
-    return host.HostExecutable(module, signature.arguments, signature.results)(arguments)

@@ -9,6 +9,7 @@ import numpy as np
 from jax_npu import _plugin
 from jax_npu._plugin import Doubt
 from jax_npu.compiler.diagnosis import Diagnosis, Finding
+from jax_npu.compiler.nodes import COMPARISONS
 from jax_npu.compiler.outline import part_module
 from jax_npu.compiler.program import Op, Program
 from jax_npu.compiler.region import Region
@@ -38,8 +39,9 @@ class Referee:
         self.tell, self.exclude = tell, exclude
         self.diagnosis = Diagnosis(region)
         # Rounding tips a few comparisons, as in the gradient of a ReLU. In bf16 the host rounds more than the device.
-        has_steps = any(node.dtype == bool and node.inputs for node in region.nodes if node.op != "reshape")
+        has_steps = any(node.op in (*COMPARISONS, "fake_quantize") for node in region.nodes)
         self.is_loose = has_steps or any(op.dtype == BF16 for op in region.ops)
+        self.quantised, self.inputs = region.quantised, len(region.inputs)
         self.failures, self.accepted_calls = 0, 0
 
     @cached_property
@@ -60,9 +62,7 @@ class Referee:
         """Returns True to accept the device's results. Otherwise it overwrites them."""
         arguments = [*map(_array_at, operands, self.operands), *(handle.bytes() for handle in self.weights.values())]
         expected, actual = self.original(arguments), [*map(_array_at, results, self.results)]
-        if doubt == Doubt.UNCHECKED and all(
-            agrees(*pair, self.is_loose) for pair in zip(actual, expected, strict=True)
-        ):
+        if doubt == Doubt.UNCHECKED and self._accepts(actual, expected, arguments):
             return True
         for target, value in zip(actual, expected, strict=True):
             target[...] = value
@@ -76,6 +76,19 @@ class Referee:
             region.retire()
         return False
 
+    def _accepts(self, actual: list[np.ndarray], expected: list[np.ndarray], arguments: list[np.ndarray]) -> bool:
+        if all(agrees(*pair, self.is_loose) for pair in zip(actual, expected, strict=True)):
+            return True
+        if not self.quantised:
+            return False
+        from jax_npu.runtime.compression import run_in_f32
+
+        # The user asked for the error that the quantised model makes in f32. Much more than that is a fault.
+        results = zip(actual, run_in_f32(self.quantised, arguments[: self.inputs]), expected, strict=False)
+        return all(
+            relative_error(x, exact) <= 1.5 * relative_error(meant, exact) + TOLERANCE for x, meant, exact in results
+        )
+
     def _explain(self, doubt: Doubt, error: str, arguments: list[np.ndarray]) -> Finding:
         if doubt == Doubt.DEVICE_ERROR:
             return self.diagnosis.of_whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
@@ -86,15 +99,18 @@ class Referee:
         )
 
 
+def relative_error(actual: np.ndarray, expected: np.ndarray, norm: float = 2) -> float:
+    """NaN if either has a value that is not finite."""
+    exact = expected.astype(np.float64).ravel()
+    with np.errstate(all="ignore"):
+        error = np.linalg.norm(actual.astype(np.float64).ravel() - exact, norm)
+        return float(error and error / np.linalg.norm(exact, norm))
+
+
 def agrees(actual: np.ndarray, expected: np.ndarray, loosely: bool = False) -> bool:
-    expected = expected.astype(np.float64)
-    error = actual.astype(np.float64) - expected
-    if not np.isfinite(error).all():
-        return False
     if loosely:
-        return bool(np.square(error).sum() <= LOOSE_TOLERANCE**2 * np.square(expected).sum())
-    on_average = np.square(error).sum() <= TOLERANCE**2 * np.square(expected).sum()
-    return bool(on_average and np.abs(error).max() <= TOLERANCE * np.abs(expected).max())
+        return relative_error(actual, expected) <= LOOSE_TOLERANCE
+    return all(relative_error(actual, expected, norm) <= TOLERANCE for norm in (2, np.inf))
 
 
 def _array_at(address: int, op: Op) -> np.ndarray:

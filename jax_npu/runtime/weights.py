@@ -7,30 +7,50 @@ import numpy as np
 
 from jax_npu import _plugin
 from jax_npu.compiler.signature import Port
-from jax_npu.jax_bridge import PLATFORM
+from jax_npu.jax_bridge import PLATFORM, constants
+from jax_npu.runtime.nncf_import import require_nncf
 
 Tree = TypeVar("Tree")
-FROZEN = 1
+FROZEN, INT8, INT4 = 1, 2, 3  # The marks. Higher ones name a Calibration.
+_MARKS = {"int8": INT8, "int4": INT4}
 
 
-def freeze(tree: Tree) -> Tree:
+def freeze(tree: Tree, compress: str | None = None) -> Tree:
     """Puts a pytree on the NPU, and marks its arrays as weights, to be compiled into the functions that take them.
 
     The results are ordinary `jax.Array`s, and copies: the originals are not marked. Other leaves pass unchanged.
+    With `compress` set to "int8" or "int4", regions hold the weights of their dots and convolutions in that type.
     """
-    device = jax.devices(PLATFORM)[0]
+    if compress is None:
+        return freeze_with(tree, FROZEN)
+    if not isinstance(compress, str) or (mark := _MARKS.get(compress.strip().lower())) is None:
+        raise ValueError(f"compress={compress!r} is not valid: use None, 'int8' or 'int4'")
+    return freeze_with(tree, mark)
 
-    def frozen(leaf: Any) -> Any:
+
+def freeze_with(tree: Tree, mark: int) -> Tree:
+    device = jax.devices(PLATFORM)[0]
+    if mark > FROZEN:
+        require_nncf()
+        constants.keep_marks(mark_of)
+
+    def frozen(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.core.Tracer):
             raise TypeError("jax_npu.freeze needs real arrays: call it outside jax.jit, and pass in what it returns")
         if not isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
             return leaf
+        if mark > FROZEN and jax.numpy.issubdtype(leaf.dtype, np.floating) and np.isnan(np.asarray(leaf)).any():
+            raise ValueError(f"cannot quantise: the weights{jax.tree_util.keystr(path)} have NaN")
         array = jax.device_put(leaf, device, may_alias=False)
         if handle := handle_of(array):
-            handle.mark = FROZEN
+            handle.mark = mark
         return array
 
-    return jax.tree.map(frozen, tree)
+    return jax.tree.map_with_path(frozen, tree)
+
+
+def mark_of(leaf: Any) -> int:
+    return handle.mark if (handle := handle_of(leaf)) else 0
 
 
 def handle_of(leaf: Any) -> _plugin.Array | None:

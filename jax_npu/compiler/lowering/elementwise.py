@@ -7,6 +7,7 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, Unsupported
+from jax_npu.compiler.lowering.quantised import fake_quantize
 from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
 from jax_npu.compiler.nodes import divide, elementwise, multiply, subtract
 from jax_npu.compiler.program import Op
@@ -21,7 +22,7 @@ _RENAMED = {
     "exponential_minus_one": "expm1",
     "log_plus_one": "log1p",
 }
-_SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "multiply", "sign", "sqrt", "erfc")
+_SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "sign", "sqrt", "erfc")
 
 
 @lowers(*_SAME, "tanh", *_RENAMED)
@@ -37,6 +38,12 @@ def _unconverted(op: Op) -> Op:
 def _require_no_rounding_test(x: Op, y: Op) -> None:
     if x is not y and _unconverted(x) is _unconverted(y):
         raise Unsupported("it measures a rounding that the device skips")
+
+
+@lowers("multiply")
+def _multiply(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    return fake_quantize(op, node) or multiply(*map(node, op.inputs))
 
 
 @lowers("subtract")

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
+from jax_npu.compiler.integers import Integers
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.types import BOOL, F32, FLOATS
 
@@ -16,6 +17,7 @@ class Operands:
     """Gives rules the node for an op that they read."""
 
     known: Mapping[Op, np.ndarray]
+    integers: Mapping[Op, Integers | None]
     _nodes: dict[Op, Node] = field(default_factory=dict)
     _helpers: dict[Hashable, Op] = field(default_factory=dict)
 
@@ -23,7 +25,7 @@ class Operands:
         if op not in self._nodes:
             dtype = F32 if op.dtype in FLOATS else op.dtype
             if op in self.known:
-                self._nodes[op] = nodes.constant(self.known[op], dtype)
+                self._nodes[op] = nodes.with_integers(nodes.constant(self.known[op], dtype), self.integers.get(op))
             else:
                 self._nodes[op] = Node("input", (), op.shape, {"source": op}, dtype)
         return self._nodes[op]
@@ -45,6 +47,7 @@ class Recipe:
     node: Node
     reads: tuple[Op, ...]
     conditions: tuple[Op, ...]
+    covers: tuple[Op, ...]  # Ops before it that the node stands for too.
 
 
 LoweringRule = Callable[[Op, Operands], Node]
@@ -72,7 +75,7 @@ def lower(op: Op, operands: Operands) -> Recipe:
     for new in made:
         new.origin = new.origin or (op if new.inputs else None)
     reads, conditions = (tuple(x.attrs["source"] for x in made if x.op == kind) for kind in ("input", "assume"))
-    return Recipe(node, reads, conditions)
+    return Recipe(node, reads, conditions, node.attrs.pop("covers", ()))
 
 
 def require_floats(*ops: Op, or_bool: bool = False) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_npu.compiler.graph import Node
-from jax_npu.compiler.nodes import constant, multiply, pad, reshape, transpose
+from jax_npu.compiler.nodes import constant, multiply, pad, reshape, transpose, with_integers
 from jax_npu.compiler.passes.affine import LAYERS, by_constant
 from jax_npu.compiler.types import HALF_MAX
 
@@ -19,11 +19,13 @@ def scale_after(node: Node) -> Node | None:
     channels = -1 if layer.op == "matmul" else 1
     if layer.shape != node.shape or scale.size != scale.shape[channels]:
         return None
+    factor = scale.value.reshape(-1 if layer.op == "matmul" else (-1, 1, 1, 1))
     with np.errstate(all="ignore"):
-        weights = layer.inputs[1].value * scale.value.reshape(-1 if layer.op == "matmul" else (-1, 1, 1, 1))
+        weights = layer.inputs[1].value * factor
     if not _SMALLEST_SAFE_WEIGHT <= max(weights.max(), -weights.min()) <= HALF_MAX:
         return None
-    return layer.on(layer.inputs[0], constant(weights))
+    integers = layer.inputs[1].attrs.get("integers")
+    return layer.on(layer.inputs[0], with_integers(constant(weights), integers and integers.scaled(factor)))
 
 
 def scale_after_grouped(node: Node) -> Node | None:

@@ -1,0 +1,68 @@
+"""Int8 weights and activations, calibrated on the user's own data."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_npu.runtime.calibration import Calibration
+from jax_npu.runtime.weights import freeze_with
+
+
+class Quantized:
+    """What `quantize` returns: call it with a batch."""
+
+    def __init__(self, fn: Callable[..., Any], params: Any, calibration: Calibration) -> None:
+        leaves, tree = jax.tree.flatten(freeze_with(params, calibration.mark))
+        is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
+
+        def function(weights: list[jax.Array], *batch: Any) -> Any:
+            given = iter(weights)
+            return fn(
+                jax.tree.unflatten(tree, (next(given) if a else x for x, a in zip(leaves, is_array, strict=True))),
+                *batch,
+            )
+
+        self.__name__ = function.__name__ = getattr(fn, "__name__", "quantized")
+        self._jitted = jax.jit(function, keep_unused=True)  # Then its arguments are the leaves of a batch.
+        self._weights = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        self._calibration = calibration
+
+    def __call__(self, *batch: Any) -> Any:
+        return self._jitted(self._weights, *batch)
+
+
+def quantize(fn: Callable[..., Any], params: Any, batches: Iterable[Any]) -> Quantized:
+    """Calibrates on `fn(params, *batch)` for each batch, and returns a function of `*batch` that runs in int8.
+
+    A batch is a tuple of arguments, or a single one. A few dozen examples are enough.
+    """
+    if isinstance(batches, (np.ndarray, jax.Array)):
+        raise TypeError("`batches` is one array, and must be a list of batches, such as [(images,)]")
+    batches = [tuple(batch) if isinstance(batch, (tuple, list)) else (batch,) for batch in batches]
+    if not batches:
+        raise ValueError("the calibration data is empty: `batches` needs at least one batch")
+    calibration = Calibration([_leaves(fn, params, batch, batches[0], number) for number, batch in enumerate(batches)])
+    quantized = Quantized(fn, params, calibration)
+    quantized(*jax.tree.unflatten(jax.tree.structure(batches[0]), calibration.batches[0]))  # Calibrates now.
+    return quantized
+
+
+def _leaves(fn: Callable[..., Any], params: Any, batch: Any, first: Any, number: int) -> list[np.ndarray]:
+    leaves = [np.array(leaf, jax.numpy.result_type(leaf)) for leaf in jax.tree.leaves(batch)]
+    shapes, expected = [leaf.shape for leaf in leaves], [np.shape(leaf) for leaf in jax.tree.leaves(first)]
+    if not leaves or not all(leaf.size for leaf in leaves):
+        raise ValueError(f"calibration batch {number} is empty: its shapes are {shapes}")
+    if [shape[1:] for shape in shapes] != [shape[1:] for shape in expected]:
+        raise ValueError(
+            f"calibration batch {number} has shapes {shapes}, and batch 0 {expected}; only axis 0 may differ"
+        )
+    if not all(np.isfinite(leaf).all() for leaf in leaves):
+        raise ValueError(f"calibration batch {number} has NaN or infinity")
+    if number == 0:
+        try:
+            jax.eval_shape(lambda *batch: fn(params, *batch), *batch)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the function does not take calibration data of shapes {shapes}: {error}") from error
+    return leaves

@@ -1,0 +1,51 @@
+"""The batches that `quantize` was given. They are kept, since each new shape is a new region to calibrate."""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from jax_npu.compiler.cost import SEEDS
+from jax_npu.compiler.program import Op, Program
+from jax_npu.runtime.weights import INT4
+
+_ARITHMETIC = (*SEEDS, "add", "divide", "multiply", "subtract")
+
+
+class Calibration:
+    by_mark: ClassVar[weakref.WeakValueDictionary[int, "Calibration"]] = weakref.WeakValueDictionary()
+    _marks = itertools.count(INT4 + 1)
+
+    def __init__(self, batches: list[list[np.ndarray]]) -> None:
+        """Each batch is a list of leaves."""
+        self.batches, self.mark = batches, next(self._marks)
+        self.arithmetic: Counter[str] | None = None
+        self.by_mark[self.mark] = self
+
+    def batches_for(self, program: Program, free: Sequence[Op]) -> list[list[np.ndarray]]:
+        """The data, regrouped along its first axis to fit the free arguments of the program."""
+        # Inside a larger function, the same arguments could mean something else.
+        arithmetic = Counter(
+            op.name for op in program.main.all_ops() if op.name in _ARITHMETIC and op.dtype.kind != "i"
+        )
+        self.arithmetic = self.arithmetic or arithmetic
+        if arithmetic != self.arithmetic or len(free) != len(self.batches[0]):
+            raise RuntimeError("a quantised function cannot be traced into a larger one: quantise the larger one")
+
+        wanted, given = [op.shape for op in free], [leaf.shape for leaf in self.batches[0]]
+        if all([leaf.shape for leaf in batch] == wanted for batch in self.batches):
+            return self.batches
+        if [shape[1:] for shape in wanted] != [shape[1:] for shape in given] or len(
+            {shape[:1] for shape in wanted} - {()}
+        ) != 1:
+            raise RuntimeError(
+                f"it was calibrated on shapes {given}, and is called with {wanted}; only axis 0 may differ"
+            )
+        (size,) = {shape[0] for shape in wanted if shape}
+        pools = [np.concatenate(leaves) if leaves[0].ndim else leaves[0] for leaves in zip(*self.batches, strict=True)]
+        rows = max(len(pool) for pool in pools if pool.ndim)
+        picks = (np.arange(start, start + size) for start in range(0, rows, size))
+        return [[pool.take(pick, 0, mode="wrap") if pool.ndim else pool for pool in pools] for pick in picks]

@@ -1,0 +1,113 @@
+"""Has NNCF quantise a region, as far as the marks on its weights ask."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.graph import Node
+from jax_npu.compiler.openvino_import import ov
+from jax_npu.compiler.openvino_model import build_named_model, renumber
+from jax_npu.compiler.passes.affine import LAYERS, by_constant
+from jax_npu.compiler.program import Op, walk
+from jax_npu.compiler.region import Region
+from jax_npu.runtime.device import CPU_PROPERTIES
+from jax_npu.runtime.nncf_import import import_nncf
+from jax_npu.runtime.progress import progress
+from jax_npu.runtime.weights import INT4, INT8
+
+Samples = Sequence[Sequence[np.ndarray]]  # The region's inputs, in each batch of a calibration.
+
+_SMALLEST_WEIGHT = 1024
+_INT4_GROUP = 128
+_VOCABULARY = 16384  # A language model's last layer suffers most from int4, so a layer this wide gets int8.
+
+
+def layer_marks(region: Region, marks: Mapping[Op, int], fixed: set[Op]) -> dict[Node, int]:
+    """The mark of each layer that is to be compressed: the highest of the arrays that its weights are made from."""
+    found = {}
+    for node in region.nodes:
+        if by_constant(node, *LAYERS) and node.origin and "integers" not in node.inputs[1].attrs:
+            sources = walk(fixed.intersection(node.origin.inputs), lambda op: op.inputs)
+            mark = max((marks.get(op, 0) for op in sources), default=0)
+            if mark > INT4 or (mark >= INT8 and node.inputs[1].size >= _SMALLEST_WEIGHT):
+                found[node] = mark
+    return found
+
+
+def compressed_forms(region: Region, layers: Mapping[Node, int]) -> Iterator[tuple[str, Any]]:
+    """The model with its weights as asked for, and then in the next wider form."""
+    narrow = {x for x, mark in layers.items() if mark == INT4 and x.op == "matmul" and x.shape[-1] < _VOCABULARY}
+    if narrow:
+        yield "int4 weights", _compressed(region, int4=narrow, int8=layers.keys() - narrow)
+    if layers:
+        yield "int8 weights", _compressed(region, int4=set(), int8=set(layers))
+
+
+def _compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
+    nncf = import_nncf()
+    model, names = build_named_model(region)
+
+    def only(chosen: set[Node]) -> Any:
+        others = [name for node, name in names.items() if node.op in (*LAYERS, "take") and node not in chosen]
+        return nncf.IgnoredScope(names=others, validate=False)
+
+    with progress("compressing weights"), contextlib.redirect_stdout(io.StringIO()):
+        if int4:
+            smaller_groups = nncf.AdvancedCompressionParameters(
+                group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST
+            )
+            options = {"group_size": _INT4_GROUP, "all_layers": True, "advanced_parameters": smaller_groups}
+            model = nncf.compress_weights(
+                model, mode=nncf.CompressWeightsMode.INT4_SYM, ignored_scope=only(int4), **options
+            )
+        if int8:
+            model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM, ignored_scope=only(int8))
+    renumber(model)
+    return model
+
+
+def calibrated(region: Region, samples: Samples) -> Any:
+    nncf = import_nncf()
+    model, _ = build_named_model(region)
+    dataset = nncf.Dataset([_as_inputs(model, sample) for sample in samples])
+    is_transformer = any(node.op in ("attention", "layer_norm", "rms_norm") for node in region.nodes)
+    options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
+    # The fix spends a bit of the first layer's weights on a fault that only CPUs have.
+    options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
+    with contextlib.redirect_stdout(sys.stderr):  # For NNCF's progress bars.
+        model = nncf.quantize(model, dataset, subset_size=len(samples), **options)
+    renumber(model)
+    return model
+
+
+def _as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    pairs = zip(model.inputs, arrays, strict=True)
+    return {port.any_name: x.astype(port.element_type.to_dtype()).reshape(tuple(port.shape)) for port, x in pairs}
+
+
+def run_in_f32(model: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """What a quantised model is meant to give: its results without the device's rounding."""
+    return list(ov.Core().compile_model(model, "CPU", CPU_PROPERTIES)(_as_inputs(model, inputs)).to_tuple())
+
+
+def describe(model: Any) -> tuple[str, int]:
+    """The format of a model's weights, and their bytes as the NPU holds them, where floats are f16."""
+    sizes: dict[str, int] = {}
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Constant":
+            kind = node.get_output_element_type(0)
+            name, bits = (
+                (f"int{kind.bitwidth}", kind.bitwidth)
+                if kind.bitwidth in (4, 8) and not kind.is_real()
+                else ("f16", 16)
+            )
+            sizes[name] = sizes.get(name, 0) + int(np.prod(node.get_output_shape(0))) * bits // 8
+    names = "+".join(
+        sorted(name for name, size in sizes.items() if name != "f16" and size >= 0.01 * sum(sizes.values()))
+    )
+    has_activations = any(node.get_type_name() == "FakeQuantize" for node in model.get_ordered_ops())
+    return (names or "f16") + ", int8 activations" * has_activations, sum(sizes.values())

@@ -1,0 +1,52 @@
+"""Finds what quantisation the user asked of a region. Most ask for none, and then NNCF is not loaded."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.locations import source_line
+from jax_npu.compiler.plan import Plan
+from jax_npu.compiler.region import Region
+from jax_npu.jax_bridge.constants import MARK_ATTRIBUTE
+from jax_npu.log import warn_once
+from jax_npu.runtime.calibration import Calibration
+from jax_npu.runtime.evaluation import evaluator
+from jax_npu.runtime.weights import FROZEN
+
+
+def forms_of(
+    region: Region, plan: Plan, weights: Mapping[int, np.ndarray], argument_marks: Mapping[int, int]
+) -> Iterator[tuple[str, Any]]:
+    """The name and the model of each form to try, narrowest first. The last model is None, for the plain graph."""
+    arguments = plan.program.main.arguments
+    marks = {arguments[index]: mark for index, mark in argument_marks.items()}
+    constants = (op for op in plan.fixed if op.name == "constant" and op.attribute(MARK_ATTRIBUTE) is not None)
+    marks |= {op: op.attribute(MARK_ATTRIBUTE).value for op in constants}
+    if max(marks.values(), default=0) > FROZEN:
+        from jax_npu.runtime import compression
+
+        layers = compression.layer_marks(region, marks, plan.fixed)
+        if calibration := Calibration.by_mark.get(max(layers.values(), default=0)):
+            if samples := _samples(calibration, region, plan, weights):
+                yield "int8 activations", compression.calibrated(region, samples)
+            else:
+                warn_once(
+                    f"the region at {source_line(region.seeds[0])} is in or after a loop, so only its weights are int8"
+                )
+        yield from compression.compressed_forms(region, layers)
+    yield "f16", None
+
+
+def _samples(
+    calibration: Calibration, region: Region, plan: Plan, weights: Mapping[int, np.ndarray]
+) -> list[list[np.ndarray]]:
+    """The region's inputs, for each batch of the calibration."""
+    free = [op for op in plan.program.main.arguments if op.index not in weights]
+    batches = calibration.batches_for(plan.program, free)
+    if (inputs := evaluator(plan.program, region.inputs)) is None:
+        return []
+    return [
+        inputs({**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}})
+        for batch in batches
+    ]
