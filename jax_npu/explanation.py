@@ -28,7 +28,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, not a {type(fn).__name__}")
     if isinstance(fn, Quantized):
-        fn, args = fn._jitted, (fn._weights, *args)
+        return explain(fn._jitted, fn._weights, *args, **kwargs)
     module, leaves = tracing.lower(fn, args, kwargs)
     signature = read_signature(module)
     offload = Offload(prepare(module), signature).as_last_run()

@@ -38,7 +38,7 @@ def _floats(values: np.ndarray) -> Any:
 
 def _converted(values: np.ndarray) -> Any:
     tensor = ov.Tensor(_TYPES[values.dtype.name], ov.Shape(values.shape))
-    flat = values.astype(np.int16).astype(np.uint8).ravel()
+    flat: Any = values.astype(np.int16).astype(np.uint8).ravel()
     if tensor.element_type.bitwidth == 4:  # Two to a byte, the first in its low half.
         flat = np.pad(flat & 15, (0, len(flat) % 2))
         flat = flat[::2] | flat[1::2] << 4

@@ -15,9 +15,9 @@ MARK_ATTRIBUTE = "jax_npu.mark"
 def keep_marks(mark_of: Callable[[Any], int]) -> None:
     write_constant = mlir._constant_handlers[array.ArrayImpl]
 
-    def with_mark(value: Any, *args: Any, **kwargs: Any) -> Any:
-        constant: Any = write_constant(value, *args, **kwargs)
-        if mark := mark_of(value):
+    def with_mark(val: Any, aval: Any) -> Any:
+        constant: Any = write_constant(val, aval)
+        if mark := mark_of(val):
             constant.owner.attributes[MARK_ATTRIBUTE] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), mark)
         return constant
 
