@@ -6,6 +6,12 @@ import pytest
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
 
+# With `--device npu` these still get the emulator, as does a test that is marked `emulator` or sets JAX_NPU_DEVICE.
+NEED_THE_EMULATOR = (
+    "tests/runtime/test_worker.py",  # Its compilers are fakes, whose blobs no NPU loads.
+    "tests/test_intel_compiler.py",  # It compiles for a named platform, with a compiler that sees no device.
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="emulator", choices=["emulator", "npu"], help="where regions run")
@@ -21,6 +27,28 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="jax-npu-test-cache-")
     os.environ["JAX_NPU_CACHE_DIR"] = folder.name
     config.add_cleanup(folder.cleanup)
+    config.addinivalue_line("markers", "emulator: runs on the plain emulator, whatever --device says")
+    if config.getoption("--device") == "npu":
+        require_an_npu()
+
+
+def require_an_npu():
+    from jax_npu.runtime.device import current_device
+
+    try:
+        current_device()
+    except RuntimeError as error:
+        raise pytest.UsageError(f"--device npu needs a working NPU, so run `jax-npu doctor`: {error}") from None
+
+
+def pytest_report_header(config):
+    return f"jax-npu: regions run on the {config.getoption('--device')}"
+
+
+@pytest.fixture(autouse=True)
+def chosen_device(request, monkeypatch):
+    if request.node.get_closest_marker("emulator") or request.node.nodeid.startswith(NEED_THE_EMULATOR):
+        monkeypatch.setenv("JAX_NPU_DEVICE", "emulator")
 
 
 @pytest.fixture(autouse=True)

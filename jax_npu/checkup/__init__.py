@@ -1,0 +1,1 @@
+"""`jax-npu doctor` and `jax-npu selftest`."""

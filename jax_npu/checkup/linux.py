@@ -1,0 +1,104 @@
+"""The NPU's drivers on Linux, by the names in Intel's linux-npu-driver and the kernel's drivers/accel/ivpu."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from jax_npu.checkup.link import Link, link
+from jax_npu.runtime import hardware
+from jax_npu.runtime.hardware import MODULE
+
+ROOT = Path("/")
+_RELEASES = "from https://github.com/intel/linux-npu-driver/releases"
+_LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib", "usr/local/lib64")
+
+
+def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
+    """`wheel` has the folder of OpenVINO's libraries."""
+    yield from _kernel(npu)
+    yield _node(npu)
+    folders = _library_folders()
+    yield link(
+        "Level Zero",
+        _find(folders, "libze_loader.so.1"),
+        "there is no libze_loader.so.1",
+        "install the Level Zero loader: the package libze1 or level-zero",
+    )
+    yield link(
+        "user-mode driver",
+        _find(folders, "libze_intel_npu.so.1", "libze_intel_vpu.so.1"),  # The second is its name before 1.16.
+        "there is no libze_intel_npu.so.1",
+        f"install intel-level-zero-npu {_RELEASES}",
+    )
+    yield link(
+        "compiler",
+        _find([*folders, *wheel], "libopenvino_intel_npu_compiler.so", "libnpu_driver_compiler.so"),
+        "there is no libopenvino_intel_npu_compiler.so or libnpu_driver_compiler.so",
+        f"install intel-driver-compiler-npu, of the same release as the driver, {_RELEASES}",
+    )
+
+
+def _kernel(npu: hardware.Npu) -> Iterator[Link]:
+    is_bound, release = hardware.has_driver(npu.location), platform.release()
+    yield link(
+        "kernel module",
+        (is_bound or (ROOT / "sys/module" / MODULE).exists()) and f"{MODULE}, in Linux {release}",
+        f"{MODULE} is not loaded",
+        f"run `sudo modprobe {MODULE}`; if there is no such module, install a newer kernel",
+    )
+    name = f"intel/vpu/vpu_{npu.generation}_v*.bin"
+    folders = [ROOT / "lib/firmware" / part for part in (f"updates/{release}", "updates", release, "")]
+    # The module takes the device only once it has the firmware, whose file a container does not see.
+    yield link(
+        "firmware",
+        _find(folders, name, f"{name}.zst", f"{name}.xz") or (is_bound and "loaded"),
+        f"there is no /lib/firmware/{name}",
+        f"install linux-firmware, or intel-fw-npu {_RELEASES}, and restart",
+    )
+    yield link(
+        "kernel driver",
+        is_bound and f"drives {npu.location}",
+        f"{MODULE} has not taken the device",
+        f"read `sudo dmesg | grep {MODULE}`: the kernel may be too old for this NPU, or for its firmware",
+    )
+
+
+def _node(npu: hardware.Npu) -> Link:
+    if not (nodes := hardware.device_nodes(npu)):
+        fix = "restart; to a container, pass `--device /dev/accel`"
+        return Link("device node", False, f"the NPU has none in {hardware.ACCELERATORS}", fix)
+    if node := next(filter(hardware.may_open, nodes), None):
+        return Link("device node", True, str(node))
+    node, group = nodes[0], _group(nodes[0])
+    if group == "root" or node.stat().st_mode & 0o060 != 0o060:
+        fix = f"run `sudo chown root:render {node}`, `sudo chmod g+rw {node}` and `sudo usermod -a -G render $USER`"
+    else:
+        fix = f"run `sudo usermod -a -G {group} $USER`"
+    return Link("device node", False, f"this user may not open {node}", f"{fix}, and log in again")
+
+
+def _group(node: Path) -> str:
+    try:
+        return node.group()
+    except KeyError:  # In a container, the host's group has no name.
+        return str(node.stat().st_gid)
+
+
+def _library_folders() -> list[Path]:
+    folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
+    for file in sorted(ROOT.glob("etc/ld.so.conf.d/*.conf")):
+        with suppress(OSError, ValueError):
+            folders += [ROOT / line.strip("/ ") for line in file.read_text().splitlines() if line.startswith("/")]
+    return [*folders, *(ROOT / folder for folder in _LIBRARY_FOLDERS)]
+
+
+def _find(folders: list[Path], *patterns: str) -> Path | None:
+    """Follows symbolic links, since the real file's name has the version."""
+    for pattern in patterns:
+        for folder in folders:
+            with suppress(OSError):
+                if files := [file for file in sorted(folder.glob(pattern)) if file.is_file()]:
+                    return files[-1].resolve()
+    return None

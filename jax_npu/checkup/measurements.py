@@ -1,0 +1,60 @@
+"""Measures what Intel does not document: how the device overflows, and what a call costs."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_npu import freeze, stats
+from jax_npu.checkup.trial import forced, last_warning
+from jax_npu.compiler.types import HALF_MAX
+
+_ROOT, _SCALE = 300, 1024  # The square is beyond f16, and the scale brings it back.
+OVERFLOWS = {
+    "in a dot": lambda x, one, small: (x @ x) @ small,
+    "in a product": lambda x, one, small: ((x @ one) * x) @ small,
+}
+CALLS = {"64 B in and out": 1, "4 MB in and out": 2**16}  # Rows of 16 floats.
+
+
+def seconds(function: Callable[..., Any], *args: Any, calls: int) -> float:
+    """The median time of a call."""
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*args))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def overflow(function: Callable[..., Any]) -> str:
+    """The operands are inputs, so that no compiler can fold the scale in."""
+    one = np.eye(16, dtype=np.float32)
+    args = jax.device_put((one * _ROOT, one, one / _SCALE), jax.devices("npu")[0])
+    before = stats()
+    with forced() as warnings:
+        value = float(np.asarray(jax.jit(function)(*args))[0, 0]) * _SCALE
+    if stats()["region_calls"] == before["region_calls"] or "the device failed" in last_warning(warnings):
+        return f"not measured: {last_warning(warnings)}"
+    if stats()["host_fallbacks"] > before["host_fallbacks"]:  # The inputs are in range, so a result was not.
+        return "gives infinity or NaN"
+    for outcome, expected in (("saturates at 65504", HALF_MAX), ("is kept in a wider type", _ROOT**2)):
+        if abs(value / expected - 1) < 0.01:
+            return outcome
+    return f"gives {value:g} for {_ROOT**2}"
+
+
+def call_cost(rows: int) -> str:
+    """Of a region with next to no work."""
+    w, x = np.full((16, 16), 0.5, np.float32), np.ones((rows, 16), np.float32)
+    function, calls = jax.jit(lambda w, x: x @ w), 21
+    before = stats()
+    with forced() as warnings:
+        on_device = seconds(function, freeze(w), jax.device_put(x, jax.devices("npu")[0]), calls=calls)
+    if stats()["device_flops"] - before["device_flops"] != calls * 2 * rows * w.size:
+        return f"not measured: {last_warning(warnings)}"
+    on_cpu = seconds(function, *jax.device_put((w, x), jax.devices("cpu")[0]), calls=calls)
+    return f"{on_device * 1e6:.0f} us (JAX on the CPU: {on_cpu * 1e6:.0f} us)"

@@ -1,0 +1,115 @@
+"""Runs the cases on the device and on the CPU, and reports how they compare."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_npu import config, explain, freeze, stats
+from jax_npu.cases import CASES, Case
+from jax_npu.checkup import measurements
+from jax_npu.checkup.doctor import Findings
+from jax_npu.checkup.networks import NETWORKS
+from jax_npu.checkup.privacy import anonymous
+from jax_npu.checkup.trial import forced, last_warning, one_line
+from jax_npu.runtime.device import current_device
+from jax_npu.runtime.referee import TOLERANCE, relative_error
+
+_F32_TOLERANCE = 1e-4
+_CALLS = 5
+_NAME_WIDTH = 27
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str = ""
+    figures: tuple[str, ...] = ("-",) * 4
+
+
+def choose(ops: Sequence[str]) -> list[Case]:
+    cases = [*CASES, *NETWORKS]
+    valid = sorted({case.op for case in cases})
+    if unknown := [op for op in ops if op not in valid]:
+        raise config.OptionError(f"there is no case for {', '.join(map(repr, unknown))}: use {', '.join(valid)}")
+    return [case for case in cases if case.op in ops or not ops]
+
+
+def run(cases: Sequence[Case], findings: Findings, path: Path) -> bool:
+    """Returns whether all passed. The report is written as it goes, so that after a crash it ends at the culprit."""
+    with path.open("w", encoding="utf-8") as report:
+
+        def say(text: str, end: str = "\n") -> None:
+            for file in (None, report):
+                print(text, end=end, file=file, flush=True)
+
+        links = [replace(link, detail=anonymous(link.detail), fix=anonymous(link.fix)) for link in findings.links]
+        say(f"{replace(findings, links=links)}\n")
+        failures = _run_all(cases, say)
+    print(f"The report, to attach to a bug, is in {path}.")
+    return not failures
+
+
+def _run_all(cases: Sequence[Case], say: Callable[..., None]) -> int:
+    with forced():
+        device = current_device()
+    where, tolerance = "NPU" if device.name == "npu" else "emulator", TOLERANCE if device.is_half else _F32_TOLERANCE
+    if where == "emulator":
+        say(f"This tests `{device.name}`, which runs on the CPU. No figure below says anything about an NPU.\n")
+    say(f"{'Case':{_NAME_WIDTH}}{_row(('Error', 'First, ms', f'{where}, us', 'CPU, us'))}  Result")
+    failures = 0
+    for case in cases:
+        say(f"{case.name:{_NAME_WIDTH}}", end="")
+        try:
+            outcome = compare(case, tolerance)
+        except Exception as error:  # The other cases may still tell something.
+            outcome = Outcome(one_line(error))
+        failures += bool(outcome.fault)
+        say(f"{_row(outcome.figures)}  {f'FAILED: {anonymous(outcome.fault)}' if outcome.fault else 'ok'}")
+    say("")
+    for name, function in measurements.OVERFLOWS.items():
+        say(f"On the {where}, an overflow {name}: {_measured(measurements.overflow, function)}")
+    for name, rows in measurements.CALLS.items():
+        say(f"On the {where}, a call with {name}: {_measured(measurements.call_cost, rows)}")
+    say(f"\n{len(cases) - failures} of {len(cases)} cases passed on the {where}, to an error of {tolerance:g}.")
+    return failures
+
+
+def compare(case: Case, tolerance: float) -> Outcome:
+    weights, x = case.arguments()
+    function = jax.jit(lambda w, x: case.function(w, x))  # A new function, so that it compiles with our options.
+    on_cpu = jax.device_put((weights, x), jax.devices("cpu")[0])
+    on_device = freeze(weights), jax.device_put(x, jax.devices("npu")[0])
+    with forced() as warnings:
+        plan = explain(function, *on_device).to_dict()
+        before, start = stats(), time.perf_counter()
+        actual = np.asarray(function(*on_device))
+        first = time.perf_counter() - start
+        later = measurements.seconds(function, *on_device, calls=_CALLS)
+    flops = stats()["device_flops"] - before["device_flops"]
+    if not flops or flops != (1 + _CALLS) * plan["total_flops"] or stats()["host_fallbacks"] > before["host_fallbacks"]:
+        return Outcome(f"it did not run on the device: {last_warning(warnings)}")
+    for op in plan["host_ops"]:
+        # A case may have a second op of its kind that only prepares an input.
+        if op["op"] == case.op and "exact on the host" not in op["reason"]:
+            return Outcome(f"its {case.op} did not run on the device: {op['reason']}")
+
+    expected = np.asarray(function(*on_cpu))
+    error = np.max([relative_error(actual, expected, norm) for norm in (2, np.inf)])
+    cpu = measurements.seconds(function, *on_cpu, calls=_CALLS)
+    figures = f"{error:.1e}", f"{first * 1e3:.0f}", f"{later * 1e6:.0f}", f"{cpu * 1e6:.0f}"
+    return Outcome("" if error <= tolerance else "the result is wrong", figures)
+
+
+def _measured(measure: Callable[[Any], str], argument: Any) -> str:
+    try:
+        return anonymous(measure(argument))
+    except Exception as error:
+        return f"not measured: {anonymous(one_line(error))}"
+
+
+def _row(cells: Sequence[str]) -> str:
+    return "".join(f"{cell:>14}" for cell in cells)

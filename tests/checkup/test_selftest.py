@@ -1,0 +1,95 @@
+import getpass
+import platform
+from pathlib import Path
+
+import pytest
+
+from jax_npu import _plugin, cli, explain, freeze
+from jax_npu.checkup import doctor, measurements, selftest
+from jax_npu.checkup.link import Link
+from jax_npu.checkup.privacy import anonymous
+from jax_npu.compiler.graph import Unsupported
+from jax_npu.runtime import device
+
+pytestmark = pytest.mark.emulator
+DOT = selftest.choose(["dot_general"])[0]
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    links = [Link("compiler", True, str(Path.home() / "secret project" / "libnpu.so"))]
+    monkeypatch.setattr(doctor, "examine", lambda: doctor.Findings(links, "emulator"))
+    monkeypatch.setattr(measurements, "CALLS", {"64 B": 1})
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: cli.main(["selftest", *words])
+
+
+def test_the_report(command, capsys):
+    assert command("tanh") == 0
+    report = Path("jax-npu-selftest.txt").read_text()
+    assert capsys.readouterr().out.startswith(report)
+    assert "1 of 1 cases passed on the emulator" in report and "NPU, us" not in report and "not measured" not in report
+    assert report.count("is kept in a wider type") == 2
+    assert ".../libnpu.so" in report and "secret" not in report
+
+
+def test_a_region_that_is_refused_is_no_pass(command, monkeypatch, capsys):
+    def refuse(*args):
+        raise Unsupported(f"cannot read {Path.home() / 'secret' / 'region.xml'}")
+
+    monkeypatch.setattr(device.Device, "compile", refuse)
+    monkeypatch.setattr(measurements, "OVERFLOWS", {})
+    assert command("tanh") == 1
+    printed = capsys.readouterr().out
+    assert "FAILED: it did not run on the device" in printed and "not measured" in printed and "secret" not in printed
+
+
+def test_a_call_that_is_handed_back_is_no_pass():
+    _plugin.inject_device_error(1)
+    assert "injected device error" in selftest.compare(DOT, 0.02).fault
+
+
+def test_a_wrong_result_is_not_repaired(monkeypatch):
+    def spoil(model, saturate):
+        result = model.get_results()[0]
+        result.input(0).replace_source_output(device.ov.opset13.abs(result.input_value(0)).output(0))
+
+    monkeypatch.setattr(device, "round_to_half", spoil)
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    monkeypatch.setenv("JAX_NPU_VERIFY", "on")
+    assert selftest.compare(DOT, 0.02).fault == "the result is wrong"
+
+
+@pytest.mark.parametrize("case", selftest.choose(["network"]), ids=lambda case: case.name)
+def test_the_networks_are_wholly_for_the_device(case):
+    weights, x = case.arguments()
+    assert explain(case.function, freeze(weights), x).to_dict()["offloaded_flops_fraction"] == 1
+
+
+@pytest.mark.parametrize("name, outcome", [("emulator-fp16", "infinity"), ("emulator-fp16-saturating", "saturates")])
+def test_it_tells_how_a_device_overflows(name, outcome, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", name)
+    assert all(outcome in measurements.overflow(function) for function in measurements.OVERFLOWS.values())
+
+
+def test_bad_arguments(command, capsys):
+    assert command("tanh", "conv") == 1
+    assert "no case for 'conv': use abs, add, " in capsys.readouterr().err
+    assert command("tanh", "--report", "absent/report.txt") == 1
+    assert "absent" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("cannot open /home/Ann Lee/my work/a.xml: gone", "cannot open .../a.xml: gone"),
+        (r"through 'C:\Users\Ann Lee\venv\python.exe'", "through '.../python.exe'"),
+        (r"'C:\\Users\\ANNLEE~1\\x.bin'", "'.../x.bin'"),
+        ("ann on Anns-PC.example.org cannot", "<name> on <name> cannot"),
+        *((text, text) for text in ("/usr/lib/libze_loader.so.1", "/dev/accel/accel0", "https://github.com/intel/x")),
+    ],
+)
+def test_personal_data_is_removed(text, expected, monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "ann")
+    monkeypatch.setattr(platform, "node", lambda: "anns-pc.example.org")
+    assert anonymous(text) == expected
