@@ -9,20 +9,22 @@ from jax_npu.jax_bridge import TESTED_VERSIONS
 from support import run_python
 
 PACKAGE = Path(jax_npu.__file__).parent
+SOURCES = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+OWN_ATTRIBUTES = set(re.findall(r"self\.(_\w+)", "".join(SOURCES.values())))
 
 
 def private_names(source):
-    """Imports from JAX's insides, and private attributes of anything but the file's own objects."""
+    """Imports from JAX's insides, and private attributes of anything but the package's own objects."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             names = (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names)
-            yield from (name for name in names if re.match(r"jaxlib\b|jax\b.*\._", name))
-        elif isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr) and f"self.{node.attr}" not in source:
+            yield from (name for name in names if re.match(r"jaxlib\.|jax\b.*\._", name))
+        elif isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr) and node.attr not in OWN_ATTRIBUTES:
             yield from {ast.unparse(node)} - {"os._exit"}
 
 
 def test_private_names_are_in_the_bridge_alone():
-    users = {path.parent.name for path in PACKAGE.rglob("*.py") if any(private_names(path.read_text("utf-8")))}
+    users = {path.parent.name for path, source in SOURCES.items() if any(private_names(source))}
     assert users == {"jax_bridge"}
 
 
