@@ -59,6 +59,7 @@ class Doubt(enum.Enum):
 
 class Region:
     id: int
+    name: str
     accepted_calls: int
     def retire(self) -> None: ...
 

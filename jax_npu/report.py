@@ -1,9 +1,13 @@
 """What `explain` returns."""
 
+import copy
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from jax_npu import report_page
 from jax_npu.compiler import cost
 from jax_npu.compiler.locations import source_line
 from jax_npu.compiler.partition import OUTSIDE_REGIONS
@@ -11,6 +15,7 @@ from jax_npu.compiler.plan import Plan
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.region import Region
 from jax_npu.runtime import intel_compiler
+from jax_npu.tables import amount, table
 
 _NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result")
 _MAX_HOST_ROWS = 20
@@ -27,11 +32,12 @@ class Report:
         errors: Mapping[Region, float | None],
         on_cpu: bool,
     ) -> None:
-        self._errors = errors
         self._name, self._plan, self._fallbacks, self._on_cpu = name, plan, dict(fallbacks), on_cpu
+        self._errors = errors
+        self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
 
     def to_dict(self) -> dict[str, Any]:
-        steps = [self._describe(step, trips) for step, trips in self._plan.steps() if self._is_listed(step)]
+        steps = copy.deepcopy(self._steps)
         regions = [step for step in steps if "name" in step]
         total = sum(step["flops"] for step in steps)
         return {
@@ -73,15 +79,30 @@ class Report:
         flops = cost.flops(step) * trips if step.name in cost.SEEDS else 0
         return {"op": step.name, "source": source_line(step), "reason": reason, "flops": flops}
 
-    def __str__(self) -> str:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the picture that a notebook shows, as one self-contained HTML file."""
+        Path(path).write_text(report_page.page(self._name, self._repr_html_()), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        handed_back = [
+            f"The host answered {f['calls']} of its calls, for {f['op']} at {f['source']}: {f['reason']}"
+            for f in self.to_dict()["fallbacks"]
+        ]
+        return report_page.fragment(self._summary() + handed_back, self._steps)
+
+    def _summary(self) -> list[str]:
         report = self.to_dict()
-        regions, count = report["regions"], len(report["regions"])
-        lines = [
+        count = len(report["regions"])
+        headline = (
             f"{self._name}: {report['offloaded_flops_fraction']:.1%} of {amount(report['total_flops'], 'FLOP')} "
             f"on the NPU, in {count} region{'' if count == 1 else 's'}"
-        ]
-        if self._on_cpu:
-            lines.append("As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put.")
+        )
+        reminder = "As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put."
+        return [headline, reminder] if self._on_cpu else [headline]
+
+    def __str__(self) -> str:
+        report, lines = self.to_dict(), self._summary()
+        regions = report["regions"]
         if regions:
             sizes = ("weight_bytes", "input_bytes", "output_bytes")
             rows = [
@@ -132,17 +153,3 @@ def _describe_region(region: Region, trips: int) -> dict[str, Any]:
         "input_bytes": sum(op.nbytes for op in region.inputs),
         "output_bytes": sum(op.nbytes for op in region.results),
     }
-
-
-def amount(number: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G", "T"):
-        if number < 999.5 or prefix == "T":
-            break
-        number /= 1000
-    return f"{number:.3g} {prefix}{unit}"
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

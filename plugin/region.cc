@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "error.h"
+#include "profiler.h"
 #include "staging.h"
 
 namespace jax_npu {
@@ -68,6 +69,7 @@ std::shared_ptr<Region> Region::WithId(int64_t id) {
 }
 
 void Region::Run(const Call& call) {
+  const TracedSpan span(name);
   std::vector<float> magnitudes;
   std::string error;
   Doubt doubt;

@@ -49,6 +49,7 @@ class Region : Census<Region> {
   void Run(const Call& call);
 
   const int64_t id;
+  std::string name;  // For profiles. Set before the first call.
   // Set by the referee: the program is to be planned anew before its next call.
   std::atomic<bool> retired{false};
   std::atomic<uint64_t> accepted_calls{0};

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import jax
@@ -61,3 +62,27 @@ def test_dumps_are_openvino_models(monkeypatch, tmp_path):
     jax.jit(model)(on_npu(PARAMS), X)
     (xml,) = tmp_path.glob("*/*.xml")
     assert [list(port.shape) for port in ov.Core().read_model(xml).inputs] == [[8, 16]]
+
+
+def test_the_page_is_in_program_order_self_contained_and_escaped(tmp_path):
+    scope = {"jnp": jnp}
+    exec(compile("def f(p, x): return jnp.sort(x @ p['w']) @ p['w'] + p['b']", "<img src=x>&.py", "exec"), scope)
+    report = jax_npu.explain(scope["f"], PARAMS, X)
+    report.save(path := tmp_path / "report.html")
+    page = path.read_text(encoding="utf-8")
+    assert report._repr_html_() in page
+    assert page.index("region_0") < page.index("sort") < page.index("region_1")
+    assert "&lt;img src=x&gt;&amp;.py:1" in page and "width:50.0%" in page
+    assert not any(tag in page for tag in ("<img", "<script", "<link", "http"))
+
+
+@pytest.mark.parametrize("exact", [False, True], ids=["alone", "in-a-host-program"])
+def test_regions_show_by_name_in_a_profile(exact, tmp_path):
+    function, params = jax.jit(model, static_argnames="exact"), on_npu(PARAMS)
+    function(params, X, exact=exact)
+    with jax.profiler.trace(tmp_path):
+        function(params, X, exact=exact), function(params, X, exact=exact)
+    (trace,) = tmp_path.glob("**/*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    calls = [event for event in events if event.get("name") == "jit_model/region_0"]
+    assert len(calls) == 2 and all(0 <= event["ts"] < 60e6 and event["dur"] > 0 for event in calls)

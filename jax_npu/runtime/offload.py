@@ -106,7 +106,11 @@ class Offload:
         )
         referee = Referee(self.program, region, weights, self._tell, self._exclude)
         verify = {"auto": device.is_half, "on": True, "off": False}[config.VERIFY.get()]
-        return _plugin.create_region(model, inputs, conditions, results, region.flops, device.limit, verify, referee)
+        runnable = _plugin.create_region(
+            model, inputs, conditions, results, region.flops, device.limit, verify, referee
+        )
+        runnable.name = f"{self.signature.name}/{region.name}"
+        return runnable
 
     def _tell(self, finding: Finding) -> None:
         where = f"{finding.where.name} at {source_line(finding.where)}"

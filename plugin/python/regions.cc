@@ -56,6 +56,7 @@ void BindRegions(nb::module_& module) {
 
   nb::class_<Region>(module, "Region")
       .def_ro("id", &Region::id)
+      .def_rw("name", &Region::name)
       .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 
