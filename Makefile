@@ -8,7 +8,7 @@
 #   make overhead               time tiny calls only; a part of `make bench`
 #   make leaks                  watch memory and threads over many programs and calls
 #   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
-#   make lint                   ruff, mypy and clang-format
+#   make lint                   ruff, mypy, import-linter and clang-format
 #   make lint-workflows         actionlint
 #   make upstream UPSTREAM=...  install the oldest, newest or nightly JAX and OpenVINO, and print their versions
 #   make bazel-test             build the plugin with Bazel and test its PJRT table
@@ -56,7 +56,7 @@ embed: $(VENV)/demo.group $(VENV)/installed
 # Without Intel's compiler, the tests that need it skip. CI must not pass that way.
 test: $(VENV)/test.group $(VENV)/installed
 	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
-	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest $(ARGS)
+	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest --numprocesses 2 $(ARGS)
 
 # Only the estimates get Intel's compiler: it would slow the emulator's first calls. If it cannot be set up, they try
 # this Python's own OpenVINO.
@@ -66,6 +66,7 @@ bench: $(VENV)/bench.group $(VENV)/installed
 	$(BIN)/python benchmarks/memory.py $(ARGS)
 	$(BIN)/python benchmarks/startup.py $(ARGS)
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
+	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 
 overhead: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py
@@ -84,6 +85,7 @@ lint: $(VENV)/lint.group $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc
 
 lint-workflows: $(ACTIONLINT)

@@ -1,11 +1,13 @@
 """Plans a function without running it, to show where its ops would go."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.plan import prepare
 from jax_npu.compiler.program import Program
 from jax_npu.compiler.region import Region
@@ -41,7 +43,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     errors = {}
     for region in plan.regions:
-        _, region.quantised = next(forms_of(region, plan, weights, marks))
+        for _, make_model in forms_of(region, plan, signature, weights, marks):
+            with suppress(Unsupported):
+                region.quantised = make_model()
+                break
         if region.quantised and not is_abstract:
             values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
             errors[region] = _quantisation_error(plan.program, region, values)

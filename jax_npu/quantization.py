@@ -17,8 +17,8 @@ class Quantized:
         leaves, tree = jax.tree.flatten(freeze_with(params, calibration.mark))
         is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
 
-        def function(weights: list[jax.Array], *batch: Any) -> Any:
-            given = iter(weights)
+        def function(calibrated_weights: list[jax.Array], *batch: Any) -> Any:
+            given = iter(calibrated_weights)
             return fn(
                 jax.tree.unflatten(tree, (next(given) if a else x for x, a in zip(leaves, is_array, strict=True))),
                 *batch,

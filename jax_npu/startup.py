@@ -14,11 +14,13 @@ def initialize() -> None:
 def _start() -> Any:
     """Returns the plugin's function table. If it raises, JAX shows the error to those who ask for the NPU."""
     from jax_npu import _plugin
+    from jax_npu.jax_bridge import profiling
     from jax_npu.runtime import hardware
 
     config.check_all()
     version = f"jax-npu {metadata.version('jax-npu')}"
     _plugin.configure(version, hardware.device_kind(), jax_bridge.stablehlo_version(), _compile)
+    profiling.watch(_plugin.set_tracing)
     atexit.register(_plugin.stop_other_threads)
     return _plugin.pjrt_api()
 

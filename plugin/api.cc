@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "profiler.h"
-
 namespace jax_npu {
 namespace {
 
@@ -14,7 +12,6 @@ PJRT_Error* Unimplemented(void*) {
 PJRT_Api MakeApi() {
   PJRT_Api api{};
   api.struct_size = PJRT_Api_STRUCT_SIZE;
-  api.extension_start = ProfilerExtension();
   api.pjrt_api_version = {PJRT_Api_Version_STRUCT_SIZE, nullptr, PJRT_API_MAJOR, PJRT_API_MINOR};
 
   // XLA calls slots without testing them for null. All but two, which AddErrorEntries sets, take one pointer and

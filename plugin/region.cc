@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "error.h"
-#include "profiler.h"
 #include "staging.h"
 
 namespace jax_npu {
@@ -69,7 +68,7 @@ std::shared_ptr<Region> Region::WithId(int64_t id) {
 }
 
 void Region::Run(const Call& call) {
-  const TracedSpan span(name);
+  const std::shared_ptr<void> span = tracing ? open_span(name) : nullptr;
   std::vector<float> magnitudes;
   std::string error;
   Doubt doubt;

@@ -19,6 +19,10 @@ struct Counters {
 };
 inline Counters counters;
 
+// While `jax.profiler` takes a trace, each call of a region holds a span of its name.
+inline std::atomic<bool> tracing{false};
+inline std::shared_ptr<void> (*open_span)(const std::string& name) = nullptr;
+
 class Region : Census<Region> {
  public:
   struct Signature {

@@ -22,9 +22,9 @@ inline std::atomic<int> detached_tasks{0};
 // Runs a task on a thread that exit does not wait for.
 template <typename Task>
 void RunDetached(Task task) {
+  ++detached_tasks;
   std::thread([task = std::move(task)]() mutable {
-    ++detached_tasks;
-    task();
+    Task(std::move(task))();  // Its captures go before it stops counting.
     --detached_tasks;
   }).detach();
 }

@@ -92,7 +92,13 @@ def test_calibrated_int8(cache_folder, capsys):
     with pytest.raises(jax.errors.JaxRuntimeError, match="only axis 0 may differ"):
         quantized(normal(4, 3, 8, 8))
     with pytest.raises(jax.errors.JaxRuntimeError, match="quantise the larger one"):
-        jax.jit(lambda x: quantized(x / 255))(on_npu(IMAGES[0][0]))
+        jax.jit(lambda x: quantized(jnp.tanh(x)))(on_npu(IMAGES[0][0]))
+
+
+def test_inputs_far_outside_the_calibrated_range_are_handed_back(monkeypatch):
+    monkeypatch.setenv("JAX_NPU_VERIFY", "on")
+    bright = 20 * IMAGES[0][0]
+    assert_close(jax_npu.quantize(cnn, CNN, IMAGES)(bright), on_cpu(cnn, CNN, bright))
 
 
 @pytest.mark.parametrize(

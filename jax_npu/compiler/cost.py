@@ -32,4 +32,6 @@ def why_not_worth_a_call(region_flops: int, crossing_bytes: int, weight_bytes: i
     on_device = CALL_SECONDS + crossing_bytes / BYTES_PER_SECOND + region_flops / DEVICE_FLOPS_PER_SECOND
     if on_device < on_host:
         return None
-    return f"not worth a call: {region_flops:,} FLOPs for {crossing_bytes:,} bytes to and from the device"
+    return (
+        f"not worth a call: {region_flops:,} FLOPs for {crossing_bytes:,} bytes of results, inputs and unbound weights"
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.host_helpers import on_host
 from jax_npu.compiler.nodes import along, elementwise
-from jax_npu.compiler.program import Op, walk
+from jax_npu.compiler.program import Op, walk, with_sources
 from jax_npu.compiler.region import Region
 from jax_npu.compiler.types import FLOATS, HALF_MAX, HALF_TINY
 
@@ -57,7 +57,9 @@ class Diagnosis:
     def of_values(self, operands: Mapping[Op, np.ndarray], probe: Callable[[], Sequence[np.ndarray]]) -> Finding:
         largest = {op: float(np.abs(operands[op].astype(np.float32)).max()) for op in self.inputs}
         if any(np.isnan(list(largest.values()))):
-            return Finding(self.seeds[0], "an input has NaN", ())  # No op is at fault.
+            return Finding(
+                self.seeds[0], "an input has NaN, or a mask has a row of nothing but -inf", ()
+            )  # No op is at fault.
         largest |= {op: value.item() for op, value in zip(self.held, probe(), strict=True)}
 
         if unsafe := [op for op, value in largest.items() if not value < HALF_MAX]:
@@ -83,6 +85,6 @@ class Diagnosis:
 
     def _blame(self, values: Iterable[Op], reason: str) -> Finding:
         """The host must both compute these values and read them."""
-        sources = (x for value in values for x in (value, *value.inputs * bool(value.build)))
+        sources = (x for value in values for x in with_sources(value))
         ops = tuple(dict.fromkeys(op for x in sources for op in (x, *self.readers[x]) if op in self.inside))
         return Finding(ops[0], reason, ops) if ops else self.of_whole_region(reason)

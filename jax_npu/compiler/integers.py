@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_npu.compiler.fold import VIEWS
 from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import F32, FLOATS, without_repeats
+from jax_npu.compiler.types import F32, FLOATS, HALF_MAX, HALF_TINY, without_repeats
 
 NARROW = ("int4", "uint4", "int8", "uint8")
 _ROUNDED = ("clamp", "maximum", "minimum", "round_nearest_afz", "round_nearest_even")
@@ -25,6 +25,12 @@ class Integers:
     def rearranged(self, move: Callable[[np.ndarray], np.ndarray]) -> "Integers":
         return Integers(move(self.values), move(self.zero), move(self.scale))
 
+    @property
+    def fits_half(self) -> bool:
+        """Whether f16 holds the scale, and a zero point well enough to subtract it."""
+        zero, scale = (np.abs(without_repeats(part)).max() for part in (self.zero, self.scale))
+        return bool(zero <= 512 and HALF_TINY <= scale <= HALF_MAX)
+
     def scaled(self, factor: np.ndarray) -> "Integers":
         scale = without_repeats(self.scale) * without_repeats(factor).astype(F32)
         return Integers(self.values, self.zero, np.broadcast_to(scale, self.values.shape))
@@ -38,7 +44,7 @@ def dequantisation(op: Op, depth: int = 12) -> list[tuple[Op, Op]]:
     """The steps from integers to a weight, if there are any: each an op, and the input that it goes on from."""
     if op.dtype.name in NARROW or op.name in _ROUNDED:
         return [(op, op)]
-    is_widening = op.name == "convert" and (op.dtype in FLOATS or op.dtype.itemsize > op.inputs[0].dtype.itemsize)
+    is_widening = op.name == "convert" and (op.dtype in FLOATS or _holds(op.dtype, op.inputs[0].dtype))
     if is_widening or (op.name in VIEWS and op.name != "convert") or op.name in ("subtract", "divide"):
         candidates = op.inputs[:1]
     else:
@@ -47,6 +53,10 @@ def dequantisation(op: Op, depth: int = 12) -> list[tuple[Op, Op]]:
         if x.name != "broadcast_in_dim" and (steps := dequantisation(x, depth - 1)):
             return [*steps, (op, x)]
     return []
+
+
+def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
+    return narrow.name in NARROW and wide.kind == "i" and wide.itemsize > 1
 
 
 def needed_by(steps: list[tuple[Op, Op]]) -> list[Op]:
@@ -67,7 +77,7 @@ def integers_of(steps: list[tuple[Op, Op]], known: Mapping[Op, np.ndarray]) -> I
             result = _step(result, op, [known[y] for y in op.inputs if y is not x])
             if result is None:
                 return None
-    return result if all(np.isfinite(without_repeats(part)).all() for part in (result.zero, result.scale)) else None
+    return result
 
 
 def _step(before: Integers, op: Op, others: list[np.ndarray]) -> Any:

@@ -48,7 +48,7 @@ def _rearranged(x: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
 
 
 def with_integers(x: Node, integers: Any) -> Node:
-    return x.on(integers=integers) if x.op == "constant" and integers else x
+    return x.on(integers=integers) if x.op == "constant" and integers and integers.fits_half else x
 
 
 def array_of(node: Node) -> Any:

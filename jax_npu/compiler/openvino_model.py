@@ -111,7 +111,7 @@ def _window(node: Node) -> dict[str, list[int]]:
 def _convolution(node: Node, x: Value, kernel: Value | None = None) -> Value:
     groups, transposed = node.attrs["groups"], node.op == "transposed_convolution"
     outputs, *rest = node.inputs[1].shape
-    shape = [groups, outputs // groups, *rest][groups == 1 :]
+    shape = [outputs, *rest] if groups == 1 else [groups, outputs // groups, *rest]
     order = list(range(len(shape)))
     if transposed:  # Its kernel has input channels first.
         order[-4], order[-3] = order[-3], order[-4]
@@ -143,9 +143,12 @@ def _pad(node: Node, x: Value) -> Value:
 
 def _rms_norm(node: Node, x: Value) -> Value:
     """As one op, so that no square is ever held in half precision."""
-    length = int(np.prod([node.shape[axis] for axis in node.attrs["axes"]]))
-    unit = opset.normalize_l2(x, _ints(node.attrs["axes"]), node.attrs["epsilon"] * length, "add")
-    return opset.multiply(unit, _float(length**0.5))
+    axes = node.attrs["axes"]
+    length = int(np.prod([node.shape[axis] for axis in axes]))
+    if node.rank > 3 and axes == (node.rank - 1,):  # At rank 4, the compiler for 3720 fails on the gain that follows.
+        x, axes = _as(x, (1, node.size // length, length), F32), (2,)
+    unit = opset.normalize_l2(x, _ints(axes), node.attrs["epsilon"] * length, "add")
+    return _as(opset.multiply(unit, _float(length**0.5)), node.shape, F32)
 
 
 def _upsample(node: Node, x: Value) -> Value:

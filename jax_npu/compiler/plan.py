@@ -15,7 +15,7 @@ from jax_npu.compiler.loops import trip_count, unroll_layers
 from jax_npu.compiler.lowering import RULES, Operands, Recipe, lower
 from jax_npu.compiler.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.passes import optimise
-from jax_npu.compiler.program import Block, Op, Program, walk
+from jax_npu.compiler.program import Block, Op, Program, walk, with_sources
 from jax_npu.compiler.read import read_program
 from jax_npu.compiler.region import Region, Schedules
 from jax_npu.compiler.types import FLOATS, HALF_MAX
@@ -217,6 +217,6 @@ def _live_on_host(
     """An ordered set of what the host computes or reads. Constants that only regions use are not in it."""
     own = set(parts.order)
     roots = [*block.results, *(op for op in block.ops if op.has_effect)]
-    roots += [x for region in regions.values() for op in region.operands for x in (op, *op.inputs * bool(op.build))]
+    roots += [x for region in regions.values() for op in region.operands for x in with_sources(op)]
     live = walk(roots, lambda op: (*op.inputs, *captures.get(op, ())) if op in own and op not in parts.members else ())
     return {op: None for op in live if op not in parts.members}

@@ -83,6 +83,11 @@ class Program:
     main: Block
 
 
+def with_sources(op: Op) -> tuple[Op, ...]:
+    """The op and, if it is a helper that we added, the program's own ops that it reads."""
+    return (op, *op.inputs) if op.build else (op,)
+
+
 def walk(roots: Iterable[Vertex], inputs: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
     """The roots and all that they depend on, inputs first. Not recursive, since models are deep."""
     order, seen = [], set()

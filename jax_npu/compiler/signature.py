@@ -30,11 +30,13 @@ class Signature:
     @cached_property
     def groups(self) -> dict[str, list[int]]:
         """The leaves of each argument of the Python function, by its name."""
+        names = {index: port.name for index, port in enumerate(self.arguments) if port.dtype and not port.closed_over}
+        # `*args` holds many arguments, and so may a lone argument of any name.
+        is_lone = len({name.partition("[")[0] for name in names.values()}) == 1
         groups = defaultdict(list)
-        for index, port in enumerate(self.arguments):
-            if port.dtype and not port.closed_over:
-                root = re.match(r"\w*args\[[^\]]*\]|\w+", port.name)  # `*args` holds many arguments.
-                groups[root[0] if root else str(index)].append(index)
+        for index, name in names.items():
+            root = re.match(r"\w+\[\d+\]|\w+" if is_lone else r"\w*args\[[^\]]*\]|\w+", name)
+            groups[root[0] if root else str(index)].append(index)
         return dict(groups)
 
     @cached_property

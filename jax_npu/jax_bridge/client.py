@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax._src import xla_bridge
-from jax._src.lib import _profiler, xla_client
+from jax._src.lib import xla_client
 
 from jax_npu.jax_bridge import PLATFORM, host, tracing  # noqa: F401 (a name that JAX has dropped must fail now)
 
@@ -12,5 +12,4 @@ def make_client(pjrt_api: Any) -> Any:
     """Not by `register_plugin`, which would warn in every program, and take the CPU down with a plugin that fails."""
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         xla_client.load_pjrt_plugin_with_c_api(PLATFORM, pjrt_api)
-        _profiler.register_plugin_profiler(pjrt_api)
     return xla_bridge.make_pjrt_c_api_client(PLATFORM)

@@ -56,7 +56,9 @@ class Binder:
         if self.steady or len(self.unchanged) == len(serials):
             return
         # Beside a named tree, a lone steady array is more likely a mask or a prompt than a weight.
-        groups = [self._bindable(leaves) for leaves in self.signature.groups.values() if len(leaves) > bool(self.named)]
+        groups = [
+            self._bindable(leaves) for leaves in self.signature.groups.values() if len(leaves) > 1 or not self.named
+        ]
         candidates = sorted((group & self.unchanged for group in groups), key=self._bytes, reverse=True)
         for group in (set().union(*candidates), *candidates):
             if not group <= self.steady and self.leaves_work(self.named | self.steady | group):

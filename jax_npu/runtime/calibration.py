@@ -8,11 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from jax_npu.compiler.cost import SEEDS
 from jax_npu.compiler.program import Op, Program
+from jax_npu.compiler.signature import Signature
+from jax_npu.compiler.types import FLOATS
 from jax_npu.runtime.weights import INT4
-
-_ARITHMETIC = (*SEEDS, "add", "divide", "multiply", "subtract")
 
 
 class Calibration:
@@ -22,19 +21,19 @@ class Calibration:
     def __init__(self, batches: list[list[np.ndarray]]) -> None:
         """Each batch is a list of leaves."""
         self.batches, self.mark = batches, next(self._marks)
-        self.arithmetic: Counter[str] | None = None
+        self.known_ops: list[Counter[str]] = []
         self.by_mark[self.mark] = self
 
-    def batches_for(self, program: Program, free: Sequence[Op]) -> list[list[np.ndarray]]:
-        """The data, regrouped along its first axis to fit the free arguments of the program."""
-        # Inside a larger function, the same arguments could mean something else.
-        arithmetic = Counter(
-            op.name for op in program.main.all_ops() if op.name in _ARITHMETIC and op.dtype.kind != "i"
-        )
-        self.arithmetic = self.arithmetic or arithmetic
-        if arithmetic != self.arithmetic or len(free) != len(self.batches[0]):
+    def require_same_function(self, program: Program, signature: Signature) -> None:
+        """The user may jit it again. But inside a larger function, the same arguments could mean something else."""
+        ops = Counter(op.name for op in program.main.all_ops() if op.dtype in FLOATS and op.name != "constant")
+        if "calibrated_weights" in signature.groups:
+            self.known_ops.append(ops)
+        elif ops not in self.known_ops:
             raise RuntimeError("a quantised function cannot be traced into a larger one: quantise the larger one")
 
+    def batches_for(self, free: Sequence[Op]) -> list[list[np.ndarray]]:
+        """The data, regrouped along its first axis to fit the free arguments of a program."""
         wanted, given = [op.shape for op in free], [leaf.shape for leaf in self.batches[0]]
         if all([leaf.shape for leaf in batch] == wanted for batch in self.batches):
             return self.batches

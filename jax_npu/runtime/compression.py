@@ -3,12 +3,13 @@
 import contextlib
 import io
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TextIO
 
 import numpy as np
 
-from jax_npu.compiler.graph import Node
+from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.openvino_import import ov
 from jax_npu.compiler.openvino_model import build_named_model, renumber
 from jax_npu.compiler.passes.affine import LAYERS, by_constant
@@ -38,13 +39,13 @@ def layer_marks(region: Region, marks: Mapping[Op, int], fixed: set[Op]) -> dict
     return found
 
 
-def compressed_forms(region: Region, layers: Mapping[Node, int]) -> Iterator[tuple[str, Any]]:
+def compressed_forms(region: Region, layers: Mapping[Node, int]) -> Iterator[tuple[str, Callable[[], Any]]]:
     """The model with its weights as asked for, and then in the next wider form."""
     narrow = {x for x, mark in layers.items() if mark == INT4 and x.op == "matmul" and x.shape[-1] < _VOCABULARY}
     if narrow:
-        yield "int4 weights", _compressed(region, int4=narrow, int8=layers.keys() - narrow)
+        yield "int4 weights", partial(_compressed, region, int4=narrow, int8=layers.keys() - narrow)
     if layers:
-        yield "int8 weights", _compressed(region, int4=set(), int8=set(layers))
+        yield "int8 weights", partial(_compressed, region, int4=set(), int8=set(layers))
 
 
 def _compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
@@ -55,7 +56,7 @@ def _compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
         others = [name for node, name in names.items() if node.op in (*LAYERS, "take") and node not in chosen]
         return nncf.IgnoredScope(names=others, validate=False)
 
-    with progress("compressing weights"), contextlib.redirect_stdout(io.StringIO()):
+    with progress("compressing weights"), _running_nncf(io.StringIO()):
         if int4:
             smaller_groups = nncf.AdvancedCompressionParameters(
                 group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST
@@ -78,10 +79,19 @@ def calibrated(region: Region, samples: Samples) -> Any:
     options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
     # The fix spends a bit of the first layer's weights on a fault that only CPUs have.
     options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
-    with contextlib.redirect_stdout(sys.stderr):  # For NNCF's progress bars.
+    with _running_nncf(sys.stderr):  # For NNCF's progress bars.
         model = nncf.quantize(model, dataset, subset_size=len(samples), **options)
     renumber(model)
     return model
+
+
+@contextlib.contextmanager
+def _running_nncf(output: TextIO) -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(output):
+            yield
+    except Exception as error:  # It has no one base class for them.
+        raise Unsupported(f"NNCF failed: {error}") from error
 
 
 def _as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -77,7 +77,9 @@ class Offload:
                     f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
                     f"{plan.reasons[left[0]]}"
                 )
-            models = {r: self._compiled(device, r, forms_of(r, plan, values, marks)) for r in plan.regions}
+            models = {
+                r: self._compiled(device, r, forms_of(r, plan, self.signature, values, marks)) for r in plan.regions
+            }
             if all(models.values()):
                 _notice_shape(self.signature, plan)
                 return plan, {r: self._runnable(device, r, model, weights) for r, model in models.items() if model}
@@ -87,11 +89,12 @@ class Offload:
     ) -> _plugin.CompiledModel | None:
         """In the first of its forms that the device takes."""
         where = f"{region.seeds[0].name} at {source_line(region.seeds[0])}"
-        for name, region.quantised in forms:
+        for name, make_model in forms:
             try:
+                region.quantised = make_model()
                 return device.compile(region, self.signature.name)
             except Unsupported as reason:
-                if region.quantised:
+                if name != "f16":
                     warn_once(f"{where} cannot have {name}, and falls back to a wider form: {reason}")
                 else:
                     warn_once(f"{where} runs on the host: {reason}")

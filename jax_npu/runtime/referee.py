@@ -19,6 +19,7 @@ from jax_npu.jax_bridge.host import HostExecutable
 # docs/precision.md promises these.
 TOLERANCE = 2e-2
 LOOSE_TOLERANCE = 5e-2
+_WORST_QUANTISED = 1 / 3  # Nobody asks for more. It is what inputs far outside the calibrated range give.
 _FAILURES_IN_A_ROW = 3  # One odd input must not cost a region its place.
 
 
@@ -41,7 +42,7 @@ class Referee:
         # Rounding tips a few comparisons, as in the gradient of a ReLU. In bf16 the host rounds more than the device.
         has_steps = any(node.op in (*COMPARISONS, "fake_quantize") for node in region.nodes)
         self.is_loose = has_steps or any(op.dtype == BF16 for op in region.ops)
-        self.quantised, self.inputs = region.quantised, len(region.inputs)
+        self.quantised, self.input_count = region.quantised, len(region.inputs)
         self.failures, self.accepted_calls = 0, 0
 
     @cached_property
@@ -84,9 +85,10 @@ class Referee:
         from jax_npu.runtime.compression import run_in_f32
 
         # The user asked for the error that the quantised model makes in f32. Much more than that is a fault.
-        results = zip(actual, run_in_f32(self.quantised, arguments[: self.inputs]), expected, strict=False)
+        results = zip(actual, run_in_f32(self.quantised, arguments[: self.input_count]), expected, strict=False)
         return all(
-            relative_error(x, exact) <= 1.5 * relative_error(meant, exact) + TOLERANCE for x, meant, exact in results
+            relative_error(x, exact) <= min(1.5 * relative_error(meant, exact) + TOLERANCE, _WORST_QUANTISED)
+            for x, meant, exact in results
         )
 
     def _explain(self, doubt: Doubt, error: str, arguments: list[np.ndarray]) -> Finding:

@@ -25,6 +25,14 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::
                         ask);
 }
 
+std::shared_ptr<void> OpenSpan(const std::string& name) {
+  const SharedObject span =
+      WithGil([&] { return Share(nb::module_::import_("jax.profiler").attr("TraceAnnotation")(name)); });
+  return {span.get(), [span](void*) {
+            WithGil([&] { nb::handle(span.get()).attr("__exit__")(nb::none(), nb::none(), nb::none()); });
+          }};
+}
+
 }  // namespace
 
 void BindRegions(nb::module_& module) {
@@ -63,6 +71,8 @@ void BindRegions(nb::module_& module) {
   module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "flops"_a, "limit"_a,
              "verify"_a, "referee"_a);
   module.def("region_call_handler", [] { return nb::capsule(RegionCallHandler()); });
+  open_span = OpenSpan;
+  module.def("set_tracing", [](bool on) { tracing = on; });
   module.def("inject_device_error", &InjectDeviceError);
   module.def("counters", [] {
     return std::map<std::string, uint64_t>{{"region_calls", counters.region_calls},

@@ -41,6 +41,7 @@ def test_nan_from_an_input_or_from_the_region_itself(name):
 def test_weights_that_are_not_finite(value):
     params = {"w": with_value(W, value), "b": X[0]}
     check(lambda p, x: jax.nn.relu(x @ p["w"] + p["b"]), params, X, regions=0)
+    check(lambda p, x: jax.nn.standardize(x @ p["w"] + p["b"]), params, X, regions=0)
 
 
 def test_a_maximum_over_nothing_but_minus_infinity():

@@ -31,6 +31,10 @@ def test_the_largest_tree_is_bound_and_compiled_once():
     assert (grown["device_compiles"], grown["region_calls"]) == (1, 8)
 
 
+def test_a_wrapper_does_not_hide_the_weights():
+    assert input_bytes(lambda *a: model(*a), on_npu(weights()), X) == X.nbytes
+
+
 def test_closed_over_weights_are_bound():
     params = on_npu(weights())
     assert input_bytes(lambda x: model(params, x), X) == X.nbytes

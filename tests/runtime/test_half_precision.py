@@ -48,6 +48,8 @@ MASKS = {
     "add-min": lambda s, keep: s + (1.0 - keep) * LOWEST,
     "add-1e4": lambda s, keep: s + (1.0 - keep) * -1e4,
     "add-then-scale": lambda s, keep: (s + jnp.where(keep, 0, -1e9)) / 2,
+    "select-then-scale": lambda s, keep: jnp.where(keep, 32 * s, -1e6) / 32,
+    "select-then-add": lambda s, keep: jnp.where(keep, s, -1e5) + X[:, :8],
     "causal-too": lambda s, keep: jnp.where(np.tri(8, dtype=bool), s, LOWEST) + (1.0 - keep) * -1e9,
 }
 
@@ -164,3 +166,16 @@ def test_a_device_error_inside_a_loop_with_donated_buffers(caplog):
     assert (grown["region_calls"], grown["host_fallbacks"], state.is_deleted()) == (5, 1, True)
     assert_close(actual, on_cpu(steps, PARAMS, X), 2e-2)
     assert "the device failed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda y: y / jnp.maximum(jnp.linalg.norm(y, axis=1, keepdims=True), 1e-4),
+        lambda y: y / (jnp.linalg.norm(y, axis=1, keepdims=True) + 1e-4),
+        lambda y: y * jax.lax.rsqrt(jnp.maximum((y * y).sum(1, keepdims=True), 1e-12)),
+    ],
+)
+def test_the_length_of_a_tiny_or_a_huge_row(normalise):
+    x = X * np.array([1e-4, 1e3, *[1] * 6], np.float32)[:, None]
+    check(lambda w, x: normalise(x @ w), W, x, host_ops=[], tolerance=2e-2)

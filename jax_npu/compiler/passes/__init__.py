@@ -30,7 +30,7 @@ def optimise(outputs: list[Node], limit: float) -> list[Node]:
     outputs = rewrite(masks.bring_into_range(outputs, limit), move_to_host)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
-    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out)
+    outputs = rewrite(outputs, *simplify.RULES, compounds.spell_out, norms.length_without_squares)
     outputs = rewrite(outputs, *simplify.RULES, attention.scale_queries)
     outputs = rewrite(rewrite(outputs, *simplify.RULES, updates.out_of_dot), move_to_host)
     outputs = _fold_into_weights(outputs)

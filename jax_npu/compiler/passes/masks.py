@@ -5,6 +5,8 @@ does not change when a row is shifted. So the host shifts each row of the mask t
 what the device can hold. In a row that is masked throughout, f32 absorbs the scores, so there they are multiplied by 0.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from jax_npu.compiler import nodes
@@ -29,11 +31,13 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
         x, peak = shifted.inputs
         if not is_reduction(peak, "max", x):
             return None
-        scores, mask = _split(x)
-        if mask is None or (mask.op == "constant" and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS):
+        scores, mask, met = (parts := _split(x)).scores, parts.mask, parts.met
+        if not isinstance(mask, Node) or not isinstance(met, Node):
+            return None
+        if mask.op == "constant" and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS:
             return None
         top = along("reduce_max", mask, peak.attrs["axes"])
-        keep = elementwise("to_float", elementwise("greater", top, _ABSORBING))
+        keep = elementwise("to_float", elementwise("greater", along("reduce_max", met, peak.attrs["axes"]), _ABSORBING))
         bias = elementwise("maximum", subtract(mask, top), _LOWEST_CONSTANT if mask.op == "constant" else -0.9 * limit)
         masked = elementwise("add", multiply(scores, for_host(keep)), for_host(bias), is_mask=True)
         masked = nodes.broadcast(masked, x.shape)
@@ -44,25 +48,33 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
 
 def _is_known_beforehand(node: Node) -> bool:
     """Whether the host could compute it before the region starts."""
-    return all(x.op in HOST_OPS or x.op == "input" for x in walk([node], lambda x: x.inputs * (x.op in HOST_OPS)))
+    sources = walk([node], lambda x: x.inputs if x.op in HOST_OPS else ())
+    return all(x.op in HOST_OPS or x.op == "input" for x in sources)
 
 
-def _split(x: Node) -> tuple[Node, Node | None]:
-    """Reads x as scores plus a mask."""
-    if x.op == "multiply" and (x.inputs[1].scalar or 0) > 0:
-        scores, mask = _split(x.inputs[0])
-        return (multiply(scores, x.inputs[1]), multiply(mask, x.inputs[1])) if mask else (x, None)
+@dataclass(frozen=True)
+class _Masked:
+    scores: Node
+    mask: Node | float = 0.0  # The value, were the scores 0.
+    met: Node | float = 0.0  # What each score is added to, before any scaling; -inf where it is replaced.
+
+
+def _split(x: Node) -> _Masked:
+    if x.op == "multiply" and ((scale := x.inputs[1]).scalar or 0) > 0:
+        inner = _split(x.inputs[0])
+        if isinstance(inner.mask, Node):
+            return _Masked(multiply(inner.scores, scale), multiply(inner.mask, scale), inner.met)
     if x.op == "add" and not x.attrs.get("is_mask"):
         for term, rest in (x.inputs, x.inputs[::-1]):
             if _is_known_beforehand(term) and not _is_known_beforehand(rest):
-                scores, mask = _split(rest)
-                return scores, add(mask, term) if mask else term
-    if x.op == "select" and _is_known_beforehand(condition := x.inputs[0]):
-        for order in (1, -1):
-            rest, fill = x.inputs[1:][::order]
+                inner = _split(rest)
+                return _Masked(inner.scores, add(term, inner.mask), add(term, inner.met))
+    if x.op == "select" and _is_known_beforehand(x.inputs[0]):
+        condition, on_true, on_false = x.inputs
+        for rest, fill in ((on_true, on_false), (on_false, on_true)):
             if fill.scalar is not None and fill.scalar < -HALF_MAX and not _is_known_beforehand(rest):
-                scores, mask = _split(rest)
-                return scores, elementwise(
-                    "select", condition, *[mask or 0.0, min(fill.scalar, 2 * _ABSORBING)][::order]
-                )
-    return x, None
+                inner = _split(rest)
+                pairs = [(inner.mask, fill), (inner.met, -np.inf)]
+                mask, met = (elementwise("select", condition, *(p if rest is on_true else p[::-1])) for p in pairs)
+                return _Masked(inner.scores, mask, met)
+    return _Masked(x)

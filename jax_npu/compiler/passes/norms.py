@@ -8,9 +8,11 @@ from itertools import permutations
 import numpy as np
 
 from jax_npu.compiler.graph import Node, nodes_of, rewrite
-from jax_npu.compiler.nodes import add, along, multiply, reshape, subtract, transpose
+from jax_npu.compiler.nodes import add, along, elementwise, multiply, reshape, subtract, transpose
 from jax_npu.compiler.passes.algebra import factors, is_reduction, offset, product, scaled, terms, without
 from jax_npu.compiler.passes.indices import trace
+
+_NO_EPSILON = 1e-37  # About the least that f32 holds. It keeps the direction of a zero vector finite.
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,21 @@ def _within_groups(x: Node, group: np.ndarray, found: Spread) -> Node | None:
             rows = replace(found, x=reshape(moved, (1, count, x.size // count)), axes=(2,)).norm()
             return transpose(reshape(rows, moved.shape), np.argsort(order))
     return None
+
+
+def length_without_squares(node: Node) -> Node | None:
+    """For what is left, such as x / max(|x|, epsilon). A vector's length is its product with its own direction."""
+    if node.op != "sqrt":
+        return None
+    total = node.inputs[0]
+    if total.op == "maximum" and (floor := total.inputs[1].scalar or 0) > 0:
+        length = length_without_squares(node.on(total.inputs[0]))
+        return length and elementwise("maximum", length, math.sqrt(floor))
+    if total.op != "reduce_sum" or not (x := _squared(total.inputs[0])):
+        return None
+    direction = along("rms_norm", x, total.attrs["axes"], epsilon=_NO_EPSILON, mode="inside_sqrt")
+    root_mean_square = elementwise("abs", along("reduce_mean", multiply(x, direction), total.attrs["axes"]))
+    return multiply(root_mean_square, math.sqrt(x.size / total.size))
 
 
 def hide_near_misses(outputs: list[Node]) -> list[Node]:

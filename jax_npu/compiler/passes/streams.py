@@ -50,7 +50,9 @@ def scale_down(outputs: list[Node]) -> list[Node]:
 
 
 def _scale(terms: list[Node]) -> float:
-    weights = [x.inputs[x.op == "matmul"].value for x in terms if x.op in ("matmul", "take")]
+    weights = [x.inputs[1].value for x in terms if x.op == "matmul"]
     typical = [np.abs(w[:: len(w) // 64 or 1]).mean() for w in weights if w is not None]
+    if not np.isfinite(typical).all():  # Such a layer is about to be sent to the host.
+        return 1
     halvings = math.floor(math.log2(max(min(typical, default=0) / _SMALLEST_WEIGHT_SCALE, 1)))
     return 2.0 ** -min(halvings, _MOST_HALVINGS) if halvings >= _FEWEST_HALVINGS else 1
