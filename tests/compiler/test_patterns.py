@@ -52,6 +52,9 @@ SPELLINGS = {
         "std": lambda y: (y - mean(y)) / (y.std(-1, keepdims=True) + 1e-3),
         "unbiased": lambda y: PARAMS["gain"] * (y - mean(y)) / jnp.sqrt(y.var(-1, ddof=1, keepdims=True) + 1e-5),
         "flax-groups": flax(nn.GroupNorm(4)),
+        "flax-groups-no-batch": lambda y: nn.GroupNorm(4, use_bias=False, use_scale=False).apply(
+            {}, y.reshape(1, 32, 16)[0][None]
+        )[0],
         "equinox-groups": lambda y: jax.vmap(eqx.nn.GroupNorm(4, 16))(y.transpose(0, 3, 1, 2)),
         "keras-groups": from_keras(keras.layers.GroupNormalization(4)),
     },

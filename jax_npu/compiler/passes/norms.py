@@ -144,7 +144,8 @@ def _is_repeated(node: Node) -> bool:
 def _within_groups(x: Node, group: np.ndarray, found: Spread) -> Node | None:
     """The device wants each group's elements side by side, as they are with channels first."""
     count = int(group.max()) + 1
-    for order in (tuple(range(x.rank)), (0, x.rank - 1, *range(1, x.rank - 1))):
+    *others, last = range(x.rank)
+    for order in ((*others, last), (*others[:1], last, *others[1:]), (last, *others)):
         if (group.transpose(order).reshape(count, -1) == np.arange(count)[:, None]).all():
             moved = transpose(x, order)
             rows = replace(found, x=reshape(moved, (1, count, x.size // count)), axes=(2,)).norm()
