@@ -23,6 +23,14 @@ def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, cost_model
     assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", PAGES[page], re.DOTALL)), printed
 
 
+def test_excerpts_and_paths_are_the_sources_own():
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("jax_npu/**/*.py"))
+    text = "".join(PAGES.values())
+    assert all(excerpt.strip() in source for excerpt in re.findall(r"```py\n(.*?)```", text, re.DOTALL))
+    paths = re.findall(r"`((?:jax_npu|plugin|tests|tools|benchmarks)/[\w/.]*)`", text)
+    assert paths and not [path for path in paths if not (ROOT / path).exists()]
+
+
 def test_links_lead_somewhere():
     links = [page.parent / link for page, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     assert links and not [link for link in links if not link.exists()]
