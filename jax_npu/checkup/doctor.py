@@ -101,7 +101,8 @@ def _run_trial() -> tuple[list[str], str]:
     environment = os.environ | {"PYTHONIOENCODING": "ascii:backslashreplace"}
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_SECONDS)
-        output, ending = done.stdout, f"Python crashed, with status {done.returncode}"
+        last_words = done.stderr.decode("ascii", "ignore").strip().splitlines()[-1:]
+        output, ending = done.stdout, ": ".join([f"Python crashed, with status {done.returncode}", *last_words])
     except subprocess.TimeoutExpired as expired:
         output, ending = expired.stdout or b"", f"it hung for {_SECONDS} s"
     lines = output.decode("ascii", "ignore").splitlines()
