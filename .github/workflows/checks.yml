@@ -29,6 +29,7 @@ jobs:
           - { python: "3.11", targets: test }
           - { python: "3.13", targets: test }
           - { python: "3.11", targets: bazel-test }
+          - { python: "3.11", targets: windows-test }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
