@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +17,10 @@ from jax_npu.compiler.types import F32, Shape
 class Unsupported(Exception):
     """Why an op stays on the host. The report prints the message."""
 
-    def __init__(self, reason: str, culprit: Op | None = None) -> None:
+    def __init__(self, reason: str, culprits: Mapping[Any, str] | None = None) -> None:
+        """`culprits` are the ops that must go to the host for it, each with its reason."""
         super().__init__(reason)
-        self.culprit = culprit
+        self.culprits = culprits or {}
 
 
 @dataclass(eq=False, slots=True, repr=False)

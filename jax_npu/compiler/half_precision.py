@@ -10,7 +10,7 @@ import numpy as np
 from jax_npu.compiler.openvino_import import opset, ov
 from jax_npu.compiler.types import F32, HALF_MAX
 
-_MOVING = {"Broadcast", "Concat", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
+_EXACT = {"Broadcast", "Concat", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
 _EXPONENTS = np.arange(-14, 17)  # Below the first, the spacing of f16 numbers shrinks no further.
 
 
@@ -18,7 +18,7 @@ def round_to_half(model: Any, saturate: bool) -> None:
     """Rounds every constant, input and result of a node, in place. Overflow gives infinity, or else the largest f16."""
     for node in model.get_ordered_ops():
         kind = node.get_type_name()
-        if kind == "Result" or kind in _MOVING or node.get_output_element_type(0) != ov.Type.f32:
+        if kind == "Result" or kind in _EXACT or node.get_output_element_type(0) != ov.Type.f32:
             continue
         users = node.output(0).get_target_inputs()
         if kind == "Constant":  # Intel's compiler clamps these.

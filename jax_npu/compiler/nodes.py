@@ -29,6 +29,7 @@ ACTIVATIONS = (
 COMPOUND = ("erfc", "expm1", "log1p")  # Whole while activations are recognised, and spelled out afterwards.
 ELEMENTWISE = frozenset(COMPARISONS + LOGIC + ARITHMETIC + FUNCTIONS + ACTIVATIONS + COMPOUND + ("fake_quantize",))
 REDUCTIONS = frozenset({"reduce_sum", "reduce_mean", "reduce_max", "reduce_min"})  # They keep their axes, at length 1.
+MOVEMENT = ("broadcast", "concat", "reshape", "reverse", "slice", "transpose", "upsample")
 ALONG_AXES = REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "rms_norm", "reverse"}
 
 _FOLDS: dict[str, Any] = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "greater")}

@@ -104,7 +104,7 @@ class Planner:
             try:
                 self.recipes[op] = lower(op, operands)
             except Unsupported as reason:
-                self.unsupported[op] = str(reason)
+                self.unsupported |= {op: str(reason), **reason.culprits}
 
     def plan(self, excluded: Mapping[Op, str], limit: float = HALF_MAX) -> Plan:
         """`excluded` gives ops that must stay on the host, and why. The device takes inputs that are below `limit`."""
@@ -158,10 +158,9 @@ class Planner:
                 results = [op for op in ops if parts.needed_by[op] - {stage}]
                 regions[stage] = self._region(ops, results, parts.repeated, limit)
             except Unsupported as reason:
-                culprits = [op for op in ops if op.name in cost.SEEDS] or ops
-                if reason.culprit in parts.members or reason.culprit in parts.repeated:
-                    culprits = [reason.culprit]
-                rejected.update(dict.fromkeys(culprits, str(reason)))
+                known = {op: why for op, why in reason.culprits.items() if op in parts.members or op in parts.repeated}
+                seeds = [op for op in ops if op.name in cost.SEEDS]
+                rejected.update(known or dict.fromkeys(seeds or ops, str(reason)))
         return regions, rejected
 
     def _region(self, ops: list[Op], results: list[Op], repeated: set[Op], limit: float) -> Region:
@@ -202,9 +201,8 @@ def _join(outputs: list[Node], recipes: Mapping[Op, Recipe], inside: set[Op]) ->
     for node in walk(outputs, inputs):
         below = [joined[x] for x in inputs(node)]
         joined[node] = below[0] if below and node.op in ("input", "assume") else node.on(*below)
-    return [joined[node] for node in outputs], list(
-        {node.attrs["source"]: None for node in joined if node.op == "assume"}
-    )
+    conditions = dict.fromkeys(node.attrs["source"] for node in joined if node.op == "assume")
+    return [joined[node] for node in outputs], list(conditions)
 
 
 def _inputs_of(outputs: list[Node]) -> list[Op]:

@@ -11,11 +11,12 @@ from jax._src import profiler
 
 def watch(on_change: Callable[[bool], None]) -> None:
     state = profiler._profile_state
+    session = "profile_session" if hasattr(state, "profile_session") else "session"  # As in JAX 0.10 and 0.12.
 
     class Watched(type(state)):  # type: ignore[misc]
         def __setattr__(self, name: str, value: Any) -> None:
             super().__setattr__(name, value)
-            on_change(self.profile_session is not None)
+            on_change(getattr(self, session) is not None)
 
     state.__class__ = Watched
-    on_change(state.profile_session is not None)
+    on_change(getattr(state, session) is not None)

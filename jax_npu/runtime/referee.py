@@ -94,11 +94,10 @@ class Referee:
     def _explain(self, doubt: Doubt, error: str, arguments: list[np.ndarray]) -> Finding:
         if doubt == Doubt.DEVICE_ERROR:
             return self.diagnosis.of_whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
+        operands = dict(zip(self.operands, arguments, strict=False))
         if doubt == Doubt.BROKEN_CONDITION:
-            return self.diagnosis.of_conditions(dict(zip(self.operands, arguments, strict=False)))
-        return self.diagnosis.of_values(
-            dict(zip(self.operands, arguments, strict=False)), lambda: self.probes(arguments)
-        )
+            return self.diagnosis.of_conditions(operands)
+        return self.diagnosis.of_values(operands, lambda: self.probes(arguments))
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, norm: float = 2) -> float:

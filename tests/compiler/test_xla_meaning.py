@@ -77,12 +77,17 @@ def test_indices_out_of_range_clamp_or_drop(index, dtype):
 
 
 def test_take_fills_with_nan():
-    def embed(p, ids):
-        return jax.nn.relu(jnp.take(p["table"], ids, axis=0) @ p["w"])
+    def embed(p, x, ids):
+        return jax.nn.relu(jnp.take(x @ p["w"] + p["b"], ids, axis=0) @ p["w"])
 
-    params = {"table": X, "w": W}
-    assert check(embed, params, np.array([0, -1, 7]))["take"] == 1
-    check(embed, params, np.array([0, 8, -9]), handed_back=1)
+    params = {"b": X[0], "w": W}
+    assert check(embed, params, X, np.array([0, -1, 7]))["take"] == 1
+    check(embed, params, X, np.array([0, 8, -9]), handed_back=1)
+
+
+def test_an_embedding_is_looked_up_on_the_host():
+    nodes = check(lambda p, ids: p["table"][ids] @ p["w"], {"table": X, "w": W}, np.array([0, -1, 70]))
+    assert nodes == {"matmul": 1}
 
 
 def test_padding():

@@ -31,13 +31,16 @@ def _one_to_one(op: Op, node: Operands) -> Node:
     return elementwise(_RENAMED.get(op.name, op.name), *map(node, op.inputs))
 
 
-def _unconverted(op: Op) -> Op:
-    return _unconverted(op.inputs[0]) if op.name == "convert" else op
+def _conversions(op: Op) -> list[Op]:
+    """The op and what it is converted from, in turn."""
+    return [op, *_conversions(op.inputs[0])] if op.name == "convert" else [op]
 
 
 def _require_no_rounding_test(x: Op, y: Op) -> None:
-    if x is not y and _unconverted(x) is _unconverted(y):
-        raise Unsupported("it measures a rounding that the device skips")
+    (*left, source), (*right, other) = _conversions(x), _conversions(y)
+    if x is not y and source is other:
+        reason = "it measures a rounding that the device skips"
+        raise Unsupported(reason, dict.fromkeys(left + right, reason))
 
 
 @lowers("multiply")

@@ -1,7 +1,11 @@
 """Reads a quantisation that is undone at once, such as (clip(round(x / s) + z, 0, 255) - z) * s, as one node."""
 
+from dataclasses import dataclass, replace
+from typing import Any
+
 import numpy as np
 
+from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.lowering.rules import Operands
 from jax_npu.compiler.program import Op
@@ -11,59 +15,80 @@ _STEPS = ("add", "clamp", "convert", "divide", "maximum", "minimum", "multiply",
 _MOST_STEPS = 14
 
 
+@dataclass(frozen=True)
+class _Levels:
+    """clip(scale * x + shift, low, high) + offset, where the clipped value may have been rounded."""
+
+    scale: np.ndarray
+    shift: Any = 0.0
+    low: Any = -np.inf
+    high: Any = np.inf
+    offset: Any = 0.0
+    is_rounded: bool = False
+
+    def after(self, op: Op, others: list[np.ndarray]) -> "_Levels | None":
+        match op.name:
+            case "add" | "subtract":
+                result = self.plus(others[0] if op.name == "add" else -others[0])
+            case "clamp":
+                result = self.within(*others)
+            case "maximum":
+                result = self.within(others[0], np.inf)
+            case "minimum":
+                result = self.within(-np.inf, others[0])
+            case "round_nearest_even" if not self.is_rounded:
+                result = replace(self, is_rounded=True)
+            case "convert":
+                result = self
+            case _:
+                return None
+        return result if op.dtype in FLOATS else result.as_integers(op)
+
+    def plus(self, amount: np.ndarray) -> "_Levels":
+        if self.is_rounded:
+            return replace(self, offset=self.offset + amount)
+        return replace(self, shift=self.shift + amount, low=self.low + amount, high=self.high + amount)
+
+    def within(self, low: Any, high: Any) -> "_Levels":
+        return replace(
+            self, low=np.maximum(self.low, low - self.offset), high=np.minimum(self.high, high - self.offset)
+        )
+
+    def as_integers(self, op: Op) -> "_Levels | None":
+        """From a float XLA saturates, which is one more clip. Among integers it wraps."""
+        if op.dtype.kind not in "iu" or not self.is_rounded or np.any(self.offset % 1):
+            return None
+        clipped = self.within(np.iinfo(op.dtype).min, np.iinfo(op.dtype).max)
+        is_in_range = np.all(clipped.low == self.low) and np.all(clipped.high == self.high)
+        return clipped if is_in_range or op.inputs[0].dtype in FLOATS else None
+
+    @property
+    def count(self) -> int | None:
+        """How many levels there are, if the device's int8 form can stand for them."""
+        counts = np.unique(self.high - self.low + 1)
+        if not self.is_rounded or len(counts) > 1 or not 2 <= counts[0] <= 256:
+            return None
+        return None if np.any(self.low % 1) or np.any(self.high % 1) or np.any(self.scale <= 0) else int(counts[0])
+
+
 def fake_quantize(last: Op, node: Operands) -> Node | None:
     """`last` is the multiplication by the scale. The node's `covers` are the ops before it, which it stands for."""
-    chain = _chain(last, node)
-    if not chain:
+    if not (chain := _chain(last, node)):
         return None
-    (_, x), *steps = chain
-    # At each step the value is clip(scale * x + shift, low, high) + offset, with the clip rounded once `rounded`.
-    (scale,) = _known_operands(chain[0][0], node)
-    scale = scale if chain[0][0].name == "multiply" else 1 / scale
-    shift = offset = np.zeros_like(scale)
-    low, high, rounded = np.full_like(scale, -np.inf), np.full_like(scale, np.inf), False
-    for op, _ in steps[:-1]:
-        others = _known_operands(op, node)
-        if op.name in ("add", "subtract"):
-            amount = others[0] if op.name == "add" else -others[0]
-            offset, shift, low, high = (
-                (offset + amount, shift, low, high)
-                if rounded
-                else (offset, shift + amount, low + amount, high + amount)
-            )
-        elif op.name in ("clamp", "maximum", "minimum"):
-            low = low if op.name == "minimum" else np.maximum(low, others[0] - offset)
-            high = high if op.name == "maximum" else np.minimum(high, others[-1] - offset)
-        elif op.name == "round_nearest_even" and not rounded:
-            rounded = True
-        elif op.name != "convert":
-            return None
-        if op.dtype not in FLOATS:
-            if op.dtype.kind not in "iu" or not rounded or (offset % 1).any():
-                return None
-            least, most = np.iinfo(op.dtype).min - offset, np.iinfo(op.dtype).max - offset
-            if op.inputs[0].dtype in FLOATS:  # From a float XLA saturates. Among integers it wraps.
-                low, high = np.maximum(low, least), np.minimum(high, most)
-            elif (low < least).any() or (high > most).any():
-                return None
-
-    levels = np.unique(high - low + 1)
-    (step,) = _known_operands(last, node)
-    if (
-        not rounded
-        or len(levels) > 1
-        or not 2 <= levels[0] <= 256
-        or (low % 1).any()
-        or (high % 1).any()
-        or (scale <= 0).any()
-    ):
+    (first, x), *middle, _ = chain
+    (factor,), (step,) = _known_operands(first, node), _known_operands(last, node)
+    if not factor.all():
         return None
-    ends = [(low - shift) / scale, (high - shift) / scale, (low + offset) * step, (high + offset) * step]
-    constants = (
-        Node("constant", (), end.shape, {"value": end.astype(np.float32)}) for end in np.broadcast_arrays(*ends)
-    )
-    covers = tuple(op for op, _ in chain[:-1])
-    return Node("fake_quantize", (node(x), *constants), last.shape, {"levels": int(levels[0]), "covers": covers})
+    levels: _Levels | None = _Levels(factor if first.name == "multiply" else 1 / factor)
+    for op, _ in middle:
+        levels = levels and levels.after(op, _known_operands(op, node))
+    if not levels or not levels.count:
+        return None
+    ends = levels.low, levels.high
+    ranges = [*((end - levels.shift) / levels.scale for end in ends), *((end + levels.offset) * step for end in ends)]
+    constants = (nodes.constant(end.copy()) for end in np.broadcast_arrays(*ranges))
+    covers = (first, *(op for op, _ in middle))
+    return Node("fake_quantize", (node(x), *constants), last.shape, {"levels": levels.count, "covers": covers})
 
 
 def _known_operands(op: Op, node: Operands) -> list[np.ndarray]:

@@ -26,7 +26,7 @@ def optimise(outputs: list[Node], limit: float) -> list[Node]:
     outputs = nan.assume_finite(outputs)
     outputs = rewrite(outputs, *simplify.RULES, *upsampling.RULES)
     outputs = layout.sink_transposes(outputs)
-    outputs = rewrite(outputs, *simplify.RULES, upsampling.after_elementwise)
+    outputs = rewrite(outputs, *simplify.RULES, upsampling.after_elementwise, upsampling.scale_after_reshape)
     outputs = rewrite(masks.bring_into_range(outputs, limit), move_to_host)
     outputs = rewrite(outputs, *simplify.RULES, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
@@ -37,7 +37,7 @@ def optimise(outputs: list[Node], limit: float) -> list[Node]:
     outputs = _fold_into_weights(streams.scale_down(outputs))
     outputs = rewrite(outputs, *simplify.RULES, attention.recognise)
     outputs = norms.hide_near_misses(outputs)
-    ranges.require_half_constants(outputs)
+    ranges.require_half_precision_suffices(outputs)
     return nan.add_witnesses(outputs)
 
 

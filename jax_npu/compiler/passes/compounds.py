@@ -2,13 +2,11 @@
 
 import math
 
-from jax_npu.compiler.graph import Node, Unsupported
+from jax_npu.compiler.graph import Node
 from jax_npu.compiler.nodes import add, elementwise, multiply, subtract
 
 
 def spell_out(node: Node) -> Node | None:
-    if node.op == "erfc":
-        raise Unsupported("outside a GELU, the NPU's 1 - erf would lose its digits", node.origin)
     return {"expm1": _expm1, "log1p": _log1p}[node.op](*node.inputs) if node.op in ("expm1", "log1p") else None
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, nodes_of, rewrite
 
-_MOVING = ("broadcast", "concat", "reshape", "reverse", "slice", "transpose", "upsample")
-_KEEPING = (*_MOVING, "add", "subtract", "multiply", "matmul", "convolution", "pad", "reduce_sum", "reduce_mean")
+_KEEPING = (*nodes.MOVEMENT, "add", "subtract", "multiply", "matmul", "convolution", "pad", "reduce_sum", "reduce_mean")
 
 
 def assume_finite(outputs: list[Node]) -> list[Node]:
@@ -76,4 +75,4 @@ def _lower_bound(node: Node, lowest: list[float]) -> float:
         return -1.0
     if node.op == "add":
         return max(lowest)
-    return min(lowest) if node.op in (*_MOVING, *nodes.REDUCTIONS, "divide", "multiply", "sqrt") else -1.0
+    return min(lowest) if node.op in (*nodes.MOVEMENT, *nodes.REDUCTIONS, "divide", "multiply", "sqrt") else -1.0

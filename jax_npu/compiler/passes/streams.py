@@ -10,11 +10,11 @@ from collections import defaultdict
 import numpy as np
 
 from jax_npu.compiler.graph import Node, nodes_of
-from jax_npu.compiler.nodes import multiply
+from jax_npu.compiler.nodes import MOVEMENT, multiply
 from jax_npu.compiler.program import walk
 
 _NORMS = ("layer_norm", "rms_norm")
-_LINEAR = ("add", "subtract", "broadcast", "concat", "reshape", "slice", "transpose")
+_LINEAR = ("add", "subtract", *MOVEMENT)
 _SMALLEST_WEIGHT_SCALE = 2.0**-7  # Far above the numbers that lose digits in half precision.
 _FEWEST_HALVINGS, _MOST_HALVINGS = 3, 6
 

@@ -41,4 +41,15 @@ def after_elementwise(node: Node) -> Node | None:
     return _upsample(node.on(*(x if y is wide else y for y in node.inputs), shape=x.shape), node.shape)
 
 
+def scale_after_reshape(node: Node) -> Node | None:
+    """Brings a group norm's gain out to where its other factors are."""
+    if node.op != "reshape" or (scaled := node.inputs[0]).op != "multiply":
+        return None
+    wide, gain = scaled.inputs
+    if wide.op != "upsample" or gain.op != "constant" or wide.shape != scaled.shape:
+        return None
+    shape = nodes.regrouped(gain.shape, wide.shape, node.shape)
+    return None if shape is None else nodes.multiply(nodes.reshape(wide, node.shape), nodes.reshape(gain, shape))
+
+
 RULES = (from_take, from_broadcast)
