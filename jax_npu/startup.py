@@ -1,10 +1,13 @@
 """JAX's entry point into the package. It runs in every JAX program, so it loads little and prints nothing."""
 
 import atexit
+import time
 from importlib import metadata
 from typing import Any
 
 from jax_npu import config, jax_bridge
+
+_LONGEST_WAIT_SECONDS = 10
 
 
 def initialize() -> None:
@@ -21,8 +24,19 @@ def _start() -> Any:
     version = f"jax-npu {metadata.version('jax-npu')}"
     _plugin.configure(version, hardware.device_kind(), jax_bridge.stablehlo_version(), _compile)
     profiling.watch(_plugin.set_tracing)
-    atexit.register(_plugin.stop_other_threads)
+    atexit.register(_stop_other_threads)
     return _plugin.pjrt_api()
+
+
+def _stop_other_threads() -> None:
+    """Each stops at its next call. One that is still in jaxlib would crash there when Python ends it."""
+    from jax_npu import _plugin
+
+    _plugin.stop_other_threads()
+    previous, deadline = None, time.monotonic() + _LONGEST_WAIT_SECONDS
+    while (places := jax_bridge.threads_in_jax()) and places != previous and time.monotonic() < deadline:
+        previous = places
+        time.sleep(0.25)
 
 
 def _compile(code: bytes, options: bytes) -> Any:

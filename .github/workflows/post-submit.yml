@@ -37,6 +37,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2 # fetches the Python that runs Intel's compiler
       - id: upstream
         run: make upstream
       - name: Check out JAX's tests

@@ -1,5 +1,8 @@
 """The only code that touches private names of JAX and jaxlib."""
 
+import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,3 +54,12 @@ def stablehlo_version() -> list[int]:
     from jax.extend.mlir.dialects import stablehlo
 
     return [int(part) for part in stablehlo.get_current_version().split(".")]
+
+
+def threads_in_jax() -> dict[int, tuple[int, int]]:
+    """Where each other thread is, if it is running JAX's code."""
+    folder, places = os.path.dirname(jax.__file__), {}
+    for thread, top in sys._current_frames().items():
+        if any(frame.f_code.co_filename.startswith(folder) for frame, _ in traceback.walk_stack(top)):
+            places[thread] = id(top), top.f_lasti
+    return places

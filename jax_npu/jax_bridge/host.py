@@ -73,7 +73,7 @@ class HostExecutable:
         backend = client("parts" if options is None else "programs")
         self._has_callbacks = bool(callbacks)
         self._device = backend.local_devices()[0]
-        self._sharding = jax.sharding.SingleDeviceSharding(self._device)
+        self._sharding = jax.sharding.make_single_device_sharding(self._device)
         self._arguments = [_aval(argument) for argument in arguments]
         self._handlers = [
             _jax.array_result_handler(_aval(result), self._sharding, True, *_SKIP_CHECKS) for result in results

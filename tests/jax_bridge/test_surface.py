@@ -14,7 +14,7 @@ from jax.experimental.layout import Format, Layout, with_layout_constraint
 from jax.extend.backend import get_compile_options
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from support import assert_close, check, counting, normal, on_cpu, on_npu, run_python
 
@@ -279,7 +279,7 @@ def test_memory_kinds(step, npu):
     kinds = {memory.kind for memory in npu.addressable_memories()}
     assert {"device", "pinned_host"} <= kinds
     for kind in kinds:
-        sharding = SingleDeviceSharding(npu, memory_kind=kind)
+        sharding = make_single_device_sharding(npu, memory_kind=kind)
         function = jax.jit(lambda x: step(jax.device_put(x, jax.memory.Space.Device)), out_shardings=sharding)
         result = function(jax.device_put(X, sharding))
         assert result.sharding.memory_kind == kind

@@ -98,7 +98,8 @@ def test_ctrl_c_ends_the_wait_for_an_endless_program():
 
 def test_the_interpreter_exits_while_threads_call_and_compile():
     done = run_with_programs("""
-        import itertools
+        import itertools, logging
+        logging.getLogger("jax_npu").setLevel(logging.ERROR)  # The calls with NaN are meant to be handed back.
         calls = [(jax.jit(program), batch() * factor) for program in PROGRAMS.values() for factor in (1, np.nan)]
         for function, x in calls:
             function(params, x)
