@@ -35,7 +35,7 @@ def optimise(outputs: list[Node], limit: float) -> list[Node]:
     outputs = rewrite(rewrite(outputs, *simplify.RULES, updates.out_of_dot), move_to_host)
     outputs = _fold_into_weights(outputs)
     outputs = _fold_into_weights(streams.scale_down(outputs))
-    outputs = rewrite(outputs, *simplify.RULES, attention.recognise)
+    outputs = rewrite(outputs, *simplify.RULES, attention.recognise, simplify.transposed_product)
     outputs = norms.hide_near_misses(outputs)
     ranges.require_half_precision_suffices(outputs)
     return nan.add_witnesses(outputs)
