@@ -1,4 +1,4 @@
-"""Fails unless Intel's compiler accepts every lowering case and every spelling of a pattern, on every platform."""
+"""Fails unless Intel's compiler accepts every lowering case, pattern and quantised form, on every platform."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ os.environ.update(KERAS_BACKEND="jax", JAX_NPU_DEVICE="emulator", JAX_NPU_MIN_RE
 
 import jax  # noqa: E402
 
+import jax_npu  # noqa: E402
 from jax_npu import cases, config  # noqa: E402
 from jax_npu.runtime import intel_compiler, worker  # noqa: E402
 
@@ -37,6 +38,23 @@ def programs() -> Iterator[tuple[str, Callable[[], object]]]:
     for op, spellings in patterns["SPELLINGS"].items():
         for name, function in spellings.items():
             yield f"spelling-{op}-{name}", partial(after_a_dot, function)
+
+    forms = runpy.run_path(str(TESTS / "test_quantization.py"))
+    yield from ((f"quantised-{name}", program) for name, program in quantised_programs(forms))
+
+
+def quantised_programs(forms: dict[str, Any]) -> Iterator[tuple[str, Callable[[], object]]]:
+    def call(function: Callable[..., Any], params: Any, x: Any, compress: str | None = None) -> object:
+        return jax.jit(function)(jax_npu.freeze(params, compress), x)
+
+    for compress in ("int8", "int4"):
+        yield compress, partial(call, forms["mlp"], forms["PARAMS"], forms["X"], compress)
+    yield "calibrated", partial(jax_npu.quantize, forms["cnn"], forms["CNN"], forms["IMAGES"])
+    for name, (layer, dtype) in forms["DEQUANTISATIONS"].items():
+        params = forms["integers"](dtype, 256, 64), 0.01 + abs(forms["normal"](2, 64, scale=0.01))
+        yield name, partial(call, lambda p, x, layer=layer: layer(*p, x), params, forms["X"])
+    for name, pair in forms["PAIRS"].items():
+        yield f"pair-{name}", partial(call, *forms["between_pairs"](pair), *forms["IMAGES"][0])
 
 
 def dump(program: Callable[[], object], folder: Path) -> list[Path]:
