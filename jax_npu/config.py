@@ -93,7 +93,8 @@ VERIFY = Option(
     "JAX_NPU_VERIFY",
     "auto",
     *_words("auto", "on", "off"),
-    "Whether regions are compared with the host. `auto` compares where the device computes in half precision.",
+    "Whether regions are compared with the host. "
+    "`auto` compares where the device computes in half precision, and quantised regions.",
 )
 DUMP_DIR: Option[Path | None] = Option(
     "JAX_NPU_DUMP_DIR",

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_npu.jax_bridge import PLATFORM
 from jax_npu.runtime.calibration import Calibration
 from jax_npu.runtime.weights import freeze_with
 
@@ -13,7 +14,7 @@ from jax_npu.runtime.weights import freeze_with
 class Quantized:
     """What `quantize` returns: call it with a batch."""
 
-    def __init__(self, fn: Callable[..., Any], params: Any, calibration: Calibration) -> None:
+    def __init__(self, fn: Callable[..., Any], params: Any, calibration: Calibration, structure: Any) -> None:
         leaves, tree = jax.tree.flatten(freeze_with(params, calibration.mark))
         is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
 
@@ -27,10 +28,15 @@ class Quantized:
         self.__name__ = function.__name__ = getattr(fn, "__name__", "quantized")
         self._jitted = jax.jit(function, keep_unused=True)  # Then its arguments are the leaves of a batch.
         self._weights = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-        self._calibration = calibration
+        self._calibration, self._structure = calibration, structure
 
     def __call__(self, *batch: Any) -> Any:
-        return self._jitted(self._weights, *batch)
+        leaves, structure = jax.tree.flatten(batch)
+        if structure != self._structure:
+            raise ValueError(f"it was calibrated on batches like {self._structure}, and is called with {structure}")
+        device = jax.devices(PLATFORM)[0]
+        placed = (x if isinstance(x, jax.core.Tracer) else jax.device_put(x, device) for x in leaves)
+        return self._jitted(self._weights, *jax.tree.unflatten(structure, placed))
 
 
 def quantize(fn: Callable[..., Any], params: Any, batches: Iterable[Any]) -> Quantized:
@@ -44,8 +50,9 @@ def quantize(fn: Callable[..., Any], params: Any, batches: Iterable[Any]) -> Qua
     if not batches:
         raise ValueError("the calibration data is empty: `batches` needs at least one batch")
     calibration = Calibration([_leaves(fn, params, batch, batches[0], number) for number, batch in enumerate(batches)])
-    quantized = Quantized(fn, params, calibration)
-    quantized(*jax.tree.unflatten(jax.tree.structure(batches[0]), calibration.batches[0]))  # Calibrates now.
+    structure = jax.tree.structure(batches[0])
+    quantized = Quantized(fn, params, calibration, structure)
+    quantized(*jax.tree.unflatten(structure, calibration.batches[0]))  # Calibrates now.
     return quantized
 
 

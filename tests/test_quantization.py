@@ -95,9 +95,8 @@ def test_calibrated_int8(cache_folder, capsys):
         jax.jit(lambda x: quantized(jnp.tanh(x)))(on_npu(IMAGES[0][0]))
 
 
-def test_inputs_far_outside_the_calibrated_range_are_handed_back(monkeypatch):
-    monkeypatch.setenv("JAX_NPU_VERIFY", "on")
-    bright = 20 * IMAGES[0][0]
+def test_inputs_far_outside_the_calibrated_range_are_handed_back():
+    bright = jax.device_put(20 * IMAGES[0][0], jax.devices("cpu")[0])
     assert_close(jax_npu.quantize(cnn, CNN, IMAGES)(bright), on_cpu(cnn, CNN, bright))
 
 
@@ -107,6 +106,7 @@ def test_inputs_far_outside_the_calibrated_range_are_handed_back(monkeypatch):
         (lambda: jax_npu.freeze(PARAMS, compress="int2"), "'int2' is not valid: use None, 'int8' or 'int4'"),
         (lambda: jax_npu.freeze({"w": X * np.nan}, compress="int8"), r"weights\['w'\] have NaN"),
         (lambda: jax_npu.quantize(cnn, CNN | {"w": CNN["w"] * np.nan}, IMAGES), "have NaN"),
+        (lambda: jax_npu.quantize(cnn, CNN, IMAGES)({"x": X}), "calibrated on batches like"),
         (lambda: jax_npu.quantize(cnn, CNN, []), "calibration data is empty"),
         (lambda: jax_npu.quantize(cnn, CNN, [X]), r"calibration data of shapes \[\(8, 256\)\]"),
         (lambda: jax_npu.quantize(cnn, CNN, [*IMAGES, X]), "batch 4 has shapes"),

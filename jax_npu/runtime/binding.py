@@ -103,7 +103,8 @@ class Binder:
         self.samples.append(b"".join(_sample(arguments[index].bytes()) for index in leaves))
         # A lone array that is no matrix may as well be the one image of a benchmark.
         may_be_weights = self.named or any(len(self.signature.arguments[index].shape) == 2 for index in leaves)
-        if resent and may_be_weights and self.samples[-3:].count(self.samples[-1]) == 3:
+        is_frozen = any(arguments[index].mark for index in leaves)
+        if resent and not is_frozen and may_be_weights and self.samples[-3:].count(self.samples[-1]) == 3:
             self.volatile |= leaves
             warn_once(
                 f"{self.signature.name} gets a new copy of the same `{name}` on every call, so it cannot be compiled "

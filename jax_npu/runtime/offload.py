@@ -108,7 +108,7 @@ class Offload:
             [*map(plugin_shape, ops)] for ops in (region.inputs, region.conditions, region.results)
         )
         referee = Referee(self.program, region, weights, self._tell, self._exclude)
-        verify = {"auto": device.is_half, "on": True, "off": False}[config.VERIFY.get()]
+        verify = {"auto": device.is_half or bool(region.quantised), "on": True, "off": False}[config.VERIFY.get()]
         runnable = _plugin.create_region(
             model, inputs, conditions, results, region.flops, device.limit, verify, referee
         )

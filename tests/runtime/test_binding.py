@@ -59,6 +59,13 @@ def test_new_weights_always_give_new_results(place):
     assert grown["device_compiles"] == (4 if place is on_npu else 8)
 
 
+def test_freezing_the_same_weights_again_gets_no_warning(caplog):
+    function = jax.jit(model)
+    for _ in range(4):
+        function(jax_npu.freeze(weights()), X)
+    assert not caplog.messages
+
+
 def test_a_lone_array_is_bound_once_it_has_stayed_while_another_changed():
     def layer(w, x):
         return jnp.tanh(x @ w)
