@@ -66,7 +66,7 @@ def main() -> None:
         print(f"  {probabilities[index]:6.1%}  {labels[str(index)]}")
 
     print()
-    print(jax_npu.explain(resnet.resnet18, params, image))
+    print(jax_npu.explain(resnet.resnet18, *jax.device_put((params, image), npu)))
 
     print("\nMedian time of a warm call:")
     print(f"  {npu_seconds * 1e3:6.1f} ms  jax-npu, on {npu.device_kind}")
