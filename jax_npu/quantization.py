@@ -28,7 +28,8 @@ class Quantized:
         self.__name__ = function.__name__ = getattr(fn, "__name__", "quantized")
         self._jitted = jax.jit(function, keep_unused=True)  # Then its arguments are the leaves of a batch.
         self._weights = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-        self._calibration, self._structure = calibration, structure
+        self._calibration = calibration  # Keeps it alive: regions find it by a weak reference.
+        self._structure = structure
 
     def __call__(self, *batch: Any) -> Any:
         leaves, structure = jax.tree.flatten(batch)
