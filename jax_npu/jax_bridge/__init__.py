@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,8 +59,10 @@ def stablehlo_version() -> list[int]:
 
 def threads_in_jax() -> dict[int, tuple[int, int]]:
     """Where each other thread is, if it is running JAX's code."""
-    folder, places = os.path.dirname(jax.__file__), {}
-    for thread, top in sys._current_frames().items():
+    folder = os.path.dirname(jax.__file__) + os.sep  # Or jax_npu, which is installed beside it, would match.
+    tops, places = sys._current_frames(), {}
+    del tops[threading.get_ident()]
+    for thread, top in tops.items():
         if any(frame.f_code.co_filename.startswith(folder) for frame, _ in traceback.walk_stack(top)):
             places[thread] = id(top), top.f_lasti
     return places

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from jax_npu import jax_bridge
 from programs import PROGRAMS, batch, weights
 from support import assert_close, on_cpu, on_npu, run_python
 
@@ -22,7 +23,8 @@ def run_with_programs(code):
         import os, signal, sys, threading
         sys.path.append({str(Path(__file__).parents[1])!r})
         import jax, numpy as np
-        from programs import PROGRAMS, batch, weights
+        from jax_npu import jax_bridge
+from programs import PROGRAMS, batch, weights
         from support import on_npu
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         params, x = on_npu((weights(), batch()))
@@ -120,6 +122,19 @@ def test_the_interpreter_exits_while_threads_call_and_compile():
         sys.exit(7)
     """)
     assert (done.returncode, done.stderr) == (7, "")
+
+
+@pytest.mark.parametrize("package, waited_for", [("jax", True), ("jax_npu", False)])
+def test_exit_waits_only_for_other_threads_that_are_in_jax(package, waited_for):
+    installed = {}
+    file = Path(jax.__file__).parents[1] / package / "module.py"
+    exec(compile("def call(*steps): return [step() for step in steps]", file, "exec"), installed)
+    meet = threading.Barrier(2).wait
+    other = threading.Thread(target=installed["call"], args=(meet, meet))
+    other.start()
+    _, found, _ = installed["call"](meet, jax_bridge.threads_in_jax, meet)
+    other.join()
+    assert list(found) == [other.ident] * waited_for
 
 
 @each_program
