@@ -23,8 +23,7 @@ def run_with_programs(code):
         import os, signal, sys, threading
         sys.path.append({str(Path(__file__).parents[1])!r})
         import jax, numpy as np
-        from jax_npu import jax_bridge
-from programs import PROGRAMS, batch, weights
+        from programs import PROGRAMS, batch, weights
         from support import on_npu
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         params, x = on_npu((weights(), batch()))
