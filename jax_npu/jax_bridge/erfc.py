@@ -12,6 +12,8 @@ from jax_npu.jax_bridge import PLATFORM
 
 def _lower(ctx: Any, x: ir.Value, **params: Any) -> list[ir.Value]:
     as_on_cpu: Any = (mlir._platform_specific_lowerings["cpu"].get(erfc_p) or mlir._lowerings[erfc_p]).rule
+    if not ir.ShapedType(x.type).has_static_shape:  # jax.export cannot refine the shapes inside a composite.
+        return list(as_on_cpu(ctx, x, **params))
     module = ctx.module_context
     with ir.InsertionPoint(module.module.body):
         body: Any = func.FuncOp("erfc", ([x.type], [x.type]), visibility="private")  # type: ignore[call-arg]
