@@ -1,15 +1,18 @@
 """Every option, once. Each is read from its environment variable when it is needed."""
 
+import difflib
 import math
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 OPTIONS: list["Option[Any]"] = []
+_PREFIX = "JAX_NPU_"
+_FOR_DEVELOPMENT = ("JAX_NPU_SANITIZE", "JAX_NPU_TEST_", "JAX_NPU_TOOLS", "JAX_NPU_WERROR")
 
 
 class OptionError(ValueError, RuntimeError):
@@ -31,7 +34,7 @@ class Option(Generic[T]):
         text = os.environ.get(self.variable, "").strip()
         try:
             return self.parse(text) if text else self.default
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, RuntimeError):  # The last is for `~name`, if there is no such user.
             raise OptionError(f"{self.variable}={text!r} is not valid: use {self.valid}") from None
 
 
@@ -138,3 +141,11 @@ CACHE_MB: Option[float] = Option(
 def check_all() -> None:
     for option in OPTIONS:
         option.get()
+
+
+def misspelt() -> Iterator[tuple[str, str]]:
+    """Each variable that looks like an option and is none, with the closest that is."""
+    known = [option.variable for option in OPTIONS]
+    for name in os.environ:
+        if name.upper().startswith(_PREFIX) and name not in known and not name.startswith(_FOR_DEVELOPMENT):
+            yield name, difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]

@@ -1,4 +1,4 @@
-"""JAX's entry point into the package. It runs in every JAX program, so it loads little and prints nothing."""
+"""JAX's entry point into the package. It runs in every JAX program, so it loads little and is quiet."""
 
 import atexit
 import time
@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from jax_npu import config, jax_bridge
+from jax_npu.log import warn_once
 
 _LONGEST_WAIT_SECONDS = 10
 
@@ -21,6 +22,8 @@ def _start() -> Any:
     from jax_npu.runtime import hardware
 
     config.check_all()
+    for name, closest in config.misspelt():
+        warn_once(f"{name} is not an option, and is ignored. The closest is {closest}.")
     version = f"jax-npu {metadata.version('jax-npu')}"
     _plugin.configure(version, hardware.device_kind(), jax_bridge.stablehlo_version(), _compile)
     profiling.watch(_plugin.set_tracing)

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from jax_npu import _plugin
+from jax_npu import _plugin, cli
 from jax_npu.runtime import hardware
 from support import run_python
 
@@ -54,6 +54,18 @@ def test_a_misspelt_option_lists_the_valid_values():
     assert (
         "JAX_NPU_BIND='frozn' is not valid: use auto or frozen" in run_python(USE_THE_NPU, JAX_NPU_BIND="frozn").stderr
     )
+
+
+def test_a_misspelt_name_gets_one_warning():
+    development = dict.fromkeys(["JAX_NPU_TEST_GRAPHS", "JAX_NPU_WERROR", "JAX_NPU_SANITIZE", "JAX_NPU_TOOLS"], "1")
+    (warning,) = run_python(USE_THE_NPU, JAX_NPU_CACHEDIR="x", **development).stderr.splitlines()
+    assert "JAX_NPU_CACHEDIR is not an option" in warning and "closest is JAX_NPU_CACHE_DIR" in warning
+
+
+def test_a_folder_in_the_home_of_no_user(monkeypatch, capsys):
+    monkeypatch.setenv("JAX_NPU_CACHE_DIR", "~cache")
+    assert cli.main(["cache"]) == 1
+    assert "JAX_NPU_CACHE_DIR='~cache' is not valid" in capsys.readouterr().err
 
 
 def test_no_telemetry_sender_is_loaded_and_openvino_still_works_for_the_user():

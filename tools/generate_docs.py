@@ -39,7 +39,8 @@ def options() -> str:
     rows = [f"| `{o.variable}` | {o.help} | {o.valid} | {default(o.default)} |" for o in config.OPTIONS]
     introduction = (
         "Options are environment variables. Set them before the program starts. Letter case and surrounding spaces\n"
-        'do not matter, and a value that is not valid gets an error from `jax.devices("npu")`.'
+        'do not matter, and a value that is not valid gets an error from `jax.devices("npu")`.\n'
+        "A misspelt name gets a warning."
     )
     header = ["| Variable | Meaning | Values | Default |", "|---|---|---|---|"]
     return "\n".join([NOTICE, "# Options", "", introduction, "", *header, *rows, ""])
