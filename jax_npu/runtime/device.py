@@ -31,6 +31,7 @@ CPU_PROPERTIES = {
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18
 _EMULATED_PLATFORM = "4000"
+_NPU_COMPILER_PROPERTIES = {"NPU_BYPASS_UMD_CACHING": "YES"}  # Or the driver keeps a second copy of each blob.
 _IDENTITY = ("FULL_DEVICE_NAME", "DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES")
 _NPU_IDENTITY = (*_IDENTITY, "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
 
@@ -63,7 +64,7 @@ class Device:
             blob = xml.with_suffix(".blob")
             try:
                 if self.name == "npu" or config.COMPILER.get():
-                    properties = {} if self.name == "npu" else properties_for(_EMULATED_PLATFORM)
+                    properties = _NPU_COMPILER_PROPERTIES if self.name == "npu" else properties_for(_EMULATED_PLATFORM)
                     with progress(f"compiling {region.name} of {program_name} for the NPU"):
                         worker.compile_blob(xml, blob, properties)
             except worker.CompilerError as error:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -66,10 +67,12 @@ def last_line(text: str) -> str:
 
 
 def _run(command: Sequence[str]) -> tuple[int, str]:
+    # Like -P, but for any command. The script's folder has a compression.py, and so has Python 3.14.
+    environment = os.environ | {"PYTHONSAFEPATH": "1"}
     try:
         # Pipes, because Windows Python under Wine cannot start on a file.
         process = subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, bufsize=0, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
     except OSError as error:
         raise _unavailable(command[0], error.strerror or str(error)) from error
@@ -96,7 +99,7 @@ def _watch(process: subprocess.Popen[bytes]) -> None:
     while process.poll() is None:
         if time.monotonic() > deadline:
             reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
-            raise CompilerError(reason, math.inf)
+            raise CompilerError(reason, _DAY)  # The machine may only have been busy.
         if sum(map(_resident_bytes, _family(process))) > megabytes * 2**20:
             reason = f"Intel's compiler took more than {megabytes:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
             raise CompilerError(reason, math.inf)

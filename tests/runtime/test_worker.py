@@ -145,6 +145,22 @@ def test_a_crash_is_forgotten_with_another_command_with_the_cache_and_in_time(co
     assert run() == (1, "host")
 
 
+def test_a_timeout_is_forgotten_in_time(compiler, monkeypatch):
+    compiler("hang()")
+    monkeypatch.setenv("JAX_NPU_COMPILE_SECONDS", "0.01")
+    assert [run(), run()] == [(1, "host"), (0, "host")]
+    later = time.time() + 2 * 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert run() == (1, "host")
+
+
+def test_the_workers_neighbours_shadow_no_module(monkeypatch, tmp_path):
+    (tmp_path / "openvino.py").write_text("import refusals")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(worker.CompilerError, match="No module named 'refusals'"):
+        worker.compile_blob(tmp_path / "a.xml", tmp_path / "a.blob", {})
+
+
 def test_a_cached_region_must_still_pass_a_compiler_that_it_has_not_met(cache_folder, compiler):
     assert run() == (1, "device")
     compiler("os._exit(3)")
@@ -158,6 +174,7 @@ def test_on_the_npu_the_workers_blob_is_what_runs(compiler, monkeypatch, caplog)
     assert run() == (1, "host")
     assert "OpenVINO refused its region" in caplog.text
     compiler(
+        "assert 'NPU_BYPASS_UMD_CACHING=YES' in sys.argv\n"
         "sys.modules['openvino.tools.ovc'] = None; from openvino import Core\n"
         "work([Core().compile_model(xml, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})])"
     )
