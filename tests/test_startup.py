@@ -3,7 +3,6 @@ import subprocess
 import pytest
 
 from jax_npu import _plugin, cli
-from jax_npu.runtime import hardware
 from support import run_python
 
 USE_THE_NPU = """
@@ -79,16 +78,3 @@ def test_no_telemetry_sender_is_loaded_and_openvino_still_works_for_the_user():
 def test_the_plugin_exports_only_its_entry_point():
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--just-symbols", _plugin.__file__], text=True)
     assert symbols.split() == ["PyInit__plugin"]
-
-
-def test_the_device_kind_names_a_real_npu(monkeypatch, tmp_path):
-    (pci := tmp_path / "pci" / "0000:00:0b.0").mkdir(parents=True)
-    (pci / "vendor").write_text("0x8086\n")
-    (pci / "device").write_text("0x643e\n")
-    monkeypatch.setattr(hardware, "PCI_DEVICES", pci.parent)
-    monkeypatch.setattr(hardware, "ACCELERATORS", tmp_path)
-    monkeypatch.setenv("JAX_NPU_DEVICE", "auto")
-    assert "emulated" in hardware.device_kind()
-    assert "intel_vpu" in hardware.what_is_missing()
-    (tmp_path / "accel0").touch()
-    assert hardware.device_kind() == "Intel NPU 4000 (Lunar Lake)"

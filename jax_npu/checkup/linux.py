@@ -1,41 +1,36 @@
 """The NPU's drivers on Linux, by the names in Intel's linux-npu-driver and the kernel's drivers/accel/ivpu."""
 
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from jax_npu.checkup.link import Link, link
+from jax_npu.checkup.link import Link, library, link
 from jax_npu.runtime import hardware
 from jax_npu.runtime.hardware import MODULE
 
-ROOT = Path("/")
 _RELEASES = "from https://github.com/intel/linux-npu-driver/releases"
-_LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib", "usr/local/lib64")
+_COMPILER = ("libopenvino_intel_npu_compiler.so", "libopenvino_intel_npu_compiler_loader.so")
+_OLDER_COMPILER = ("libnpu_driver_compiler.so",)
 
 
 def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
     """`wheel` has the folder of OpenVINO's libraries."""
     yield from _kernel(npu)
     yield _node(npu)
-    folders = _library_folders()
-    yield link(
+    folders = hardware.library_folders()
+    yield library(
         "Level Zero",
-        _find(folders, "libze_loader.so.1"),
-        "there is no libze_loader.so.1",
+        folders,
+        [[hardware.LEVEL_ZERO]],
         "install the Level Zero loader: the package libze1 or level-zero",
     )
-    yield link(
-        "user-mode driver",
-        _find(folders, "libze_intel_npu.so.1", "libze_intel_vpu.so.1"),  # The second is its name before 1.16.
-        "there is no libze_intel_npu.so.1",
-        f"install intel-level-zero-npu {_RELEASES}",
-    )
-    yield link(
+    drivers = [[name] for name in hardware.USER_MODE_DRIVERS]
+    yield library("user-mode driver", folders, drivers, f"install intel-level-zero-npu {_RELEASES}")
+    yield library(
         "compiler",
-        _find([*folders, *wheel], "libopenvino_intel_npu_compiler.so", "libnpu_driver_compiler.so"),
-        "there is no libopenvino_intel_npu_compiler.so or libnpu_driver_compiler.so",
+        [*folders, *wheel],
+        [_COMPILER, _OLDER_COMPILER],
         f"install intel-driver-compiler-npu, of the same release as the driver, {_RELEASES}",
     )
 
@@ -44,12 +39,12 @@ def _kernel(npu: hardware.Npu) -> Iterator[Link]:
     is_bound, release = hardware.has_driver(npu.location), platform.release()
     yield link(
         "kernel module",
-        (is_bound or (ROOT / "sys/module" / MODULE).exists()) and f"{MODULE}, in Linux {release}",
+        (is_bound or (hardware.ROOT / "sys/module" / MODULE).exists()) and f"{MODULE}, in Linux {release}",
         f"{MODULE} is not loaded",
         f"run `sudo modprobe {MODULE}`; if there is no such module, install a newer kernel",
     )
     name = f"intel/vpu/vpu_{npu.generation}_v*.bin"
-    folders = [ROOT / "lib/firmware" / part for part in (f"updates/{release}", "updates", release, "")]
+    folders = [hardware.ROOT / "lib/firmware" / part for part in (f"updates/{release}", "updates", release, "")]
     # The module takes the device only once it has the firmware, whose file a container does not see.
     yield link(
         "firmware",
@@ -84,14 +79,6 @@ def _group(node: Path) -> str:
         return node.group()
     except KeyError:  # In a container, the host's group has no name.
         return str(node.stat().st_gid)
-
-
-def _library_folders() -> list[Path]:
-    folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
-    for file in sorted(ROOT.glob("etc/ld.so.conf.d/*.conf")):
-        with suppress(OSError, ValueError):
-            folders += [ROOT / line.strip("/ ") for line in file.read_text().splitlines() if line.startswith("/")]
-    return [*folders, *(ROOT / folder for folder in _LIBRARY_FOLDERS)]
 
 
 def _find(folders: list[Path], *patterns: str) -> Path | None:

@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jax_npu.checkup.link import Link, link
+from jax_npu.checkup.link import Link, library
 from jax_npu.runtime import hardware
 
 _CLASSES = r"SYSTEM\CurrentControlSet\Control\Class"
-_DISABLED = 1  # CONFIGFLAG_DISABLED
+_DISABLED = 22  # CM_PROB_DISABLED
+_COMPILER = ("openvino_intel_npu_compiler.dll", "openvino_intel_npu_compiler_loader.dll")
+_OLDER_COMPILER = ("npu_driver_compiler.dll",)
 _INSTALL = "install Intel's NPU driver, from Windows Update or https://www.intel.com/content/www/us/en/download/794734"
 
 
@@ -20,24 +22,20 @@ def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
     yield _driver(npu)
     system = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32")
     packages = sorted(system.glob("DriverStore/FileRepository/*"))
-    for name, folders, files in (
-        ("Level Zero", [system], ["ze_loader.dll"]),
-        ("user-mode driver", packages, ["npu_level_zero_umd.dll"]),
-        ("compiler", [*wheel, *packages], ["openvino_intel_npu_compiler.dll", "npu_driver_compiler.dll"]),
-    ):
-        found = next(filter(os.path.isfile, (folder / file for folder in folders for file in files)), None)
-        yield link(name, found, f"there is no {' or '.join(files)}", _INSTALL)
+    yield library("Level Zero", [system], [["ze_loader.dll"]], _INSTALL)
+    yield library("user-mode driver", packages, [["npu_level_zero_umd.dll"]], _INSTALL)
+    yield library("compiler", [*wheel, *packages], [_COMPILER, _OLDER_COMPILER], _INSTALL)
 
 
 def _driver(npu: hardware.Npu) -> Link:
-    device = rf"{hardware.WINDOWS_PCI}\{npu.location}"
-    for instance in hardware.registry_keys(device):
-        if (_value(rf"{device}\{instance}", "ConfigFlags") or 0) & _DISABLED:
-            return Link("kernel driver", False, "the device is disabled", "enable the NPU in Device Manager")
-        if driver := _value(rf"{device}\{instance}", "Driver"):
-            version = _value(rf"{_CLASSES}\{driver}", "DriverVersion")
-            return Link("kernel driver", True, f"version {version or 'unknown'}")
-    return Link("kernel driver", False, "the device has no driver", _INSTALL)
+    if npu.problem == _DISABLED:
+        return Link("kernel driver", False, "the device is disabled", "enable the NPU in Device Manager")
+    if not (driver := _value(rf"{hardware.WINDOWS_PCI}\{npu.location}", "Driver")):
+        return Link("kernel driver", False, "the device has no driver", _INSTALL)
+    if npu.problem:
+        return Link("kernel driver", False, f"it fails, with Device Manager's code {npu.problem}", _INSTALL)
+    version = _value(rf"{_CLASSES}\{driver}", "DriverVersion")
+    return Link("kernel driver", True, f"version {version or 'unknown'}")
 
 
 def _value(path: str, name: str) -> Any:

@@ -129,7 +129,7 @@ def _device(choice: str) -> Device:
     if choice in ("auto", "npu"):
         missing = hardware.what_is_missing()
         if not missing and "NPU" not in ov.Core().available_devices:
-            missing = "OpenVINO does not see the NPU: install the Level Zero loader and Intel's NPU driver"
+            missing = "OpenVINO does not see the NPU that `device_kind` names (its driver may be too old)"
         if not missing:
             return _open("npu", "NPU", {})
         if choice == "npu":

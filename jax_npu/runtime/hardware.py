@@ -1,5 +1,6 @@
 """Finds the NPU without loading OpenVINO, which every JAX program would otherwise pay for."""
 
+import ctypes
 import os
 import sys
 from contextlib import suppress
@@ -8,10 +9,14 @@ from pathlib import Path
 
 from jax_npu import config
 
+ROOT = Path("/")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 ACCELERATORS = Path("/dev/accel")
 MODULE = "intel_vpu"
 WINDOWS_PCI = r"SYSTEM\CurrentControlSet\Enum\PCI"
+LEVEL_ZERO = "libze_loader.so.1"
+USER_MODE_DRIVERS = ("libze_intel_npu.so.1", "libze_intel_vpu.so.1")  # The second is its name before 1.16.
+_LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib", "usr/local/lib64")
 _INTEL = 0x8086
 
 
@@ -20,7 +25,8 @@ class Npu:
     processor: str
     platform: str = ""  # Its name for Intel's compiler.
     generation: str = "*"  # Its name in the firmware's file.
-    location: str = ""  # Its folder in PCI_DEVICES, or its key in WINDOWS_PCI.
+    location: str = ""  # Its folder in PCI_DEVICES, or its instance's key in WINDOWS_PCI.
+    problem: int = 0  # On Windows, the code that Device Manager shows if it does not work.
 
     @property
     def name(self) -> str:
@@ -40,11 +46,7 @@ _KNOWN = NPUS | {0xFD3E: Npu("Wildcat Lake", generation="50xx"), 0xD71D: Npu("No
 
 def find_npu() -> Npu | None:
     if sys.platform == "win32":
-        for name in registry_keys(WINDOWS_PCI):
-            for number, npu in _KNOWN.items():
-                if f"VEN_{_INTEL:X}&DEV_{number:X}" in name.upper():
-                    return replace(npu, location=name)
-        return None
+        return _find_on_windows()
     for device in PCI_DEVICES.glob("*"):
         with suppress(OSError, ValueError):
             vendor, number = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
@@ -53,7 +55,28 @@ def find_npu() -> Npu | None:
     return None
 
 
-def registry_keys(path: str) -> list[str]:
+def _find_on_windows() -> Npu | None:
+    for name in _registry_keys(WINDOWS_PCI):
+        for number, npu in _KNOWN.items():
+            if f"VEN_{_INTEL:X}&DEV_{number:X}" in name.upper():
+                for instance in _registry_keys(rf"{WINDOWS_PCI}\{name}"):
+                    if (problem := _problem_of(rf"PCI\{name}\{instance}")) is not None:
+                        return replace(npu, location=rf"{name}\{instance}", problem=problem)
+    return None
+
+
+def _problem_of(instance: str) -> int | None:
+    """None if the device is not there. The registry also lists those that are gone, or turned off in the BIOS."""
+    if sys.platform == "win32":
+        manager = ctypes.WinDLL("cfgmgr32")
+        node, status, problem = (ctypes.c_ulong() for _ in range(3))
+        if manager.CM_Locate_DevNodeW(ctypes.pointer(node), instance, 0) == 0:
+            manager.CM_Get_DevNode_Status(ctypes.pointer(status), ctypes.pointer(problem), node, 0)
+            return problem.value
+    return None
+
+
+def _registry_keys(path: str) -> list[str]:
     if sys.platform == "win32":
         import winreg
 
@@ -76,16 +99,38 @@ def may_open(node: Path) -> bool:
     return os.access(node, os.R_OK | os.W_OK)
 
 
+def library_folders() -> list[Path]:
+    folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
+    for file in sorted(ROOT.glob("etc/ld.so.conf.d/*.conf")):
+        with suppress(OSError, ValueError):
+            folders += [ROOT / line.strip("/ ") for line in file.read_text().splitlines() if line.startswith("/")]
+    return [*folders, *(ROOT / folder for folder in _LIBRARY_FOLDERS)]
+
+
+def _has_library(*names: str) -> bool:
+    if any(os.path.isfile(folder / name) for folder in library_folders() for name in names):
+        return True
+    for name in names:  # The linker may know of other folders. It is asked last, since it runs the library's code.
+        with suppress(OSError):
+            ctypes.CDLL(name)
+            return True
+    return False
+
+
 def what_is_missing() -> str | None:
     """Why the NPU cannot be used, as far as that shows without OpenVINO. `jax-npu doctor` looks further."""
     if (npu := find_npu()) is None:
         return "this machine has no Intel NPU on its PCI bus"
     if sys.platform == "win32":
-        return None
+        return f"the NPU is disabled or has no working driver (code {npu.problem})" if npu.problem else None
     if not (nodes := device_nodes(npu)):
         return f"the NPU has no node in {ACCELERATORS}: it needs the {MODULE} kernel module and its firmware"
     if not any(map(may_open, nodes)):
-        return f"this user may not open {nodes[0]}: join the group `render`"
+        return f"this user may not open {nodes[0]} (`jax-npu doctor` has the fix)"
+    if not _has_library(LEVEL_ZERO):
+        return f"the Level Zero loader, {LEVEL_ZERO}, is not installed"
+    if not (os.environ.get("ZE_ENABLE_ALT_DRIVERS") or _has_library(*USER_MODE_DRIVERS)):
+        return f"the NPU's user-mode driver, {USER_MODE_DRIVERS[0]}, is not installed"
     return None
 
 

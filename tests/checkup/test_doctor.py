@@ -35,6 +35,7 @@ WINDOWS = {
     "user-mode driver": f"{PACKAGE}/npu_level_zero_umd.dll",
     "compiler": f"{PACKAGE}/npu_driver_compiler.dll",
 }
+PROBLEMS = {"kernel driver": 28, "disabled": 22, "cannot start": 10}  # Device Manager's codes.
 
 
 def create(root, *names):
@@ -63,7 +64,8 @@ def machine(tmp_path, monkeypatch):
     (tmp_path / PCI / "device").write_text("0x643e\n")
     monkeypatch.setattr(hardware, "PCI_DEVICES", (tmp_path / PCI).parent)
     monkeypatch.setattr(hardware, "ACCELERATORS", tmp_path / "dev/accel")
-    monkeypatch.setattr(linux, "ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "ctypes", SimpleNamespace(CDLL=lambda name: (tmp_path / "rpath" / name).stat()))
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     return tmp_path
 
@@ -75,6 +77,19 @@ def missing(report):
 def test_a_whole_machine(machine, examine):
     status, report = examine("npu", "--require-npu")
     assert (status, report["runs_on"], missing(report)) == (0, "npu", [])
+    assert hardware.device_kind() == "Intel NPU 4000 (Lunar Lake)"
+
+
+@pytest.mark.parametrize("link", ["PCI device", "device node", "Level Zero", "user-mode driver"])
+def test_the_device_kind_names_no_npu_that_cannot_be_used(link, machine, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "auto")
+    (machine / LINUX[link]).unlink()
+    assert "emulated" in hardware.device_kind()
+
+
+def test_libraries_that_only_the_linker_finds(machine):
+    (machine / LIB).rename(machine / "rpath")
+    assert hardware.what_is_missing() is None
 
 
 @pytest.mark.parametrize("link", LINUX)
@@ -95,7 +110,7 @@ def test_a_node_that_may_not_be_opened(group, mode, fix, machine, examine, monke
     monkeypatch.setattr(hardware, "may_open", lambda node: node.name == "accel0")
     monkeypatch.setattr(linux, "_group", lambda node: group)
     assert fix in next(link["fix"] for link in examine("emulator")[1]["links"] if not link["ok"])
-    assert "may not open" in hardware.what_is_missing()
+    assert "may not open" in hardware.what_is_missing() and "render" not in hardware.what_is_missing()
 
 
 def test_a_container_with_newer_libraries_elsewhere(machine, examine, monkeypatch):
@@ -105,6 +120,8 @@ def test_a_container_with_newer_libraries_elsewhere(machine, examine, monkeypatc
     create(machine, "etc/ld.so.conf.d/npu.conf")
     (machine / "etc/ld.so.conf.d/npu.conf").write_text("# The NPU\n/b\n")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(machine / "a"))
+    assert missing(examine("npu")[1]) == ["compiler"]
+    create(machine, "b/libopenvino_intel_npu_compiler_loader.so")
     assert missing(examine("npu")[1]) == []
 
 
@@ -116,14 +133,13 @@ def test_the_trial_outweighs_the_files(machine, examine):
     assert examine("npu")[1]["first_missing"] is None
 
 
-@pytest.mark.parametrize("link", [None, "PCI device", "kernel driver", "disabled", *WINDOWS])
+@pytest.mark.parametrize("link", [None, "PCI device", "gone", *PROBLEMS, *WINDOWS])
 def test_windows(link, tmp_path, examine, monkeypatch):
     name = "VEN_8086&DEV_7E4C" if link == "PCI device" else "VEN_8086&DEV_7D1D&SUBSYS_0&REV_04"
     device = rf"{hardware.WINDOWS_PCI}\{name}"
-    keys = {hardware.WINDOWS_PCI: ["VEN_10DE&DEV_7D1D", name], device: ["3&0"]}
+    keys = {hardware.WINDOWS_PCI: ["VEN_10DE&DEV_7D1D", name], device: ["2&0", "3&0"]}
     values = {
         (rf"{device}\3&0", "Driver"): None if link == "kernel driver" else r"{class}\0000",
-        (rf"{device}\3&0", "ConfigFlags"): int(link == "disabled"),
         (rf"{windows._CLASSES}\{{class}}\0000", "DriverVersion"): "32.0",
     }
 
@@ -132,6 +148,14 @@ def test_windows(link, tmp_path, examine, monkeypatch):
             raise FileNotFoundError
         return values[key, name], 0
 
+    def status(flags, problem, node, _):
+        problem.contents.value = PROBLEMS.get(link, 0)
+
+    present = None if link == "gone" else rf"PCI\{name}\3&0"
+    manager = SimpleNamespace(
+        CM_Locate_DevNodeW=lambda node, instance, _: instance != present, CM_Get_DevNode_Status=status
+    )
+    monkeypatch.setattr(hardware.ctypes, "WinDLL", lambda name: manager, raising=False)
     registry = SimpleNamespace(
         HKEY_LOCAL_MACHINE=0,
         OpenKey=lambda root, path: contextlib.nullcontext(path),
@@ -145,7 +169,10 @@ def test_windows(link, tmp_path, examine, monkeypatch):
     monkeypatch.setenv("SYSTEMROOT", str(tmp_path))
     create(tmp_path, *(file for owner, file in WINDOWS.items() if owner != link))
     report = examine("emulator" if link else "npu")[1]
-    assert report["first_missing"] == ("kernel driver" if link == "disabled" else link)
+    assert report["first_missing"] == (
+        "kernel driver" if link in PROBLEMS else "PCI device" if link == "gone" else link
+    )
+    assert ("emulated" in hardware.device_kind()) == (link not in (None, *WINDOWS))
     assert link or report["links"][1]["detail"] == "version 32.0"
 
 
