@@ -48,7 +48,8 @@ def _parser() -> argparse.ArgumentParser:
 def _doctor(arguments: argparse.Namespace) -> int:
     findings = doctor.examine()
     print(json.dumps(findings.to_dict(), indent=2) if arguments.json else findings)
-    return int(findings.runs_on is None or (arguments.require_npu and findings.runs_on != "npu"))
+    is_broken = findings.runs_on is None or findings.exits_badly
+    return int(is_broken or (arguments.require_npu and findings.runs_on != "npu"))
 
 
 def _selftest(arguments: argparse.Namespace) -> int:

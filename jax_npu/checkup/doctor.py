@@ -25,6 +25,7 @@ _STEPS = {
     "device": "install the latest NPU driver and OpenVINO",
     "test program": "install the latest NPU driver, with its compiler; if it still fails, report a bug",
 }
+_EXIT_FIX = "install the latest NPU driver and OpenVINO; if it still fails, report a bug"
 _VERDICTS = {
     "npu": "Programs will run on the NPU.",
     "emulator": "Programs will run on the emulator (OpenVINO's CPU device), not on an NPU.",
@@ -39,9 +40,14 @@ class Findings:
     runs_on: str | None  # A key of _VERDICTS.
 
     @property
+    def exits_badly(self) -> bool:
+        return any(link.name == "exit" for link in self.links)
+
+    @property
     def first_missing(self) -> Link | None:
         """A program that ran on the NPU outweighs a file that was not where we looked."""
-        return None if self.runs_on == "npu" else next((link for link in self.links if not link.ok), None)
+        missing = (link for link in self.links if not link.ok and (self.runs_on != "npu" or link.name == "exit"))
+        return next(missing, None)
 
     def to_dict(self) -> dict[str, Any]:
         first = self.first_missing
@@ -52,16 +58,19 @@ class Findings:
         lines = [_system(), "", *rows, ""]
         if first := self.first_missing:
             lines.append(f"The first missing link: {first.name}. To fix it, {first.fix}.")
-            # The emulator needs no driver, so that link may not be what stops JAX.
-            later = (link for link in self.links if not link.ok and link.name in ("options", *_STEPS))
-            if self.runs_on is None and (fatal := next(later, first)) is not first:
-                lines.append(f"What stops JAX: {fatal.name}. To fix it, {fatal.fix}.")
+            # The emulator needs no driver, so that link may not be the only fault.
+            faults = [link for link in self.links if not link.ok and link.name in ("options", *_STEPS, "exit")]
+            label, shown = ("Also missing", faults) if self.runs_on else ("What stops JAX", faults[:1])
+            lines += [f"{label}: {link.name}. To fix it, {link.fix}." for link in shown if link is not first]
         return "\n".join([*lines, _VERDICTS[self.runs_on]])
 
 
 def examine() -> Findings:
     drivers, options = list(_drivers()), list(_bad_options())
-    software, runs_on = _software(*_run_trial(), has_drivers=all(link.ok for link in drivers))
+    passed, error = _run_trial()
+    software, runs_on = _software(passed, error, has_drivers=all(link.ok for link in drivers))
+    if runs_on and error:
+        software.append(Link("exit", False, error, _EXIT_FIX))
     return Findings([*drivers, *options, *software], runs_on)
 
 
@@ -96,19 +105,22 @@ def _bad_options() -> Iterator[Link]:
 
 
 def _run_trial() -> tuple[list[str], str]:
-    """Returns what each step that passed found, and why the next did not pass."""
+    """Returns what each step that passed found, and what went wrong after them, if anything did."""
     command = [sys.executable, "-P", "-m", trial.__name__]
     environment = os.environ | {"PYTHONIOENCODING": "ascii:backslashreplace"}
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_SECONDS)
         last_words = done.stderr.decode("ascii", "ignore").strip().splitlines()[-1:]
         output, ending = done.stdout, ": ".join([f"Python crashed, with status {done.returncode}", *last_words])
+        is_clean = done.returncode == 0
     except subprocess.TimeoutExpired as expired:
-        output, ending = expired.stdout or b"", f"it hung for {_SECONDS} s"
+        output, ending, is_clean = expired.stdout or b"", f"it hung for {_SECONDS} s", False
     lines = output.decode("ascii", "ignore").splitlines()
     passed, failed = (
         [line.removeprefix(mark) for line in lines if line.startswith(mark)] for mark in (trial.PASSED, trial.FAILED)
     )
+    if is_clean and len(passed) == len(_STEPS):
+        return passed, ""
     return passed, failed[0] if failed else ending
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jax_npu import freeze, stats
-from jax_npu.checkup.trial import forced, last_warning
+from jax_npu.checkup.forcing import forced, last_warning
 from jax_npu.compiler.types import HALF_MAX
 
 _ROOT, _SCALE = 300, 1024  # The square is beyond f16, and the scale brings it back.
@@ -38,7 +38,7 @@ def overflow(function: Callable[..., Any]) -> str:
     with forced() as warnings:
         value = float(np.asarray(jax.jit(function)(*args))[0, 0]) * _SCALE
     if stats()["region_calls"] == before["region_calls"] or "the device failed" in last_warning(warnings):
-        return f"not measured: {last_warning(warnings)}"
+        return f"was not measured: {last_warning(warnings)}"
     if stats()["host_fallbacks"] > before["host_fallbacks"]:  # The inputs are in range, so a result was not.
         return "gives infinity or NaN"
     for outcome, expected in (("saturates at 65504", HALF_MAX), ("is kept in a wider type", _ROOT**2)):
@@ -55,6 +55,6 @@ def call_cost(rows: int) -> str:
     with forced() as warnings:
         on_device = seconds(function, freeze(w), jax.device_put(x, jax.devices("npu")[0]), calls=calls)
     if stats()["device_flops"] - before["device_flops"] != calls * 2 * rows * w.size:
-        return f"not measured: {last_warning(warnings)}"
+        return f"was not measured: {last_warning(warnings)}"
     on_cpu = seconds(function, *jax.device_put((w, x), jax.devices("cpu")[0]), calls=calls)
-    return f"{on_device * 1e6:.0f} us (JAX on the CPU: {on_cpu * 1e6:.0f} us)"
+    return f"takes {on_device * 1e6:.0f} us (JAX on the CPU: {on_cpu * 1e6:.0f} us)"

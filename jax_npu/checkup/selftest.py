@@ -13,9 +13,9 @@ from jax_npu import config, explain, freeze, stats
 from jax_npu.cases import CASES, Case
 from jax_npu.checkup import measurements
 from jax_npu.checkup.doctor import Findings
+from jax_npu.checkup.forcing import forced, last_warning, one_line
 from jax_npu.checkup.networks import NETWORKS
 from jax_npu.checkup.privacy import anonymous
-from jax_npu.checkup.trial import forced, last_warning, one_line
 from jax_npu.runtime.device import current_device
 from jax_npu.runtime.referee import TOLERANCE, relative_error
 
@@ -71,9 +71,9 @@ def _run_all(cases: Sequence[Case], say: Callable[..., None]) -> int:
         say(f"{_row(outcome.figures)}  {f'FAILED: {anonymous(outcome.fault)}' if outcome.fault else 'ok'}")
     say("")
     for name, function in measurements.OVERFLOWS.items():
-        say(f"On the {where}, an overflow {name}: {_measured(measurements.overflow, function)}")
+        say(f"On the {where}, an overflow {name} {_measured(measurements.overflow, function)}")
     for name, rows in measurements.CALLS.items():
-        say(f"On the {where}, a call with {name}: {_measured(measurements.call_cost, rows)}")
+        say(f"On the {where}, a call with {name} {_measured(measurements.call_cost, rows)}")
     say(f"\n{len(cases) - failures} of {len(cases)} cases passed on the {where}, to an error of {tolerance:g}.")
     return failures
 
@@ -108,7 +108,7 @@ def _measured(measure: Callable[[Any], str], argument: Any) -> str:
     try:
         return anonymous(measure(argument))
     except Exception as error:
-        return f"not measured: {anonymous(one_line(error))}"
+        return f"was not measured: {anonymous(one_line(error))}"
 
 
 def _row(cells: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from jax_npu import cli
-from jax_npu.checkup import doctor, linux, windows
+from jax_npu.checkup import doctor, linux, trial, windows
 from jax_npu.runtime import hardware
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the fake machines have symbolic links")
@@ -196,8 +196,32 @@ def test_it_survives_broken_libraries_and_options(broken, code, says, tmp_path):
     assert f"MISSING {says}" in printed and "use auto or frozen" in printed and "cannot use the device" in printed
 
 
+def test_the_fix_for_the_host_is_printed_beside_a_missing_driver(machine, monkeypatch):
+    (machine / LINUX["Level Zero"]).unlink()
+    monkeypatch.setenv("JAX_NPU_COMPILER", "/nonexistent")
+    monkeypatch.setattr(doctor, "_run_trial", lambda: (["1", "2", "kind", "emulator", "no compiler"], ""))
+    printed = str(doctor.examine())
+    assert "install the Level Zero loader" in printed and "correct or unset JAX_NPU_COMPILER" in printed
+
+
+@pytest.mark.parametrize("hangs, says", [(False, "crashed, with status -11"), (True, "it hung")])
+def test_a_bad_exit_after_the_last_step(hangs, says, machine, monkeypatch, capsys):
+    output = "".join(f"{trial.PASSED}{detail}\n" for detail in ("1", "2", "kind", "npu", "")).encode()
+
+    def run(command, timeout, **options):
+        if hangs:
+            raise subprocess.TimeoutExpired(command, timeout, output)
+        return subprocess.CompletedProcess(command, -11, output, b"")
+
+    monkeypatch.setattr(subprocess, "run", run)
+    assert cli.main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert says in printed and "first missing link: exit" in printed and "will run on the NPU" in printed
+
+
 def test_the_real_trial():
-    assert doctor.examine().runs_on == os.environ["JAX_NPU_DEVICE"]
+    findings = doctor.examine()
+    assert findings.runs_on == os.environ["JAX_NPU_DEVICE"] and not findings.exits_badly
 
 
 def test_the_suite_refuses_to_pretend_that_it_has_an_npu(request, monkeypatch):

@@ -29,7 +29,7 @@ def test_the_report(command, capsys):
     report = Path("jax-npu-selftest.txt").read_text()
     assert capsys.readouterr().out.startswith(report)
     assert "1 of 1 cases passed on the emulator" in report and "NPU, us" not in report and "not measured" not in report
-    assert report.count("is kept in a wider type") == 2
+    assert report.count("is kept in a wider type") == 2 and "an overflow in a dot is kept" in report
     assert ".../libnpu.so" in report and "secret" not in report
 
 

@@ -1,0 +1,42 @@
+"""Forces work onto the device, and says why if it fails. It imports neither JAX nor OpenVINO."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+from jax_npu.log import logger, warn_once
+
+_FORCED = {
+    "JAX_NPU_MIN_REGION_FLOPS": "0",
+    "JAX_NPU_VERIFY": "off",  # Or the host would repair a wrong result.
+    "JAX_NPU_CACHE_MB": "0",  # Or a blob would stand in for the compiler.
+    "JAX_NPU_STRICT": "0",
+    "JAX_NPU_BIND": "frozen",
+}
+
+
+@contextmanager
+def forced() -> Iterator[list[logging.LogRecord]]:
+    """Puts all that it can on the device, unchecked. Gives the warnings, in place of printing them."""
+    before, handler = {name: os.environ[name] for name in _FORCED if name in os.environ}, BufferingHandler(sys.maxsize)
+    os.environ.update(_FORCED)
+    warn_once.cache_clear()
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+        for name in _FORCED:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def last_warning(warnings: list[logging.LogRecord]) -> str:
+    return warnings[-1].getMessage().removeprefix("jax-npu: ") if warnings else "no warning says why"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
