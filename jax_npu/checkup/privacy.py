@@ -6,10 +6,17 @@ import platform
 import re
 from contextlib import suppress
 
-# The folders of any absolute path, which may have spaces in their names, unless they are the system's.
+# A folder's name may have spaces, so a path ends only at a sign of prose: a file's suffix, a clause, or another path.
+_PROSE = r"\.(?:bin|blob|dll|exe|jaxnpu|json|py|so[.\d]*|txt|xml)\W*\s|[,;] (?-i:[a-z])|\s['\"(]?[/\\]"
+# The folders of any absolute path, unless they are the system's.
 _FOLDERS = re.compile(
     r"(?<![\w/\\.:])(?!/(?:dev|sys|lib|lib64|usr/lib|usr/lib64)/|[A-Z]:\\Windows\\)"
-    r"(?:[A-Z]:|~)?[/\\]+(?:[^/\\\n:`]+[/\\]+)+",
+    rf"(?:[A-Z]:|~)?[/\\]+(?:(?:(?!{_PROSE})[^/\\\n:`])+[/\\]+)+",
+    re.IGNORECASE,
+)
+# A user or host with such a name gives nobody away, and the report needs the word.
+_OUR_WORDS = re.compile(
+    "accel|compiler|cpu|dev|device|driver|emulator|host|intel|jax|lib|linux|npu|openvino|python|test|user|usr|vpu|zero",
     re.IGNORECASE,
 )
 
@@ -22,5 +29,6 @@ def anonymous(text: str) -> str:
     with suppress(KeyError, OSError, ImportError):  # A user may have no name.
         names.add(getpass.getuser())
     for name in sorted(filter(None, names), key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
+        if not _OUR_WORDS.fullmatch(name):
+            text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
     return text

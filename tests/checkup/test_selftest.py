@@ -85,6 +85,9 @@ def test_bad_arguments(command, capsys):
         ("cannot open /home/Ann Lee/my work/a.xml: gone", "cannot open .../a.xml: gone"),
         (r"through 'C:\Users\Ann Lee\venv\python.exe'", "through '.../python.exe'"),
         (r"'C:\\Users\\ANNLEE~1\\x.bin'", "'.../x.bin'"),
+        ("cannot open /tmp/a/x.xml, so use 1/2 or see docs/a.md", "cannot open .../x.xml, so use 1/2 or see docs/a.md"),
+        ("/tmp/a/x, so use 1/2 of /tmp/b/y and '/tmp/c/z'", ".../x, so use 1/2 of .../y and '.../z'"),
+        (r"D:\Lee, Ann\v1.2 (old)\x.dll failed (a/b)", ".../x.dll failed (a/b)"),
         ("ann on Anns-PC.example.org cannot", "<name> on <name> cannot"),
         *((text, text) for text in ("/usr/lib/libze_loader.so.1", "/dev/accel/accel0", "https://github.com/intel/x")),
     ],
@@ -93,3 +96,10 @@ def test_personal_data_is_removed(text, expected, monkeypatch):
     monkeypatch.setattr(getpass, "getuser", lambda: "ann")
     monkeypatch.setattr(platform, "node", lambda: "anns-pc.example.org")
     assert anonymous(text) == expected
+
+
+@pytest.mark.parametrize("name", ["npu", "Intel", "dev"])
+def test_a_name_that_is_one_of_our_words_stays(name, monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: name)
+    text = "Intel NPU 4000, /dev/accel/accel0, /usr/lib/libze_intel_npu.so.1, intel-level-zero-npu"
+    assert anonymous(text) == text
