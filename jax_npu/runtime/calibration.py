@@ -1,6 +1,5 @@
 """The batches that `quantize` was given. They are kept, since each new shape is a new region to calibrate."""
 
-import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -11,16 +10,15 @@ import numpy as np
 from jax_npu.compiler.program import Op, Program
 from jax_npu.compiler.signature import Signature
 from jax_npu.compiler.types import FLOATS
-from jax_npu.runtime.weights import INT4
+from jax_npu.runtime.marks import new_calibration
 
 
 class Calibration:
     by_mark: ClassVar[weakref.WeakValueDictionary[int, "Calibration"]] = weakref.WeakValueDictionary()
-    _marks = itertools.count(INT4 + 1)
 
     def __init__(self, batches: list[list[np.ndarray]]) -> None:
         """Each batch is a list of leaves."""
-        self.batches, self.mark = batches, next(self._marks)
+        self.batches, self.mark = batches, new_calibration()
         self.known_ops: list[Counter[str]] = []
         self.by_mark[self.mark] = self
 

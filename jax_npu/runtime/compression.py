@@ -16,9 +16,9 @@ from jax_npu.compiler.passes.affine import LAYERS, by_constant
 from jax_npu.compiler.program import Op, walk
 from jax_npu.compiler.region import Region
 from jax_npu.runtime.device import CPU_PROPERTIES
+from jax_npu.runtime.marks import INT4, is_calibration, is_quantised
 from jax_npu.runtime.nncf_import import import_nncf
 from jax_npu.runtime.progress import progress
-from jax_npu.runtime.weights import INT4, INT8
 
 Samples = Sequence[Sequence[np.ndarray]]  # The region's inputs, in each batch of a calibration.
 
@@ -34,7 +34,7 @@ def layer_marks(region: Region, marks: Mapping[Op, int], fixed: set[Op]) -> dict
         if by_constant(node, *LAYERS) and node.origin and "integers" not in node.inputs[1].attrs:
             sources = walk(fixed.intersection(node.origin.inputs), lambda op: op.inputs)
             mark = max((marks.get(op, 0) for op in sources), default=0)
-            if mark > INT4 or (mark >= INT8 and node.inputs[1].size >= _SMALLEST_WEIGHT):
+            if is_calibration(mark) or (is_quantised(mark) and node.inputs[1].size >= _SMALLEST_WEIGHT):
                 found[node] = mark
     return found
 

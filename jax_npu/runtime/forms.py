@@ -14,7 +14,7 @@ from jax_npu.jax_bridge.constants import MARK_ATTRIBUTE
 from jax_npu.log import warn_once
 from jax_npu.runtime.calibration import Calibration
 from jax_npu.runtime.evaluation import evaluator
-from jax_npu.runtime.weights import FROZEN
+from jax_npu.runtime.marks import is_quantised
 
 
 def forms_of(
@@ -29,7 +29,7 @@ def forms_of(
     marks = {arguments[index]: mark for index, mark in argument_marks.items()}
     constants = (op for op in plan.fixed if op.name == "constant" and op.attribute(MARK_ATTRIBUTE) is not None)
     marks |= {op: op.attribute(MARK_ATTRIBUTE).value for op in constants}
-    if max(marks.values(), default=0) > FROZEN:
+    if any(map(is_quantised, marks.values())):
         from jax_npu.runtime import compression
 
         layers = compression.layer_marks(region, marks, plan.fixed)

@@ -8,11 +8,10 @@ import numpy as np
 from jax_npu import _plugin
 from jax_npu.compiler.signature import Port
 from jax_npu.jax_bridge import PLATFORM, constants
+from jax_npu.runtime.marks import FORMATS, FROZEN, is_quantised
 from jax_npu.runtime.nncf_import import require_nncf
 
 Tree = TypeVar("Tree")
-FROZEN, INT8, INT4 = 1, 2, 3  # The marks. Higher ones name a Calibration.
-_MARKS = {"int8": INT8, "int4": INT4}
 
 
 def freeze(tree: Tree, compress: str | None = None) -> Tree:
@@ -23,14 +22,14 @@ def freeze(tree: Tree, compress: str | None = None) -> Tree:
     """
     if compress is None:
         return freeze_with(tree, FROZEN)
-    if not isinstance(compress, str) or (mark := _MARKS.get(compress.strip().lower())) is None:
+    if not isinstance(compress, str) or (mark := FORMATS.get(compress.strip().lower())) is None:
         raise ValueError(f"compress={compress!r} is not valid: use None, 'int8' or 'int4'")
     return freeze_with(tree, mark)
 
 
 def freeze_with(tree: Tree, mark: int) -> Tree:
     device = jax.devices(PLATFORM)[0]
-    if mark > FROZEN:
+    if is_quantised(mark):
         require_nncf()
         constants.keep_marks(mark_of)
 
@@ -39,7 +38,7 @@ def freeze_with(tree: Tree, mark: int) -> Tree:
             raise TypeError("jax_npu.freeze needs real arrays: call it outside jax.jit, and pass in what it returns")
         if not isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
             return leaf
-        if mark > FROZEN and jax.numpy.issubdtype(leaf.dtype, np.floating) and np.isnan(np.asarray(leaf)).any():
+        if is_quantised(mark) and jax.numpy.issubdtype(leaf.dtype, np.floating) and np.isnan(np.asarray(leaf)).any():
             raise ValueError(f"cannot quantise: the weights{jax.tree_util.keystr(path)} have NaN")
         array = jax.device_put(leaf, device, may_alias=False)
         if handle := handle_of(array):
