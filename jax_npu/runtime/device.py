@@ -43,8 +43,20 @@ class Device:
     identity: str  # The hardware, driver and properties that a compiled model depends on.
 
     @property
+    def is_npu(self) -> bool:
+        return self.name == "npu"
+
+    @property
+    def emulates_half(self) -> bool:
+        return self.name.startswith("emulator-fp16")
+
+    @property
+    def emulates_saturation(self) -> bool:
+        return self.name.endswith("saturating")
+
+    @property
     def is_half(self) -> bool:
-        return self.name != "emulator"
+        return self.is_npu or self.emulates_half
 
     @property
     def limit(self) -> float:
@@ -63,8 +75,8 @@ class Device:
             counts["device_compiles"] += 1
             blob = xml.with_suffix(".blob")
             try:
-                if self.name == "npu" or config.COMPILER.get():
-                    properties = _NPU_COMPILER_PROPERTIES if self.name == "npu" else properties_for(_EMULATED_PLATFORM)
+                if self.is_npu or config.COMPILER.get():
+                    properties = _NPU_COMPILER_PROPERTIES if self.is_npu else properties_for(_EMULATED_PLATFORM)
                     with progress(f"compiling {region.name} of {program_name} for the NPU"):
                         worker.compile_blob(xml, blob, properties)
             except worker.CompilerError as error:
@@ -72,7 +84,7 @@ class Device:
                     refusals.remember(key, error)
                 raise Unsupported(str(error)) from error
             try:
-                if self.name == "npu":
+                if self.is_npu:
                     model = self.handle.load(blob=blob.read_bytes())
                 else:
                     model = self.handle.compile(str(own_xml))
@@ -86,8 +98,8 @@ class Device:
         """Writes the model that the NPU gets. Returns the file of the model that this device runs."""
         model = build_model(region)
         _serialize(model, xml)
-        if self.name.startswith("emulator-fp16"):
-            round_to_half(model, saturate=self.name.endswith("saturating"))
+        if self.emulates_half:
+            round_to_half(model, saturate=self.emulates_saturation)
             renumber(model)
             _serialize(model, xml := xml.with_stem("rounded"))
         return xml
@@ -111,7 +123,7 @@ class Device:
 
     def _keep(self, key: str, model: _plugin.CompiledModel, blob: Path) -> None:
         try:
-            if self.name != "npu":
+            if not self.is_npu:
                 model.export(str(blob))
                 if not shutil.disk_usage(blob.parent).free:  # The export is then cut short, with no error.
                     raise OSError(f"{tempfile.gettempdir()} is full")
