@@ -1,6 +1,6 @@
 """Plans a function without running it, to show where its ops would go."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,13 +10,12 @@ import numpy as np
 from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.plan import prepare
 from jax_npu.compiler.program import Program
-from jax_npu.compiler.region import Region
 from jax_npu.compiler.signature import Port, read_signature
 from jax_npu.jax_bridge import tracing
 from jax_npu.quantization import Quantized
 from jax_npu.report import Report
 from jax_npu.runtime.evaluation import evaluator
-from jax_npu.runtime.forms import forms_of
+from jax_npu.runtime.forms import Form, forms_of
 from jax_npu.runtime.offload import Offload
 from jax_npu.runtime.referee import relative_error
 from jax_npu.runtime.weights import handle_of, mark_of, value_of
@@ -41,26 +40,33 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     plan = offload.planner(weights).plan(offload.excluded)
 
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    forms = {region: _first_possible(forms_of(region, plan, signature, weights, marks)) for region in plan.regions}
     errors = {}
-    for region in plan.regions:
-        for _, make_model in forms_of(region, plan, signature, weights, marks):
-            with suppress(Unsupported):
-                region.quantised = make_model()
-                break
-        if region.quantised and not is_abstract:
+    for region, form in forms.items():
+        if not form.is_plain and not is_abstract:
             values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
-            errors[region] = _quantisation_error(plan.program, region, values)
+            errors[region] = _quantisation_error(plan.program, form, values)
     is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
-    return Report(signature.name, plan, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract))
+    return Report(signature.name, plan, forms, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract))
 
 
-def _quantisation_error(program: Program, region: Region, arguments: Mapping[int, np.ndarray]) -> float | None:
+def _first_possible(forms: Iterable[Form]) -> Form:
+    *narrow, plain = forms
+    for form in narrow:
+        with suppress(Unsupported):
+            if form.quantised:
+                return form
+    return plain
+
+
+def _quantisation_error(program: Program, form: Form, arguments: Mapping[int, np.ndarray]) -> float | None:
     from jax_npu.runtime.compression import run_in_f32
 
+    region = form.region
     if (exact := evaluator(program, region.inputs + region.results)) is None:
         return None
     values, count = exact(arguments), len(region.inputs)
-    return max(map(relative_error, run_in_f32(region.quantised, values[:count]), values[count:]))
+    return max(map(relative_error, run_in_f32(form.quantised, values[:count]), values[count:]))
 
 
 def _value(leaf: Any, port: Port) -> np.ndarray:

@@ -15,6 +15,7 @@ from jax_npu.compiler.plan import Plan
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.region import Region
 from jax_npu.runtime import intel_compiler
+from jax_npu.runtime.forms import Form
 from jax_npu.tables import amount, table
 
 _NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result")
@@ -28,12 +29,13 @@ class Report:
         self,
         name: str,
         plan: Plan,
+        forms: Mapping[Region, Form],
         fallbacks: Mapping[Op, tuple[str, int]],
         errors: Mapping[Region, float | None],
         on_cpu: bool,
     ) -> None:
         self._name, self._plan, self._fallbacks, self._on_cpu = name, plan, dict(fallbacks), on_cpu
-        self._errors = errors
+        self._forms, self._errors = forms, errors
         self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class Report:
         """
         platform = str(platform).strip()
         intel_compiler.properties_for(platform)  # Checks the name, even if there is no region.
-        return {region.name: intel_compiler.estimate(region, platform) for region in self._plan.regions}
+        return {region.name: intel_compiler.estimate(form, platform) for region, form in self._forms.items()}
 
     def _is_listed(self, step: Op | Region) -> bool:
         if isinstance(step, Region) or step.name in cost.SEEDS:
@@ -67,7 +69,7 @@ class Report:
 
     def _describe(self, step: Op | Region, trips: int) -> dict[str, Any]:
         if isinstance(step, Region):
-            return _describe_region(step, trips) | {"quantization_error": self._errors.get(step)}
+            return _describe_region(self._forms[step], trips) | {"quantization_error": self._errors.get(step)}
         if step in self._plan.fixed:
             reason = "it depends on nothing but weights and constants"
         elif step.blocks:
@@ -134,14 +136,13 @@ class Report:
     __repr__ = __str__
 
 
-def _describe_region(region: Region, trips: int) -> dict[str, Any]:
-    nodes = region.nodes
+def _describe_region(form: Form, trips: int) -> dict[str, Any]:
+    region, nodes = form.region, form.region.nodes
     weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if node.op == "constant")
-    if region.quantised or any("integers" in node.attrs or node.op == "fake_quantize" for node in nodes):
-        from jax_npu.compiler.openvino_model import build_model
+    if not form.is_plain or any("integers" in node.attrs or node.op == "fake_quantize" for node in nodes):
         from jax_npu.runtime.compression import describe
 
-        weight_format, weight_bytes = describe(build_model(region))
+        weight_format, weight_bytes = describe(form.model())
     return {
         "name": region.name,
         "source": source_line(region.seeds[0]),

@@ -68,10 +68,10 @@ def test_a_fault_is_told_from_the_intended_error(monkeypatch):
 def test_a_refused_form_falls_back_to_the_next_wider(monkeypatch, caplog):
     compile_region = device.Device.compile
 
-    def refusing_int4(self, region, name):
-        if any(op.get_output_element_type(0).bitwidth == 4 for op in region.quantised.get_ops()):
+    def refusing_int4(self, form, name):
+        if any(op.get_output_element_type(0).bitwidth == 4 for op in form.model().get_ops()):
             raise Unsupported("Intel's compiler crashed")
-        return compile_region(self, region, name)
+        return compile_region(self, form, name)
 
     monkeypatch.setattr(device.Device, "compile", refusing_int4)
     assert 1e-3 < error(jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int4"), X), on_cpu(mlp, PARAMS, X)) < 2e-2

@@ -18,7 +18,7 @@ _MAX_PORT_RANK = 4  # Intel's compiler refuses inputs and outputs of high rank. 
 
 
 def build_model(region: Region) -> Any:
-    return region.quantised.clone() if region.quantised else build_named_model(region)[0]
+    return build_named_model(region)[0]
 
 
 def build_named_model(region: Region) -> tuple[Any, dict[Node, str]]:

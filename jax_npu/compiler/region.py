@@ -1,7 +1,6 @@
 """A part of the program that runs on the device."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jax_npu.compiler.cost import SEEDS
 from jax_npu.compiler.graph import Node, nodes_of
@@ -19,7 +18,6 @@ class Region:
     weights: list[Op]  # The bound arguments that the original ops read.
     flops: int  # Of one call.
     name: str = ""
-    quantised: Any = None  # An OpenVINO model to run in the graph's place.
 
     @property
     def operands(self) -> list[Op]:

@@ -3,8 +3,7 @@
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 import numpy as np
@@ -39,16 +38,11 @@ def layer_marks(region: Region, marks: Mapping[Op, int], fixed: set[Op]) -> dict
     return found
 
 
-def compressed_forms(region: Region, layers: Mapping[Node, int]) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """The model with its weights as asked for, and then in the next wider form."""
-    narrow = {x for x, mark in layers.items() if mark == INT4 and x.op == "matmul" and x.shape[-1] < _VOCABULARY}
-    if narrow:
-        yield "int4 weights", partial(_compressed, region, int4=narrow, int8=layers.keys() - narrow)
-    if layers:
-        yield "int8 weights", partial(_compressed, region, int4=set(), int8=set(layers))
+def int4_layers(layers: Mapping[Node, int]) -> set[Node]:
+    return {x for x, mark in layers.items() if mark == INT4 and x.op == "matmul" and x.shape[-1] < _VOCABULARY}
 
 
-def _compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
+def compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
     nncf = import_nncf()
     model, names = build_named_model(region)
 

@@ -13,12 +13,12 @@ from jax_npu import _plugin, config
 from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.half_precision import round_to_half
 from jax_npu.compiler.openvino_import import ov
-from jax_npu.compiler.openvino_model import build_model, renumber
-from jax_npu.compiler.region import Region
+from jax_npu.compiler.openvino_model import renumber
 from jax_npu.compiler.types import HALF_MAX
 from jax_npu.log import warn_once
 from jax_npu.runtime import cache, hardware, refusals, worker
 from jax_npu.runtime.counters import counts
+from jax_npu.runtime.forms import Form
 from jax_npu.runtime.intel_compiler import properties_for
 from jax_npu.runtime.progress import progress
 
@@ -63,12 +63,12 @@ class Device:
         """Values from this magnitude up are not safe."""
         return HALF_MAX if self.is_half else _EMULATOR_LIMIT
 
-    def compile(self, region: Region, program_name: str) -> _plugin.CompiledModel:
+    def compile(self, form: Form, program_name: str) -> _plugin.CompiledModel:
         """Raises Unsupported if the region cannot run here."""
         with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
             xml = Path(folder, "region.xml")
-            own_xml = self._write(region, xml)
-            _dump(xml, f"{program_name}_{region.name}")
+            own_xml = self._write(form, xml)
+            _dump(xml, f"{program_name}_{form.region.name}")
             key = self._key(xml.parent) if cache.capacity() else None
             if key and (model := self._cached(key)):
                 return model
@@ -77,7 +77,7 @@ class Device:
             try:
                 if self.is_npu or config.COMPILER.get():
                     properties = _NPU_COMPILER_PROPERTIES if self.is_npu else properties_for(_EMULATED_PLATFORM)
-                    with progress(f"compiling {region.name} of {program_name} for the NPU"):
+                    with progress(f"compiling {form.region.name} of {program_name} for the NPU"):
                         worker.compile_blob(xml, blob, properties)
             except worker.CompilerError as error:
                 if key:
@@ -94,9 +94,9 @@ class Device:
                 self._keep(key, model, blob)
             return model
 
-    def _write(self, region: Region, xml: Path) -> Path:
+    def _write(self, form: Form, xml: Path) -> Path:
         """Writes the model that the NPU gets. Returns the file of the model that this device runs."""
-        model = build_model(region)
+        model = form.model()
         _serialize(model, xml)
         if self.emulates_half:
             round_to_half(model, saturate=self.emulates_saturation)

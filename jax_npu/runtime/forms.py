@@ -1,7 +1,8 @@
 """Finds what quantisation the user asked of a region. Most ask for none, and then NNCF is not loaded."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,38 @@ from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.marks import is_quantised
 
 
+@dataclass(frozen=True)
+class Form:
+    """One way to give a region to the device: as its plain graph, or quantised."""
+
+    region: Region
+    name: str = "f16"
+    quantise: Callable[[], Any] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.quantise is None
+
+    @cached_property
+    def quantised(self) -> Any:
+        """NNCF's model, or None for the plain form. Raises Unsupported if NNCF fails."""
+        return self.quantise() if self.quantise else None
+
+    def model(self) -> Any:
+        """A new OpenVINO model, which the caller may change."""
+        from jax_npu.compiler.openvino_model import build_model  # Loads OpenVINO.
+
+        return build_model(self.region) if self.is_plain else self.quantised.clone()
+
+
 def forms_of(
     region: Region,
     plan: Plan,
     signature: Signature,
     weights: Mapping[int, np.ndarray],
     argument_marks: Mapping[int, int],
-) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """Each form to try, narrowest first: its name, and what makes its model. For the plain graph that is None."""
+) -> Iterator[Form]:
+    """Each form to try, narrowest first. The last is the plain one."""
     arguments = plan.program.main.arguments
     marks = {arguments[index]: mark for index, mark in argument_marks.items()}
     constants = (op for op in plan.fixed if op.name == "constant" and op.attribute(MARK_ATTRIBUTE) is not None)
@@ -36,13 +61,16 @@ def forms_of(
         if calibration := Calibration.by_mark.get(max(layers.values(), default=0)):
             calibration.require_same_function(plan.program, signature)
             if samples := _samples(calibration, region, plan, weights):
-                yield "int8 activations", partial(compression.calibrated, region, samples)
+                yield Form(region, "int8 activations", partial(compression.calibrated, region, samples))
             else:
                 warn_once(
                     f"the region at {source_line(region.seeds[0])} is in or after a loop, so only its weights are int8"
                 )
-        yield from compression.compressed_forms(region, layers)
-    yield "f16", lambda: None
+        if narrow := compression.int4_layers(layers):
+            yield Form(region, "int4 weights", partial(compression.compressed, region, narrow, layers.keys() - narrow))
+        if layers:
+            yield Form(region, "int8 weights", partial(compression.compressed, region, set(), set(layers)))
+    yield Form(region)
 
 
 def _samples(

@@ -5,8 +5,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from jax_npu.compiler.region import Region
 from jax_npu.runtime import hardware, worker
+from jax_npu.runtime.forms import Form
 
 PLATFORMS = sorted({npu.platform for npu in hardware.NPUS.values()})
 
@@ -18,14 +18,13 @@ def properties_for(platform: str) -> dict[str, str]:
     return {"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform}
 
 
-def estimate(region: Region, platform: str) -> float:
+def estimate(form: Form, platform: str) -> float:
     """The compiler's estimate of one call, in microseconds. Raises CompilerError, a RuntimeError, if it gives none."""
     from jax_npu.compiler.openvino_import import ov
-    from jax_npu.compiler.openvino_model import build_model
 
     with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
         xml = Path(folder, "region.xml")
-        ov.serialize(build_model(region), xml, xml.with_suffix(".bin"))
+        ov.serialize(form.model(), xml, xml.with_suffix(".bin"))
         return estimate_ir(xml, platform)
 
 

@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -20,12 +20,14 @@ from jax_npu.compiler.signature import Port, Signature
 from jax_npu.log import warn_once
 from jax_npu.runtime.binding import Binder
 from jax_npu.runtime.evaluation import evaluate
-from jax_npu.runtime.forms import forms_of
+from jax_npu.runtime.forms import Form, forms_of
 from jax_npu.runtime.referee import Referee
 from jax_npu.runtime.weights import value_of
 
 if TYPE_CHECKING:
     from jax_npu.runtime.device import Device
+
+Compiled = tuple[Form, _plugin.CompiledModel]
 
 _SHAPES_WITHOUT_A_WARNING = 8
 _shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
@@ -70,6 +72,7 @@ class Offload:
         device = current_device()
         values = {index: value_of(handle, self.signature.arguments[index]) for index, handle in weights.items()}
         planner, marks = self.planner(values), {index: handle.mark for index, handle in weights.items()}
+        done: dict[Hashable, Compiled | None] = {}  # After a refusal, the next plan has mostly the same regions.
         while True:
             plan = planner.plan(self.excluded, device.limit)
             if config.STRICT.get() and (left := plan.seeds_on_host):
@@ -77,38 +80,43 @@ class Offload:
                     f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
                     f"{plan.reasons[left[0]]}"
                 )
-            models = {
-                r: self._compiled(device, r, forms_of(r, plan, self.signature, values, marks)) for r in plan.regions
-            }
-            if all(models.values()):
+            for region in plan.regions:
+                if _identity(region) not in done:
+                    forms = forms_of(region, plan, self.signature, values, marks)
+                    done[_identity(region)] = self._compiled(device, forms)
+            compiled = {region: found for region in plan.regions if (found := done[_identity(region)])}
+            if len(compiled) == len(plan.regions):
                 _notice_shape(self.signature, plan)
-                return plan, {r: self._runnable(device, r, model, weights) for r, model in models.items() if model}
+                return plan, {r: self._runnable(device, r, *found, weights) for r, found in compiled.items()}
 
-    def _compiled(
-        self, device: "Device", region: Region, forms: Iterable[tuple[str, Any]]
-    ) -> _plugin.CompiledModel | None:
-        """In the first of its forms that the device takes."""
-        where = f"{region.seeds[0].name} at {source_line(region.seeds[0])}"
-        for name, make_model in forms:
+    def _compiled(self, device: "Device", forms: Iterable[Form]) -> Compiled | None:
+        """A region in the first of its forms that the device takes."""
+        for form in forms:
             try:
-                region.quantised = make_model()
-                return device.compile(region, self.signature.name)
+                return form, device.compile(form, self.signature.name)
             except Unsupported as reason:
-                if name != "f16":
-                    warn_once(f"{where} cannot have {name}, and falls back to a wider form: {reason}")
-                else:
+                seeds = form.region.seeds
+                where = f"{seeds[0].name} at {source_line(seeds[0])}"
+                if form.is_plain:
                     warn_once(f"{where} runs on the host: {reason}")
-                    self.excluded.update(dict.fromkeys(region.seeds, str(reason)))
+                    self.excluded.update(dict.fromkeys(seeds, str(reason)))
+                else:
+                    warn_once(f"{where} cannot have {form.name}, and falls back to a wider form: {reason}")
         return None
 
     def _runnable(
-        self, device: "Device", region: Region, model: _plugin.CompiledModel, weights: Mapping[int, _plugin.Array]
+        self,
+        device: "Device",
+        region: Region,
+        form: Form,
+        model: _plugin.CompiledModel,
+        weights: Mapping[int, _plugin.Array],
     ) -> _plugin.Region:
         inputs, conditions, results = (
             [*map(plugin_shape, ops)] for ops in (region.inputs, region.conditions, region.results)
         )
-        referee = Referee(self.program, region, weights, self._tell, self._exclude)
-        verify = {"auto": device.is_half or bool(region.quantised), "on": True, "off": False}[config.VERIFY.get()]
+        referee = Referee(self.program, form, weights, self._tell, self._exclude)
+        verify = {"auto": device.is_half or not form.is_plain, "on": True, "off": False}[config.VERIFY.get()]
         runnable = _plugin.create_region(
             model, inputs, conditions, results, region.flops, device.limit, verify, referee
         )
@@ -128,6 +136,11 @@ class Offload:
 
     def _exclude(self, finding: Finding) -> None:
         self.excluded.update(dict.fromkeys(finding.ops, f"it kept failing on the device: {finding.reason}"))
+
+
+def _identity(region: Region) -> Hashable:
+    """Equal for regions of one planner that have the same graph and the same ports."""
+    return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions, region.extras)))
 
 
 def _notice_shape(signature: Signature, plan: Plan) -> None:

@@ -12,9 +12,9 @@ from jax_npu.compiler.diagnosis import Diagnosis, Finding
 from jax_npu.compiler.nodes import COMPARISONS
 from jax_npu.compiler.outline import part_module
 from jax_npu.compiler.program import Op, Program
-from jax_npu.compiler.region import Region
 from jax_npu.compiler.types import BF16
 from jax_npu.jax_bridge.host import HostExecutable
+from jax_npu.runtime.forms import Form
 
 # docs/precision.md promises these.
 TOLERANCE = 2e-2
@@ -29,12 +29,13 @@ class Referee:
     def __init__(
         self,
         program: Program,
-        region: Region,
+        form: Form,
         weights: Mapping[int, _plugin.Array],
         tell: Callable[[Finding], None],
         exclude: Callable[[Finding], None],
     ) -> None:
         """`tell` hears of every call that is handed back, and `exclude` of ops that keep failing."""
+        region = form.region
         self.program, self.operands, self.results = program, region.operands, region.results
         self.weights = {op: weights[op.index] for op in region.weights}
         self.tell, self.exclude = tell, exclude
@@ -42,7 +43,7 @@ class Referee:
         # Rounding tips a few comparisons, as in the gradient of a ReLU. In bf16 the host rounds more than the device.
         has_steps = any(node.op in (*COMPARISONS, "fake_quantize") for node in region.nodes)
         self.is_loose = has_steps or any(op.dtype == BF16 for op in region.ops)
-        self.quantised, self.input_count = region.quantised, len(region.inputs)
+        self.quantised, self.input_count = form.quantised, len(region.inputs)
         self.failures, self.accepted_calls = 0, 0
 
     @cached_property

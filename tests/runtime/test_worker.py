@@ -108,6 +108,19 @@ def test_a_fault_costs_the_region_its_place(fault, compiler, caplog):
     assert all(message.isprintable() for message in caplog.messages)
 
 
+def test_one_refusal_does_not_compile_the_other_regions_again(compiler, monkeypatch):
+    def two_regions(w, x):
+        return jax.numpy.tanh(jax.numpy.sort(layer(w, x)) @ w)
+
+    compiler("work([RuntimeError('no tanh'), None] if 'Tanh' in open(xml).read() else None)")
+    monkeypatch.setenv("JAX_NPU_CACHE_MB", "0")
+    args = normal(16, 16, scale=0.2), normal(4, 16)
+    with counting() as grown:
+        actual = jax.block_until_ready(jax.jit(two_regions)(*on_npu(args)))
+    assert (grown["device_compiles"], grown["region_calls"]) == (2, 1)
+    assert_close(actual, on_cpu(two_regions, *args))
+
+
 def test_a_command_that_does_not_exist(monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("JAX_NPU_COMPILER", str(tmp_path / "python"))
     assert run() == (1, "host")
