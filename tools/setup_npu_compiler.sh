@@ -27,14 +27,8 @@ step() {
 has() { command -v "$1" >/dev/null; }
 
 install_wine() {
-  has apt-get || fail "wine is missing, and there is no apt-get to install it with"
-  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get)
-  if ((EUID != 0)); then
-    sudo -n true 2>/dev/null || fail "wine is missing; run 'sudo apt-get install wine wine64'"
-    apt=(sudo -n "${apt[@]}")
-  fi
-  step "updating apt's package lists" "${apt[@]}" update
-  step "installing Wine" "${apt[@]}" install -y --no-install-recommends wine wine64
+  echo "NPU compiler: installing Wine" >&2
+  "$(dirname "$0")/apt_install.sh" wine wine64 </dev/null >>"$root/setup.log" 9>&- || fail "wine is missing"
 }
 
 wrapper() {

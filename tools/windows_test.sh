@@ -9,14 +9,7 @@ python=${PYTHON:-python3}
 cxx=x86_64-w64-mingw32-g++-posix # The other flavour has no std::thread.
 work=$PWD/build/windows
 
-if ! command -v $cxx >/dev/null; then
-  apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
-  ((EUID == 0)) || apt=(sudo -n "${apt[@]}")
-  if ! { "${apt[@]}" update && "${apt[@]}" install -y --no-install-recommends g++-mingw-w64-x86-64-posix; }; then
-    echo "$cxx is missing; run 'sudo apt-get install g++-mingw-w64-x86-64-posix'" >&2
-    exit 1
-  fi
-fi
+command -v $cxx >/dev/null || tools/apt_install.sh g++-mingw-w64-x86-64-posix
 
 wrapper=$(tools/setup_npu_compiler.sh)
 prefix=$(dirname "$wrapper")/windows
