@@ -84,10 +84,7 @@ class Device:
                     refusals.remember(key, error)
                 raise Unsupported(str(error)) from error
             try:
-                if self.is_npu:
-                    model = self.handle.load(blob=blob.read_bytes())
-                else:
-                    model = self.handle.compile(str(own_xml))
+                model = self.handle.load(blob=blob.read_bytes()) if self.is_npu else self.handle.compile(str(own_xml))
             except RuntimeError as error:
                 raise Unsupported(f"OpenVINO refused its region: {worker.last_line(str(error))}") from error
             if key:
