@@ -118,6 +118,21 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     return Node("reshape", (x,), shape, dtype=x.dtype)
 
 
+def reshape_operand(x: Node, before: Shape, after: Shape) -> Node:
+    """Reshapes what broadcasts to `before` so that it broadcasts to `after`, repeating it no more than that takes."""
+    varying = {axis for old, _ in axis_groups(before, after) if any(x.shape[i] > 1 for i in old) for axis in old}
+    wide = broadcast(x, [n if axis in varying else 1 for axis, n in enumerate(before)])
+    shape: Any = regrouped(wide.shape, before, after)
+    return _rearranged(wide, lambda value: value.reshape(shape)) if x.op == "constant" else reshape(wide, shape)
+
+
+def move_operand(x: Node, view: Node) -> Node:
+    """Moves what broadcasts to the input of a reshape or a transpose along with it."""
+    if view.op == "transpose":
+        return transpose(x, view.attrs["order"])
+    return reshape_operand(x, view.inputs[0].shape, view.shape)
+
+
 def transpose(x: Node, order: Iterable[int]) -> Node:
     order = tuple(map(int, order))
     shape = tuple(x.shape[axis] for axis in order)

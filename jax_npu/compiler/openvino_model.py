@@ -83,14 +83,10 @@ def _weights(node: Node, arrange: Callable[[np.ndarray], np.ndarray]) -> Value:
     return _constant(arrange(node.value))
 
 
-def _is_swapped(x: Node) -> bool:
-    return x.op == "transpose" and x.attrs["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-
-
 def _operands(node: Node) -> tuple[Node, ...]:
-    """A matmul transposes for free, and its kernels want a row of weights for each output."""
+    """Not the weights of a layer, which its emitter arranges as the kernels want them."""
     if node.op == "matmul":
-        return tuple(x.inputs[0] if _is_swapped(x) else x for x in node.inputs if x.op != "constant")
+        return tuple(x for x in node.inputs if x.op != "constant")
     if node.op in ("convolution", "transposed_convolution") and node.inputs[1].op == "constant":
         return node.inputs[:1]
     return node.inputs
@@ -100,7 +96,8 @@ def _matmul(node: Node, *operands: Value) -> Value:
     x, y = node.inputs
     left = _constant(x.value) if x.op == "constant" else operands[0]
     right = _weights(y, lambda part: part.swapaxes(-1, -2)) if y.op == "constant" else operands[-1]
-    return opset.matmul(left, right, _is_swapped(x), _is_swapped(y) or y.op == "constant")
+    swap_x, swap_y = node.attrs["swapped"]
+    return opset.matmul(left, right, swap_x, swap_y or y.op == "constant")
 
 
 def _window(node: Node) -> dict[str, list[int]]:

@@ -74,6 +74,8 @@ class _Reader:
         name = operation.name
         if name in _IDENTITIES:
             return inputs
+        if name == "stablehlo.concatenate" and len(parts := [x for x in inputs if x.size]) == 1:
+            return parts  # As in a roll by 0. An empty array would split a region.
         if name == "stablehlo.composite" and operation.attributes["name"].value.startswith(("chlo.", "jax_npu.")):
             name = operation.attributes["name"].value  # The host has its own kernels for these, and so have we.
         elif not asks_for_the_host(operation) and (callee := self._callee(operation)):

@@ -58,3 +58,14 @@ def test_a_scale_does_not_leak_into_another_use_of_a_grouped_kernel():
         return [lax.conv_general_dilated(y, w, (1, 1), "SAME", feature_group_count=2) * s for y, s in ((x, 3), (-x, 1))]
 
     check(twice, normal(4, 2, 3, 3), normal(1, 4, 6, 6))
+
+
+def test_the_gradient_of_an_exact_gelu_stays_in_its_region():
+    def loss(w, x):
+        return (jax.nn.gelu(x @ w, approximate=False) @ w).var()
+
+    assert check(jax.value_and_grad(loss), normal(16, 16), normal(8, 16))["gelu"] == 1
+
+
+def test_a_roll_by_nothing_splits_no_region():
+    check(lambda w, x: jnp.roll(x @ w, (0, 3), (0, 1)) @ w, normal(16, 16), normal(8, 16), host_ops=[])

@@ -42,12 +42,18 @@ def attend(y, **options):
     return jax.nn.dot_product_attention(y, y[..., ::-1], 2 * y, **options)
 
 
+def grouped_by_einsum(queries, keys, values):
+    scores = jnp.where(np.tri(4, dtype=bool), jnp.einsum("btkgd,bskd->bkgts", queries, keys) / 4, -jnp.inf)
+    return jnp.einsum("bkgts,bskd->btkgd", jax.nn.softmax(scores), values)
+
+
 SPELLINGS = {
     "layer_norm": {
         "flax": flax(nn.LayerNorm()),
         "flax-two-pass": flax(nn.LayerNorm(use_fast_variance=False)),
         "equinox": per_vector(eqx.nn.LayerNorm(16)),
         "keras": from_keras(keras.layers.LayerNormalization()),
+        "flax-after-pooling": lambda y: flax(nn.LayerNorm())(y.mean((1, 2))),
         "standardize": jax.nn.standardize,
         "std": lambda y: (y - mean(y)) / (y.std(-1, keepdims=True) + 1e-3),
         "unbiased": lambda y: PARAMS["gain"] * (y - mean(y)) / jnp.sqrt(y.var(-1, ddof=1, keepdims=True) + 1e-5),
@@ -67,7 +73,6 @@ SPELLINGS = {
     "softmax": {
         "jax": jax.nn.softmax,
         "axis": lambda y: jax.nn.softmax(y, 1),
-        "grouped-heads": lambda y: jax.nn.dot_product_attention(y, y[:, :, :2], y[:, :, 2:], is_causal=True),
         "by-hand": lambda y: (e := jnp.exp(y - y.max(-1, keepdims=True))) * (1 / e.sum(-1, keepdims=True)),
     },
     "log_softmax": {"jax": jax.nn.log_softmax, "logsumexp": lambda y: y - jax.nn.logsumexp(y, -1, keepdims=True)},
@@ -94,6 +99,9 @@ SPELLINGS = {
         "jax": attend,
         "causal": lambda y: attend(y, is_causal=True),
         "flax": lambda y: nn.dot_product_attention(y, y[..., ::-1], 2 * y, mask=np.tri(4, dtype=bool)),
+        "grouped": lambda y: jax.nn.dot_product_attention(y, *jnp.split(y, 2, 2), is_causal=True),
+        "one-group": lambda y: jax.nn.dot_product_attention(y, y[:, :, :1], y[:, :, 1:2], is_causal=True),
+        "einsum": lambda y: grouped_by_einsum(y.reshape(2, 4, 2, 2, 16), *jnp.split(y, 2, 2)),
         "repeated": lambda y: jax.nn.dot_product_attention(y, *(h.repeat(2, 2) for h in jnp.split(y, 2, 2))),
     },
     "average_pool": {"flax": lambda y: nn.avg_pool(y, (2, 2), (2, 2))},
@@ -130,7 +138,10 @@ NEAR_MISSES = {
     "leaky_relu": {"shifted": lambda y: jnp.where(y > 0.5, y, 0.1 * y)},
     "elu": {"alpha": lambda y: jax.nn.elu(y, 0.9)},
     "softplus": {"two": lambda y: jnp.log(2 + jnp.exp(y))},
-    "attention": {"over-queries": lambda y: jax.nn.softmax(y @ y.swapaxes(2, 3) / 16, 2) @ y},
+    "attention": {
+        "over-queries": lambda y: jax.nn.softmax(y @ y.swapaxes(2, 3) / 16, 2) @ y,
+        "transposed-weights": lambda y: jax.nn.softmax(y @ y.swapaxes(2, 3) / 16).swapaxes(2, 3) @ y,
+    },
     "upsample": {
         "tile": lambda y: jnp.tile(y, (1, 2, 1, 1)),
         "uneven": lambda y: jax.image.resize(y, (2, 6, 4, 16), "nearest"),

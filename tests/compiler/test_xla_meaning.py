@@ -148,3 +148,11 @@ def test_one_index_inside_a_branch_and_outside_it():
         return lax.cond(i > 0, lambda: rows(x + 1), lambda: x[:2]), jnp.sort(rows(x)) @ w, rows(jnp.sort(x @ w))
 
     check(function, W, X, 3, regions=3)
+
+
+def test_the_tail_of_erfc_keeps_its_digits_beside_a_gelu():
+    def model(w, x):
+        y = x @ w
+        return jax.nn.gelu(y, approximate=False) @ w, jnp.log(lax.erfc(y * 0.5))
+
+    check(model, normal(16, 16), normal(8, 16), host_ops=["erfc", "log"])

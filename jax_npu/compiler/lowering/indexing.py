@@ -1,7 +1,9 @@
 """Reads and writes at indices. The host clamps them as XLA does, since OpenVINO wraps them or reads garbage."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -12,6 +14,8 @@ from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.types import BOOL, I32, Shape
+
+_SCATTERED = "it writes at more than one place"
 
 
 def _positions(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
@@ -48,9 +52,8 @@ def _known(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
     if start in node.known:
         return node.known[start].astype(np.float64).ravel()[pick]
     # In `cache.at[layer, :, position]`, the layer is known although the position is not.
-    picked = range(start.size)[pick]
-    if start.name == "concatenate" and len(start.inputs) == start.size and len(picked) == 1:
-        return _known(start.inputs[picked[0]], node, slice(None))
+    if start.name == "concatenate" and pick.step == len(start.inputs) and start.inputs[0].shape[-1] == 1:
+        return _known(start.inputs[pick.start], node, slice(None))
     return None
 
 
@@ -123,37 +126,68 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
     if not windows:
         return update
     axis = min(windows, key=lambda axis: nodes.array_of(windows[axis]) is None)
-    positions = windows[axis]
-    part = _update(_take(x, positions, axis), update, {i: p for i, p in windows.items() if i != axis})
+    positions, others = windows[axis], {i: p for i, p in windows.items() if i != axis}
+    part = _update(_take(x, positions, axis), update, others) if others else update
     if (known := nodes.array_of(positions)) is None:
-        return Node("update", (x, positions, part), x.shape, {"axis": axis})
+        if part.shape[axis] > 1:
+            return Node("update", (x, positions, part), x.shape, {"axis": axis})
+        position = positions if positions.size > 1 else nodes.reshape(positions, [1] * x.rank)
+        return Node("set_row", (x, position, part), x.shape, {"axis": axis})
     before, after = nodes.narrow(x, axis, 0, int(known[0])), nodes.narrow(x, axis, int(known[-1]) + 1, x.shape[axis])
     return nodes.concat([before, part, after], axis)
 
 
 @lowers("scatter")
 def _scatter(op: Op, node: Operands) -> Node:
-    """Only what is also an update of a slice, such as `cache.at[:, position].set(row)`."""
+    """Only what updates a slice, such as `cache.at[:, position].set(row)`, or one row for each member of a batch."""
     require_floats(op)
     operand, indices, update = op.inputs[:3]
     block = op.operation.regions[0].blocks[0]
-    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
-    axes = numbers.scattered_dims_to_operand_dims
     if len(block.operations) > 1 or block.operations[0].operands[0] != block.arguments[1]:
         raise Unsupported("it combines values, and does not just set them")
-    if indices.size != len(axes) or numbers.input_batching_dims:
-        raise Unsupported("it writes at more than one place")
+    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
+    axes = numbers.scattered_dims_to_operand_dims
+    columns = {axis: slice(column, None, len(axes)) for column, axis in enumerate(axes)}
+    known = {axis: _known(indices, node, pick) for axis, pick in columns.items()}
+    batch = _batch_axis(op, numbers, known)
+    part = _in_place(node(update), numbers, len(op.shape), batch)
 
-    lengths = (update.shape[axis] for axis in numbers.update_window_dims)
-    part = tuple(1 if axis in numbers.inserted_window_dims else next(lengths) for axis in range(len(op.shape)))
-    windows = {axis: nodes.constant(np.arange(n), I32) for axis, n in enumerate(part) if n < op.shape[axis]}
+    windows = {axis: nodes.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
     conditions = []
-    for column, axis in enumerate(axes):
-        last, pick = op.shape[axis] - part[axis], slice(column, column + 1)
-        if last:
-            windows[axis] = _positions(indices, last, part[axis], node, pick)
-        if (known := _known(indices, node, pick)) is None:
-            conditions.append(_in_range(indices, last, node, pick))
-        elif not 0 <= known[0] <= last:  # XLA drops such a write.
+    for axis in (axis for axis in axes if axis != batch):
+        last, starts = op.shape[axis] - part.shape[axis], known[axis]
+        if starts is None:
+            conditions.append(_in_range(indices, last, node, columns[axis]))
+            windows |= {axis: _positions(indices, last, part.shape[axis], node, columns[axis])} if last else {}
+        elif np.ptp(starts):
+            raise Unsupported(_SCATTERED)
+        elif not 0 <= starts[0] <= last:  # XLA drops such a write.
             return node(operand)
-    return reduce(assuming, conditions, _update(node(operand), nodes.reshape(node(update), part), windows))
+        elif last:
+            windows[axis] = nodes.constant(starts[0] + np.arange(part.shape[axis]), I32)
+    if batch is not None and (varying := [axis for axis in windows if nodes.array_of(windows[axis]) is None]):
+        if len(varying) > 1 or part.shape[varying[0]] > 1:
+            raise Unsupported(_SCATTERED)
+        by_member = nodes.with_length((1,) * part.rank, batch, op.shape[batch])
+        windows[varying[0]] = nodes.reshape(windows[varying[0]], by_member)
+    return reduce(assuming, conditions, _update(node(operand), part, windows))
+
+
+def _batch_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:
+    """The axis whose members get one write each, by `vmap` or by `.at[arange(n), ...]`. None for a single write."""
+    indices = op.inputs[1]
+    if indices.size == len(known):
+        return None
+    counted = [axis for axis, starts in known.items() if np.array_equal(np.asarray(starts), range(op.shape[axis]))]
+    for axis in (*numbers.input_batching_dims, *(axis for axis in counted if axis in numbers.inserted_window_dims)):
+        if indices.shape == (op.shape[axis], len(known)) and numbers.index_vector_dim == 1:
+            return axis
+    raise Unsupported(_SCATTERED)
+
+
+def _in_place(update: Node, numbers: Any, rank: int, batch: int | None) -> Node:
+    """The update, with its axes where the operand has them."""
+    spanned = (axis for axis in range(rank) if axis not in numbers.inserted_window_dims + numbers.input_batching_dims)
+    places = [next(spanned) if axis in numbers.update_window_dims else batch or 0 for axis in range(update.rank)]
+    lengths = [math.prod(n for n, place in zip(update.shape, places, strict=True) if place == i) for i in range(rank)]
+    return nodes.reshape(nodes.transpose(update, np.argsort(places)), lengths)

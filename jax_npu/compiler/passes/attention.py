@@ -28,7 +28,11 @@ def recognise(node: Node) -> Node | None:
     if scores.op != "matmul" or scores.users > 1 or scores.shape != weights.shape:
         return None
     operands = [scores.inputs[0], nodes.swap_last_axes(scores.inputs[1]), node.inputs[1]]
-    if node.rank > 4 or any(x.op == "constant" or x.shape[:-2] != node.shape[:-2] for x in operands):
+    batches = [x.shape[:-2] for x in operands]
+    shared = (*node.shape[:-3], 1)  # By the heads of a group.
+    if batches not in ([node.shape[:-2]] * 3, [node.shape[:-2], shared, shared]):
+        return None
+    if node.rank > 4 or any(x.op == "constant" for x in operands):
         return None
     *operands, result = (_with_batch_and_heads(x) for x in (*operands, *biases, node))
     return nodes.reshape(Node("attention", tuple(operands), result.shape, {"is_mask": is_mask}), node.shape)

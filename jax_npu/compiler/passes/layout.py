@@ -102,3 +102,23 @@ def _attributes_in(lead: View, node: Node) -> dict[str, object] | None:
     if node.op == "pad":
         return {"widths": by_core_axis(node.attrs["widths"], (0, 0))}
     return None
+
+
+def into_outer_product(node: Node) -> Node | None:
+    """A norm's 1 / deviation times its gain has no layout to follow, so its two small factors move in its place."""
+    if node.op not in ("reshape", "transpose") or (product := node.inputs[0]).op != "multiply":
+        return None
+    x, gain = product.inputs
+    if gain.op != "constant" or x.size == product.size:
+        return None
+    moved = [nodes.move_operand(factor, node) for factor in product.inputs]
+    return nodes.multiply(*moved) if [y.size for y in moved] == [x.size, gain.size] else None
+
+
+def into_matmul(node: Node) -> Node | None:
+    """A matmul swaps its operands' last axes for free. What is left to a transpose then moves whole rows."""
+    if node.op != "matmul" or "swapped" in node.attrs:
+        return None
+    swapped = tuple(x.op == "transpose" and x.attrs["order"][-2] == x.rank - 1 for x in node.inputs)
+    operands = (nodes.swap_last_axes(x) if swap else x for x, swap in zip(node.inputs, swapped, strict=True))
+    return node.on(*operands, swapped=swapped)

@@ -60,6 +60,10 @@ class _Masked:
 
 
 def _split(x: Node) -> _Masked:
+    if x.op in ("reshape", "transpose"):
+        inner = _split(x.inputs[0])
+        if isinstance(inner.mask, Node) and isinstance(inner.met, Node):
+            return _Masked(*(nodes.move_operand(part, x) for part in (inner.scores, inner.mask, inner.met)))
     if x.op == "multiply" and ((scale := x.inputs[1]).scalar or 0) > 0:
         inner = _split(x.inputs[0])
         if isinstance(inner.mask, Node):

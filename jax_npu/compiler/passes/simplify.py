@@ -1,6 +1,8 @@
 """Puts the graph in a normal form, so that each pattern is written once."""
 
 import math
+from itertools import product
+from operator import itemgetter
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.nodes import ELEMENTWISE, add, constant, elementwise, multiply, unbroadcast
 
+_HIGHEST_RANK = 5  # Of a transpose that we make.
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 _NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
 
@@ -26,6 +29,26 @@ def merge_movement(node: Node) -> Node | None:
         case _:
             return None
     return None if (remade.op, remade.inputs) == (node.op, node.inputs) else remade
+
+
+def merge_transposes(node: Node) -> Node | None:
+    """Two with a reshape between them that splits or merges axes."""
+    if node.op != "transpose" or (view := node.inputs[0]).op != "reshape" or view.users > 1:
+        return None
+    if (first := view.inputs[0]).op != "transpose" or first.users > 1:
+        return None
+    pieces = []  # The finest axes: where each is at the start, where at the end, and its length.
+    for old, new in nodes.axis_groups(first.shape, view.shape):
+        if min(len(old), len(new)) > 1:
+            return None
+        for before, after in product(old, new):
+            length = min(first.shape[before], view.shape[after])
+            pieces.append((first.attrs["order"][before], node.attrs["order"].index(after), length))
+    if len(pieces) > _HIGHEST_RANK:
+        return None
+    start, end = (sorted(pieces, key=itemgetter(column)) for column in (0, 1))
+    split = nodes.reshape(first.inputs[0], [length for *_, length in start])
+    return nodes.reshape(nodes.transpose(split, map(start.index, end)), node.shape)
 
 
 def slice_of_concat(node: Node) -> Node | None:
@@ -88,12 +111,12 @@ def mean(node: Node) -> Node | None:
 
 def transposed_product(node: Node) -> Node | None:
     """As in the gradient of a weight. A matmul transposes its operands for free, and not its result."""
-    if node.op != "transpose" or (product := node.inputs[0]).op != "matmul" or product.users > 1:
+    if node.op != "transpose" or (dot := node.inputs[0]).op != "matmul" or dot.users > 1:
         return None
-    x, y = product.inputs
+    x, y = dot.inputs
     if node.attrs["order"] != (1, 0) or "constant" in (x.op, y.op):
         return None
     return nodes.matmul(nodes.swap_last_axes(y), nodes.swap_last_axes(x))
 
 
-RULES = (merge_movement, slice_of_concat, implicit_broadcast, constant_on_the_right, identity, mean)
+RULES = (merge_movement, merge_transposes, slice_of_concat, implicit_broadcast, constant_on_the_right, identity, mean)
