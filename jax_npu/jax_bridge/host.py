@@ -93,7 +93,8 @@ class HostExecutable:
         """An argument that shares these bytes, if XLA can."""
         aval = self._arguments[index]
         array = data.view(aval.dtype).reshape(aval.shape)
-        return _jax.batched_device_put(aval, self._sharding, [array], [self._device], True, enable_x64=True)
+        with jax.transfer_guard_host_to_device("allow"):  # The user's guard is not about transfers of ours.
+            return _jax.batched_device_put(aval, self._sharding, [array], [self._device], True, enable_x64=True)
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         results = self._loaded.execute_sharded(arguments).consume_with_handlers(self._handlers)
@@ -106,12 +107,12 @@ class HostExecutable:
         """The address of a result's bytes, and their owner."""
         if jax.dtypes.itemsize_bits(result.dtype) >= 8:
             return result.unsafe_buffer_pointer(), result
-        unpacked = np.array(result)  # XLA packs int4 and the like. PJRT gives each element a byte.
+        unpacked = _to_numpy(result).copy()  # XLA packs int4 and the like. PJRT gives each element a byte.
         return unpacked.ctypes.data, unpacked
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         flat = (np.ascontiguousarray(argument).reshape(-1) for argument in arguments)
-        return [np.asarray(result) for result in self.run([self.view(i, data) for i, data in enumerate(flat)])]
+        return [_to_numpy(result) for result in self.run([self.view(i, data) for i, data in enumerate(flat)])]
 
     def costs(self) -> dict[str, float]:
         return {name: float(cost) for name, cost in self._loaded.cost_analysis().items()}
@@ -120,6 +121,11 @@ class HostExecutable:
         stats = self._loaded.get_compiled_memory_stats()
         kinds = ("generated_code", "argument", "output", "alias", "temp")
         return {kind: getattr(stats, f"{kind}_size_in_bytes") for kind in kinds}
+
+
+def _to_numpy(result: Any) -> np.ndarray:
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(result)
 
 
 def _drop_layouts(module: ir.Module) -> None:

@@ -316,3 +316,16 @@ def test_a_library_may_call_back_from_its_own_primitive(step):
     negate.def_abstract_eval(lambda x: x)
     mlir.register_lowering(negate, lower)
     agrees(lambda x: negate.bind(step(x)), X)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.int4])
+def test_a_transfer_guard_sees_no_transfer_of_ours(dtype):
+    def function(params, x):
+        return jnp.sort(x @ (2 * params["w"]) + params["b"]).astype(dtype)
+
+    arguments = {"w": np.eye(4, dtype=np.float32), "b": np.ones(4, np.float32)}, np.eye(4, dtype=np.float32)
+    placed = on_npu(arguments)
+    with jax.transfer_guard("disallow"), counting() as grown:
+        actual = jax.device_get(jax.jit(function)(*placed))
+    assert grown["device_flops"]
+    assert_close(actual, on_cpu(function, *arguments))
