@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import jax_npu
 from jax_npu import _plugin
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -70,7 +71,7 @@ def main() -> None:
     parser.add_argument("--programs", type=int, default=300)
     parser.add_argument("--calls", type=int, default=100_000, help="of each kind of program")
     options = parser.parse_args()
-    os.environ["JAX_NPU_MIN_REGION_FLOPS"] = "0"
+    os.environ.update(JAX_NPU_MIN_REGION_FLOPS="0", JAX_NPU_CACHE_MB="0")
     jax.config.update("jax_default_device", jax.devices("npu")[0])
 
     warm_up, work = partial(run_programs, range(-30, 0)), partial(run_programs, range(options.programs))
@@ -81,6 +82,8 @@ def main() -> None:
         calls = partial(run_calls, jax.jit(program), jax.device_put(weights()), x)
         title, kib = f"{options.calls} calls, {name}", 256 + BYTES_A_CALL * options.calls // 1024
         flat.append(stays_flat(title, partial(calls, 2000), partial(calls, options.calls), kib))
+    if jax_npu.stats()["region_calls"] < options.calls:
+        sys.exit("Too few calls reached a region, so this proves nothing.")
     sys.exit(not all(flat))
 
 

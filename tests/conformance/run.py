@@ -36,6 +36,7 @@ def run_pytest(file, record, platforms, *options, **lists):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_NPU_")}
     environment.setdefault("JAX_NUM_GENERATED_CASES", "2")
     environment |= {
+        "JAX_NPU_CACHE_MB": "0",
         "JAX_NPU_DEVICE": "emulator",
         "JAX_NPU_MIN_REGION_FLOPS": "0",
         "JAX_NPU_VERIFY": "off",
@@ -87,7 +88,7 @@ def run_file(file, folder):
     return counted
 
 
-def report(title, entries, least):
+def report(title, entries, least, may_have_no_dots=False):
     """Prints the figures, and returns whether they are good enough."""
     passed = len(with_outcome(entries, "passed"))
     places = sum((Counter(entry["places"]) for entry in entries.values()), Counter())
@@ -96,12 +97,11 @@ def report(title, entries, least):
         if entry["outcome"] != "passed":
             print(f"  {entry['outcome']}: {test}: {' '.join(entry['why'].split())[:200]}")
     print(f"{title}: {passed:,} of {len(entries):,} pass, {pass_rate:.2%} (at least {least:.1%} must)")
-    print(
-        f"Of their {places.total():,} dots and convolutions, {share:.1%} ran in a region ({LEAST_IN_REGIONS:.0%} must)"
-    )
+    if places:
+        print(f"Of {places.total():,} dots and convolutions, {share:.1%} ran in a region ({LEAST_IN_REGIONS:.0%} must)")
     for reason, count in places.most_common():
         print(f"  {count:6,} {reason}", flush=True)
-    return pass_rate >= least and share >= LEAST_IN_REGIONS
+    return pass_rate >= least and (share >= LEAST_IN_REGIONS or (may_have_no_dots and not places))
 
 
 def main():
@@ -129,7 +129,7 @@ def main():
     good = bool(options.files) or report("Harnesses", run_harnesses(folder), 1)
     if files:
         entries = {test: entry for file in files for test, entry in run_file(file, folder).items()}
-        good &= report("JAX's tests that pass on the CPU backend", entries, LEAST_OF_THE_SUITE)
+        good &= report("JAX's tests that pass on the CPU backend", entries, LEAST_OF_THE_SUITE, bool(options.files))
     sys.exit(0 if good else f"Conformance fails with {upstream}")
 
 
