@@ -30,7 +30,8 @@ def test_it_accepts_resnet18_for_every_platform(real_compiler, monkeypatch, tmp_
 def test_it_accepts_a_bf16_model(real_compiler):
     def block(params, x):
         hidden = jax.nn.gelu(jax.nn.standardize(x) @ params["up"])
-        return x + jax.nn.softmax(hidden @ params["down"])
+        heads = (hidden @ params["down"]).reshape(1, 16, 4, 16)
+        return x + jax.nn.dot_product_attention(heads, *jnp.split(heads, 2, 2), is_causal=True).reshape(x.shape)
 
     args = {"up": normal(64, 128, scale=0.1), "down": normal(128, 64, scale=0.1)}, normal(16, 64)
     check(block, *jax.tree.map(lambda x: x.astype(jnp.bfloat16), args), tolerance=2e-2)

@@ -80,6 +80,17 @@ def _exact_if_complex(rule: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
+def _plain_if_half(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Attention in f16 names the algorithm that a plain dot has on both host and device. The CPU's rule refuses it."""
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        is_half = all(aval.dtype.name == "float16" for aval in ctx.avals_in)
+        plain = {"precision": None} if is_half and params["precision"] is lax.DotAlgorithmPreset.F16_F16_F32 else {}
+        return rule(ctx, *operands, **params | plain)
+
+    return lower
+
+
 def _may_check_platform(primitive: Any, rule: Callable[..., Any]) -> bool:
     """Of a rule for all platforms. JAX's callbacks refuse one that they do not know, and libraries build on them."""
     while isinstance(rule, partial):
@@ -114,7 +125,8 @@ def install() -> None:
     for primitive, key in ((conditionals.platform_index_p, "platforms"), (conditionals.cond_p, "branches_platforms")):
         entry = mlir._lowerings[primitive]
         rules[primitive] = dataclasses.replace(entry, rule=_with_cpu_branch(entry.rule, key))
-    entry = rules.get(lax.conv_general_dilated_p) or mlir._lowerings[lax.conv_general_dilated_p]
-    rules[lax.conv_general_dilated_p] = dataclasses.replace(entry, rule=_exact_if_complex(entry.rule))
+    for primitive, amend in ((lax.conv_general_dilated_p, _exact_if_complex), (lax.dot_general_p, _plain_if_half)):
+        entry = rules.get(primitive) or mlir._lowerings[primitive]
+        rules[primitive] = dataclasses.replace(entry, rule=amend(entry.rule))
     mlir._platform_specific_lowerings[PLATFORM] = rules
     mlir._platforms_with_donation.append(PLATFORM)

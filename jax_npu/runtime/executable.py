@@ -25,9 +25,9 @@ class Executable:
     def __init__(self, code: bytes, options: bytes) -> None:
         if (devices := host.device_count(options)) != 1:
             raise RuntimeError(f"jax-npu has one device, and this program is for {devices}")
-        self.module, self.options = host.read_module(code), options
-        self.signature = read_signature(self.module)
-        self.callbacks = lowerings.callbacks_of(self.module)
+        module, self.options = host.read_module(code), options
+        self.signature = read_signature(module)
+        self.callbacks = lowerings.callbacks_of(module)
         self.name, self.fingerprint = self.signature.name, hashlib.sha256(code + options).hexdigest()
         self.results = [plugin_shape(port) for port in self.signature.results]
         self.result_memories = [port.memory for port in self.signature.results]
@@ -36,11 +36,17 @@ class Executable:
         self.lock = threading.RLock()
         self.offload: Offload | None = None
         if any(seed.encode() in code for seed in cost.SEEDS):
-            offload = Offload(prepare(self.module), self.signature)
+            offload = Offload(prepare(module), self.signature)
             if config.STRICT.get() or may_offload(offload.program, config.MIN_REGION_FLOPS.get()):
                 self.offload = offload.remembered()
-        if not self.offload:
-            self.unchanged  # noqa: B018 (compiled now, so that errors come from `compile`, as on other backends)
+        if not self.offload:  # Compiled now, so that errors come from `compile`, as on other backends.
+            self.unchanged = self._compile_for_host(module, range(len(self.donated)))
+            self.code = code
+
+    @property
+    def module(self) -> ir.Module:
+        """Read anew if no plan needs it: its context holds a megabyte, and eager code makes thousands of programs."""
+        return self.offload.program.module if self.offload else host.read_module(self.code)
 
     @cached_property
     def unchanged(self) -> host.HostExecutable:

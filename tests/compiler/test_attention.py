@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import check, normal, on_npu
+from support import assert_close, check, counting, normal, on_cpu, on_npu
 
 BATCH, POSITIONS, GROUPS, HEADS, FEATURES = 3, 12, 2, 4, 8
 PARAMS = {
@@ -120,3 +120,19 @@ def test_any_order_of_a_product(order):
         return jnp.einsum(f"bktgd,bksrd->bk{order}", x @ w, y)
 
     check(product, normal(4, 4), normal(2, 3, 5, 2, 4), normal(2, 3, 6, 3, 4))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("first", [1, np.nan])
+def test_attention_in_16_bits_is_one_region(dtype, first):
+    def layer(params, x):
+        return jax.nn.dot_product_attention(*project(params, x), is_causal=True)
+
+    x = normal(BATCH, POSITIONS, 32)
+    x[0, 0, 0] = first
+    arguments = on_npu(jax.tree.map(lambda array: array.astype(dtype), (PARAMS, x)))
+    with counting() as grown:
+        actual = jax.jit(layer)(*arguments).astype(np.float32)
+    assert [region["ops"]["attention"] for region in jax_npu.explain(layer, *arguments).to_dict()["regions"]] == [1]
+    assert grown["host_fallbacks"] == np.isnan(first)
+    assert_close(actual, on_cpu(layer, PARAMS, x), 2e-2)  # In f32, since the CPU backend refuses this in f16.

@@ -59,6 +59,7 @@ def test_regions_inside_loops_and_branches():
     ("function", "reason"),
     [
         (lambda w, x: jnp.dot(x, w, precision="highest"), "highest precision"),
+        (lambda w, x: jnp.dot(x, w, precision=lax.DotAlgorithmPreset.F32_F32_F32), "algorithm"),
         (lambda w, x: (x * 1e4).astype(jnp.int32) @ (w * 1e4).astype(jnp.int32), "int32"),
         (lambda w, x: (x * 1j) @ w, "complex64"),
         (lambda w, x: x[:0] @ w, "empty"),

@@ -10,20 +10,29 @@ from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.read import asks_for_the_host
-from jax_npu.compiler.types import F32
+from jax_npu.compiler.types import BF16, F16, F32
 
 Pairs = list[tuple[int, int]]
 _SMALLEST_PATCH = 8
+_NARROW = {BF16: "bf16", F16: "f16"}
 
 
 def _require_default_precision(op: Op) -> None:
     require_floats(op, *op.inputs)
     if "HIGHEST" in str(op.attribute("precision_config")) and any(x.dtype == F32 for x in op.inputs):
         raise Unsupported("it asks for the highest precision")
-    if op.attribute("algorithm") is not None:
+    if (algorithm := op.attribute("algorithm")) is not None and not _is_one_narrow_pass(op, algorithm):
         raise Unsupported("it asks for a particular algorithm")
     if asks_for_the_host(op.operation):
         raise Unsupported("it asks to be computed on the host")
+
+
+def _is_one_narrow_pass(op: Op, algorithm: object) -> bool:
+    """16-bit operands as they are, which is what the device does. `jax.nn.dot_product_attention` asks for it."""
+    wanted = (
+        f"{side}_precision_type = {_NARROW.get(x.dtype)}," for side, x in zip(("lhs", "rhs"), op.inputs, strict=True)
+    )
+    return all(part in str(algorithm) for part in (*wanted, "num_primitive_operations = 1,"))
 
 
 @lowers("dot_general")
