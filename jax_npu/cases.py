@@ -54,9 +54,10 @@ def _conv(
 
 def _pool(variant: str, initial: float, reducer: Any, window: Shape, strides: Shape, padding: str) -> Case:
     def function(w: Any, x: Any) -> Any:
-        return lax.reduce_window(lax.conv(x, w, (1, 1), "SAME"), initial, reducer, window, strides, padding)
+        return lax.reduce_window(lax.conv(x, w, (1,) * axes, "SAME"), initial, reducer, window, strides, padding)
 
-    return Case("reduce_window", variant, function, (16, 4, 3, 3), (1, 4, 9, 9))
+    axes = len(window) - 2
+    return Case("reduce_window", variant, function, (16, 4, *[3] * axes), (1, 4, *[9] * axes))
 
 
 def _indexed(op: str, function: Callable[[Any, Any], Any], variant: str = "") -> Case:
@@ -127,8 +128,12 @@ CASES = [
     _conv("patches", (16, 3, 8, 8), (1, 3, 17, 24), (8, 8), "VALID"),
     _conv("cropped", (16, 4, 3, 3), (1, 4, 9, 9), padding=[(-1, 1), (4, -2)]),
     _conv("transposed", (16, 4, 3, 3), (1, 4, 5, 5), padding=[(2, 1), (1, 3)], lhs_dilation=(2, 2)),
+    _conv("three-axes", (16, 4, 3, 3, 3), (1, 4, 5, 8, 8), (2, 1, 1)),
+    _conv("three-axes-grouped", (16, 4, 1, 3, 3), (2, 8, 4, 6, 6), (1, 1, 1), feature_group_count=2),
+    _conv("three-axes-transposed", (16, 4, 2, 2, 2), (1, 4, 3, 4, 4), (1, 1, 1), [(1, 1)] * 3, lhs_dilation=(2, 2, 2)),
     _conv("batch-groups", (4, 3, 3, 3), (4, 3, 6, 6), batch_group_count=2),
     _pool("max", -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME"),
+    _pool("max-three-axes", -np.inf, lax.max, (1, 1, 2, 2, 2), (1, 1, 2, 2, 2), "VALID"),
     _pool("min", np.inf, lax.min, (1, 1, 1, 2), (1, 1, 1, 2), "VALID"),
     _pool("sum", 0.0, lax.add, (1, 1, 3, 3), (1, 1, 1, 1), "SAME"),
 ]

@@ -114,6 +114,9 @@ void AddBufferEntries(PJRT_Api& api) {
   api.PJRT_Buffer_IsOnCpu = ENTRY(args.is_on_cpu = false);
   api.PJRT_Buffer_UnsafePointer = ENTRY(args.buffer_pointer = reinterpret_cast<uintptr_t>(PointerTo(args.buffer)));
   api.PJRT_Buffer_OpaqueDeviceMemoryDataPointer = ENTRY(args.device_memory_ptr = PointerTo(args.buffer));
+  api.PJRT_Buffer_IncreaseExternalReferenceCount =
+      ENTRY(throw Error(PJRT_Error_Code_UNIMPLEMENTED,
+                        "an array on the NPU cannot share its memory, as DLPack asks: copy it with numpy.asarray"));
 }
 
 }  // namespace jax_npu

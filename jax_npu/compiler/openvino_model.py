@@ -111,7 +111,7 @@ def _convolution(node: Node, x: Value, kernel: Value | None = None) -> Value:
     shape = [outputs, *rest] if groups == 1 else [groups, outputs // groups, *rest]
     order = list(range(len(shape)))
     if transposed:  # Its kernel has input channels first.
-        order[-4], order[-3] = order[-3], order[-4]
+        order[-node.rank], order[1 - node.rank] = order[1 - node.rank], order[-node.rank]
     if kernel is None:
         kernel = _weights(node.inputs[1], lambda part: part.reshape(shape).transpose(order))
     else:
@@ -177,6 +177,8 @@ def _transpose(node: Node, x: Value) -> Value:
 
 
 def _attention(node: Node, queries: Value, keys: Value, values: Value, bias: Value | None = None) -> Value:
+    if node.inputs[1].shape[1] < node.shape[1]:  # The compiler for 3720 does not broadcast them by itself.
+        keys, values = (opset.broadcast(x, _ints([*node.shape[:2], *list(x.shape)[2:]])) for x in (keys, values))
     return opset.scaled_dot_product_attention(queries, keys, values, bias or _float(0), _float(1))
 
 

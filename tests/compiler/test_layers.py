@@ -69,3 +69,12 @@ def test_the_gradient_of_an_exact_gelu_stays_in_its_region():
 
 def test_a_roll_by_nothing_splits_no_region():
     check(lambda w, x: jnp.roll(x @ w, (0, 3), (0, 1)) @ w, normal(16, 16), normal(8, 16), host_ops=[])
+
+
+def test_a_network_for_volumes_is_one_region_with_its_scales_folded():
+    def network(p, x):
+        y = lax.conv_general_dilated(x, p["w"], (1, 1, 1), "SAME", dimension_numbers=("NDHWC", "DHWIO", "NDHWC"))
+        return nn.max_pool(jax.nn.relu(y * p["gain"]), (2, 3, 3), (2, 1, 2), "SAME")
+
+    nodes = check(network, {"w": normal(2, 3, 3, 3, 8), "gain": normal(8)}, normal(2, 4, 6, 5, 3), host_ops=[])
+    assert (nodes["convolution"], nodes["max_pool"], nodes["transpose"], nodes["multiply"]) == (1, 1, 2, 0)

@@ -19,4 +19,5 @@ def test_harnesses_agree(groups, monkeypatch, subtests):
         with subtests.test(harness.fullname):
             assert_agrees(harness)
     places = placement.take()
-    assert not groups or places[IN_A_REGION] > places.total() / 2, places  # A sample is too small for 90%.
+    del places["it has an empty array"]  # There is nothing to run, and a sample is too small to absorb them.
+    assert not groups or places[IN_A_REGION] >= max(1, 0.9 * places.total()), places

@@ -329,3 +329,8 @@ def test_a_transfer_guard_sees_no_transfer_of_ours(dtype):
         actual = jax.device_get(jax.jit(function)(*placed))
     assert grown["device_flops"]
     assert_close(actual, on_cpu(function, *arguments))
+
+
+def test_dlpack_export_says_what_to_do_instead():
+    with pytest.raises(RuntimeError, match=r"DLPack.*numpy\.asarray"):
+        np.from_dlpack(on_npu(np.ones(4, np.float32)))

@@ -70,7 +70,7 @@ def _convolution(op: Op, node: Operands) -> Node:
     _require_default_precision(op)
     n = hlo.ConvDimensionNumbers(op.attribute("dimension_numbers"))
     spatial = len(n.input_spatial_dimensions)
-    if spatial > 2:
+    if spatial > 3:
         raise Unsupported(f"it has {spatial} spatial axes")
 
     x = nodes.transpose(
@@ -83,14 +83,14 @@ def _convolution(op: Op, node: Operands) -> Node:
     if (batch_groups := op.attribute("batch_group_count").value) > 1:
         x, groups = _batch_groups_as_features(x, batch_groups), batch_groups
 
-    # The device convolves in two dimensions.
+    # The device convolves in two dimensions, and Intel's compiler unrolls a third.
     unit = (1,) * (2 - spatial)
     x, kernel = (nodes.reshape(y, (*y.shape[:2], *unit, *y.shape[2:])) for y in (x, kernel))
     strides, gaps, dilations = (
         unit + op.ints(k, [1] * spatial) for k in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
     pads = [(0, 0)] * len(unit) + padding_of(op, spatial)
-    if gaps == (1, 1):
+    if max(gaps) == 1:
         result = _direct(x, kernel, groups, pads, strides, dilations)
     else:
         result = _transposed(x, kernel, groups, pads, gaps, dilations)
@@ -131,7 +131,7 @@ def _direct(
     x = nodes.pad(
         x, [(0, 0), (0, 0), *((0, 0) if own == both else both for own, both in zip(inside, pads, strict=True))]
     )
-    pixels = [(x.shape[2 + i] + sum(inside[i]) - spans[i]) // strides[i] + 1 for i in range(2)]
+    pixels = [(x.shape[2 + i] + sum(inside[i]) - spans[i]) // strides[i] + 1 for i in range(len(spans))]
     attrs = {"groups": groups, "pads": inside, "strides": strides, "dilations": dilations}
     return Node("convolution", (x, kernel), (x.shape[0], kernel.shape[0], *pixels), attrs)
 
@@ -152,11 +152,11 @@ def _transposed(
 ) -> Node:
     """A convolution of an input with gaps. OpenVINO pads it to every overlap, and then crops."""
     spans = _spans(kernel, dilations)
-    full = [(x.shape[2 + i] - 1) * gaps[i] + spans[i] for i in range(2)]
+    full = [(x.shape[2 + i] - 1) * gaps[i] + spans[i] for i in range(len(spans))]
     crops = [(span - 1 - low, span - 1 - high) for (low, high), span in zip(pads, spans, strict=True)]
     inside = tuple((low, high) if min(low, high) >= 0 else (0, 0) for low, high in crops)
     attrs = {"groups": groups, "pads": inside, "strides": gaps, "dilations": dilations}
     shape = (x.shape[0], kernel.shape[0], *(n - sum(crop) for n, crop in zip(full, inside, strict=True)))
-    result = Node("transposed_convolution", (x, nodes.reverse(kernel, (2, 3))), shape, attrs)
+    result = Node("transposed_convolution", (x, nodes.reverse(kernel, range(2, kernel.rank))), shape, attrs)
     rest = [(own[0] - low, own[1] - high) for own, (low, high) in zip(inside, crops, strict=True)]
     return nodes.pad(result, [(0, 0), (0, 0), *rest])

@@ -42,7 +42,7 @@ def _pool(op: Op, node: Operands) -> Node:
     if set(op.ints("base_dilations") + op.ints("window_dilations")) - {1}:
         raise Unsupported("it is dilated")
     pooled = [axis for axis in range(x.rank) if (window[axis], strides[axis], pads[axis]) != (1, 1, (0, 0))]
-    if len(pooled) > 2:
+    if len(pooled) > (2 if kind == "sum" else 3):  # Intel's compiler refuses more.
         raise Unsupported(f"it pools over {len(pooled)} axes")
     if any(p and not 0 < p < window[axis] <= _LARGEST_PADDED_WINDOW for axis in pooled for p in pads[axis]):
         raise Unsupported("its padding is negative or wide")

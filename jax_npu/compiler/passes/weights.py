@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_npu.compiler.graph import Node
-from jax_npu.compiler.nodes import constant, multiply, pad, reshape, transpose, with_integers
+from jax_npu.compiler.nodes import constant, multiply, pad, transpose, with_integers
 from jax_npu.compiler.passes.affine import LAYERS, by_constant
 from jax_npu.compiler.types import HALF_MAX
 
@@ -19,7 +19,7 @@ def scale_after(node: Node) -> Node | None:
     channels = -1 if layer.op == "matmul" else 1
     if layer.shape != node.shape or scale.size != scale.shape[channels]:
         return None
-    factor = scale.value.reshape(-1 if layer.op == "matmul" else (-1, 1, 1, 1))
+    factor = scale.value.reshape(-1) if layer.op == "matmul" else scale.value.swapaxes(0, 1)
     with np.errstate(all="ignore"):
         weights = layer.inputs[1].value * factor
     if not _SMALLEST_SAFE_WEIGHT <= max(weights.max(), -weights.min()) <= HALF_MAX:
@@ -37,7 +37,7 @@ def scale_after_grouped(node: Node) -> Node | None:
         return None
     if layer.shape != node.shape or scale.size != scale.shape[1]:
         return None
-    return layer.on(layer.inputs[0], multiply(layer.inputs[1], reshape(scale, (scale.size, 1, 1, 1))))
+    return layer.on(layer.inputs[0], multiply(layer.inputs[1], transpose(scale, (1, 0, *range(2, scale.rank)))))
 
 
 def padding_after_transpose(node: Node) -> Node | None:
