@@ -69,7 +69,7 @@ _FUNCTIONS = {
     "abs": jnp.abs,
     "cosine": jnp.cos,
     "erf": lax.erf,
-    "erfc": lambda y: jax.nn.gelu(y, approximate=False),
+    "erfc": lax.erfc,
     "exponential": jnp.exp,
     "exponential_minus_one": jnp.expm1,
     "negate": jnp.negative,

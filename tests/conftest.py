@@ -12,6 +12,7 @@ NEED_THE_EMULATOR = (
     "tests/test_intel_compiler.py",  # It compiles for a named platform, with a compiler that sees no device.
     # These need the digits of f32.
     "tests/compiler/test_xla_meaning.py::test_small_arguments_keep_their_digits",
+    "tests/compiler/test_xla_meaning.py::test_the_tail_of_erfc_keeps_its_digits",
     "tests/compiler/test_xla_meaning.py::test_nan_from_an_input_or_from_the_region_itself[argmax]",
 )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from jax_npu.compiler.program import Op, walk
 from jax_npu.compiler.types import F32, Shape
+from jax_npu.log import warn_once
 
 
 class Unsupported(Exception):
@@ -21,6 +23,19 @@ class Unsupported(Exception):
         """`culprits` are the ops that must go to the host for it, each with its reason."""
         super().__init__(reason)
         self.culprits = culprits or {}
+
+
+@contextmanager
+def faults_left_to_the_host() -> Iterator[None]:
+    """A fault of ours must not stop a program that the host can run."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        reason = f"a fault in jax-npu, which is worth reporting ({type(error).__name__}: {str(error).strip()})"
+        warn_once(f"some ops run on the host because of {reason}")
+        raise Unsupported(reason) from error
 
 
 @dataclass(eq=False, slots=True, repr=False)

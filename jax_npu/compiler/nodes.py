@@ -97,7 +97,7 @@ def along(op: str, x: Node, axes: Iterable[int], **attrs: Any) -> Node:
 
 
 def matmul(x: Node, y: Node) -> Node:
-    """As NumPy's, for operands of rank 2 and up."""
+    """As NumPy's, for operands of rank 2 and up. Unlike those of other nodes, their ranks may differ."""
     return Node("matmul", (x, y), (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]))
 
 

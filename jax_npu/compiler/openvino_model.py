@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node
+from jax_npu.compiler.graph import Node, faults_left_to_the_host
 from jax_npu.compiler.openvino_import import opset, ov
 from jax_npu.compiler.openvino_integers import dequantised
 from jax_npu.compiler.program import Op, walk
@@ -21,6 +21,7 @@ def build_model(region: Region) -> Any:
     return build_named_model(region)[0]
 
 
+@faults_left_to_the_host()
 def build_named_model(region: Region) -> tuple[Any, dict[Node, str]]:
     """The model of the region's graph, and the name that each node has in it."""
     parameters = {op: opset.parameter(_port_shape(op.shape), _port_dtype(op)) for op in region.inputs}

@@ -23,7 +23,7 @@ _SENSITIVE = ("ceil", "cosine", "floor", "round_nearest_even", "sign", "sine")
 _SHRINKING = ("dynamic_slice", "gather", "reduce", "slice")
 _MOVING = ("broadcast_in_dim", "reshape", "transpose")
 # A mask crosses before these have spread it over all heads.
-_MASKING = (*_MOVING, "and", "not", "or")
+_SPREADING = (*_MOVING, "and", "not", "or")
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _grow_downstream(order: list[Op], recipes: Mapping[Op, Recipe], captures: Ma
         follows = op.name in SEEDS or any(computed_in.get(x) == stage for x in recipe.reads)
         if follows:
             computed_in[op] = stage
-        if op.name in _ALWAYS_REPEATED or (op.dtype == BOOL and (follows or op.name in _MASKING)):
+        if op.name in _ALWAYS_REPEATED or (op.dtype == BOOL and (follows or op.name in _SPREADING)):
             result.repeated.add(op)
             on_device[op] = stage
         elif follows:

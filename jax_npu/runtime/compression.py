@@ -14,7 +14,7 @@ from jax_npu.compiler.openvino_model import build_named_model, renumber
 from jax_npu.compiler.passes.affine import LAYERS, by_constant
 from jax_npu.compiler.program import Op, walk
 from jax_npu.compiler.region import Region
-from jax_npu.runtime.device import CPU_PROPERTIES
+from jax_npu.runtime.device import UNFUSED_CPU_PROPERTIES
 from jax_npu.runtime.marks import INT4, is_calibration, is_quantised
 from jax_npu.runtime.nncf_import import import_nncf
 from jax_npu.runtime.progress import progress
@@ -95,7 +95,7 @@ def _as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray
 
 def run_in_f32(model: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """What a quantised model is meant to give: its results without the device's rounding."""
-    return list(ov.Core().compile_model(model, "CPU", CPU_PROPERTIES)(_as_inputs(model, inputs)).to_tuple())
+    return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(_as_inputs(model, inputs)).to_tuple())
 
 
 def describe(model: Any) -> tuple[str, int]:

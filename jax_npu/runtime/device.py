@@ -28,6 +28,9 @@ CPU_PROPERTIES = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",  # Or it rounds the activations beside int8 weights, unlike the NPU.
     "LP_TRANSFORMS_MODE": "NO",  # Its int8 kernels saturate on processors without VNNI.
 }
+# Its fused attention gives wrong results beside a transpose of equal axes, as with 8 heads and 8 tokens. The same
+# switch turns off other fusions, which are worth 4%, so only models with such a transpose get it.
+UNFUSED_CPU_PROPERTIES = CPU_PROPERTIES | {"SNIPPETS_MODE": "DISABLE"}
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18
 _EMULATED_PLATFORM = "4000"
@@ -67,7 +70,7 @@ class Device:
         """Raises Unsupported if the region cannot run here."""
         with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
             xml = Path(folder, "region.xml")
-            own_xml = self._write(form, xml)
+            own_xml, handle = self._write(form, xml)
             _dump(xml, f"{program_name}_{form.region.name}")
             key = self._key(xml.parent) if cache.capacity() else None
             if key and (model := self._cached(key)):
@@ -84,22 +87,22 @@ class Device:
                     refusals.remember(key, error)
                 raise Unsupported(str(error)) from error
             try:
-                model = self.handle.load(blob=blob.read_bytes()) if self.is_npu else self.handle.compile(str(own_xml))
+                model = handle.load(blob=blob.read_bytes()) if self.is_npu else handle.compile(str(own_xml))
             except RuntimeError as error:
                 raise Unsupported(f"OpenVINO refused its region: {worker.last_line(str(error))}") from error
             if key:
                 self._keep(key, model, blob)
             return model
 
-    def _write(self, form: Form, xml: Path) -> Path:
-        """Writes the model that the NPU gets. Returns the file of the model that this device runs."""
+    def _write(self, form: Form, xml: Path) -> tuple[Path, _plugin.Device]:
+        """Writes the model that the NPU gets. Returns the file of the model that this device runs, and what runs it."""
         model = form.model()
         _serialize(model, xml)
         if self.emulates_half:
             round_to_half(model, saturate=self.emulates_saturation)
             renumber(model)
             _serialize(model, xml := xml.with_stem("rounded"))
-        return xml
+        return xml, _unfused_cpu() if not self.is_npu and _transposes_equal_axes(model) else self.handle
 
     def _key(self, models: Path) -> str:
         setting = (self.name, self.identity, ov.get_version(), metadata.version("jax-npu"), config.COMPILER.get())
@@ -155,6 +158,16 @@ def _open(name: str, target: str, properties: dict[str, str]) -> Device:
         with suppress(RuntimeError):  # Not every driver reports them all.
             identity[fact] = str(core.get_property(target, fact))
     return Device(name, _plugin.Device(_c_library(), target, properties), repr(identity))
+
+
+@functools.cache
+def _unfused_cpu() -> _plugin.Device:
+    return _plugin.Device(_c_library(), "CPU", UNFUSED_CPU_PROPERTIES)
+
+
+def _transposes_equal_axes(model: Any) -> bool:
+    transposes = (op for op in model.get_ops() if op.get_type_name() == "Transpose")
+    return any(op.get_input_shape(0) == op.get_output_shape(0) for op in transposes)
 
 
 def _c_library() -> str:

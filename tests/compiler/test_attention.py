@@ -136,3 +136,16 @@ def test_attention_in_16_bits_is_one_region(dtype, first):
     assert [region["ops"]["attention"] for region in jax_npu.explain(layer, *arguments).to_dict()["regions"]] == [1]
     assert grown["host_fallbacks"] == np.isnan(first)
     assert_close(actual, on_cpu(layer, PARAMS, x), 2e-2)  # In f32, since the CPU backend refuses this in f16.
+
+
+@pytest.mark.parametrize("queries", ["bhtd", "bthd"])
+def test_as_many_heads_as_tokens(queries):
+    def attend(q, k, v, mask):
+        scores = jnp.where(mask, 0.3 * jnp.einsum(f"{queries},bhsd->bhts", q, k), -1e30)
+        return jnp.einsum(f"bhts,bhsd->{'bthd' if queries == 'bhtd' else 'bhtd'}", jax.nn.softmax(scores), v)
+
+    check(attend, *(normal(2, 4, 4, 8, seed=seed) for seed in range(3)), normal(2, 1, 4, 4) > -1)
+
+
+def test_a_repeated_matrix_is_not_taken_for_shared_keys():
+    check(lambda x, y: x @ y.repeat(2, 0), normal(8, 2, 8), normal(4, 6))

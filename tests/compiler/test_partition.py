@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import check, normal
+from support import assert_close, check, counting, normal, on_npu
 
 W, X = normal(16, 16, scale=0.25), normal(8, 16)
 
@@ -87,3 +87,15 @@ def test_an_optimiser_step_keeps_its_weights_in_f32():
         return jax.tree.map(lambda p, g: p - 1e-3 * g, params, gradients)
 
     check(step, {"w": W, "b": np.ones(16, np.float32)}, X, host_ops=["multiply", "subtract"])
+
+
+@pytest.mark.parametrize(
+    "broken", ["lowering.contraction.nodes.matmul", "passes.layout.into_matmul", "openvino_model.renumber"]
+)
+def test_a_fault_of_ours_costs_a_warning_and_not_the_result(broken, monkeypatch, caplog):
+    monkeypatch.setattr(f"jax_npu.compiler.{broken}", lambda *_: [][0])
+    with counting() as grown:
+        actual = jax.jit(jnp.dot)(*on_npu((X, W)))
+    assert not grown["region_calls"]
+    assert "a fault in jax-npu" in caplog.text and "IndexError" in caplog.text
+    assert_close(actual, X @ W)

@@ -150,9 +150,9 @@ def test_one_index_inside_a_branch_and_outside_it():
     check(function, W, X, 3, regions=3)
 
 
-def test_the_tail_of_erfc_keeps_its_digits_beside_a_gelu():
-    def model(w, x):
-        y = x @ w
-        return jax.nn.gelu(y, approximate=False) @ w, jnp.log(lax.erfc(y * 0.5))
+def test_the_tail_of_erfc_keeps_its_digits():
+    def scaled_tail(w, x):
+        return lax.erfc(y := x @ w) * jnp.exp(jnp.maximum(y, 0) ** 2)
 
-    check(model, normal(16, 16), normal(8, 16), host_ops=["erfc", "log"])
+    x = np.linspace(-8, 8, 128, dtype=np.float32).reshape(8, 16)
+    check(scaled_tail, np.eye(16, dtype=np.float32), x, host_ops=[])

@@ -52,7 +52,8 @@ def _known(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
     if start in node.known:
         return node.known[start].astype(np.float64).ravel()[pick]
     # In `cache.at[layer, :, position]`, the layer is known although the position is not.
-    if start.name == "concatenate" and pick.step == len(start.inputs) and start.inputs[0].shape[-1] == 1:
+    is_columns = start.name == "concatenate" and start.attribute("dimension").value == len(start.shape) - 1
+    if is_columns and pick.step == len(start.inputs) == start.shape[-1]:
         return _known(start.inputs[pick.start], node, slice(None))
     return None
 
@@ -131,7 +132,7 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
     if (known := nodes.array_of(positions)) is None:
         if part.shape[axis] > 1:
             return Node("update", (x, positions, part), x.shape, {"axis": axis})
-        position = positions if positions.size > 1 else nodes.reshape(positions, [1] * x.rank)
+        position = nodes.reshape(positions, [1] * x.rank) if positions.size == 1 else positions  # Else `_by_member`.
         return Node("set_row", (x, position, part), x.shape, {"axis": axis})
     before, after = nodes.narrow(x, axis, 0, int(known[0])), nodes.narrow(x, axis, int(known[-1]) + 1, x.shape[axis])
     return nodes.concat([before, part, after], axis)
@@ -150,7 +151,7 @@ def _scatter(op: Op, node: Operands) -> Node:
     columns = {axis: slice(column, None, len(axes)) for column, axis in enumerate(axes)}
     known = {axis: _known(indices, node, pick) for axis, pick in columns.items()}
     batch = _batch_axis(op, numbers, known)
-    part = _in_place(node(update), numbers, len(op.shape), batch)
+    part = _aligned(node(update), numbers, len(op.shape), batch)
 
     windows = {axis: nodes.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
     conditions = []
@@ -165,12 +166,18 @@ def _scatter(op: Op, node: Operands) -> Node:
             return node(operand)
         elif last:
             windows[axis] = nodes.constant(starts[0] + np.arange(part.shape[axis]), I32)
-    if batch is not None and (varying := [axis for axis in windows if nodes.array_of(windows[axis]) is None]):
-        if len(varying) > 1 or part.shape[varying[0]] > 1:
-            raise Unsupported(_SCATTERED)
-        by_member = nodes.with_length((1,) * part.rank, batch, op.shape[batch])
-        windows[varying[0]] = nodes.reshape(windows[varying[0]], by_member)
+    if batch is not None:
+        windows = _by_member(windows, part.shape, batch)
     return reduce(assuming, conditions, _update(node(operand), part, windows))
+
+
+def _by_member(windows: dict[int, Node], part: Shape, batch: int) -> dict[int, Node]:
+    """Lays the positions that vary along the batch axis. Each member may choose only one row."""
+    varying = [axis for axis in windows if nodes.array_of(windows[axis]) is None]
+    if len(varying) > 1 or any(part[axis] > 1 for axis in varying):
+        raise Unsupported(_SCATTERED)
+    shape = nodes.with_length((1,) * len(part), batch, part[batch])
+    return windows | {axis: nodes.reshape(windows[axis], shape) for axis in varying}
 
 
 def _batch_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:
@@ -185,7 +192,7 @@ def _batch_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) ->
     raise Unsupported(_SCATTERED)
 
 
-def _in_place(update: Node, numbers: Any, rank: int, batch: int | None) -> Node:
+def _aligned(update: Node, numbers: Any, rank: int, batch: int | None) -> Node:
     """The update, with its axes where the operand has them."""
     spanned = (axis for axis in range(rank) if axis not in numbers.inserted_window_dims + numbers.input_batching_dims)
     places = [next(spanned) if axis in numbers.update_window_dims else batch or 0 for axis in range(update.rank)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node, Unsupported, nodes_of
+from jax_npu.compiler.graph import Node, Unsupported, faults_left_to_the_host, nodes_of
 from jax_npu.compiler.integers import Integers
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.types import BOOL, F32, FLOATS
@@ -62,6 +62,7 @@ def lowers(*names: str) -> Callable[[LoweringRule], LoweringRule]:
     return register
 
 
+@faults_left_to_the_host()
 def lower(op: Op, operands: Operands) -> Recipe:
     if op.name not in RULES:
         raise Unsupported("the NPU has no form of it")

@@ -1,23 +1,36 @@
 """Spells out the functions that the device lacks, once it is clear that they are no part of an activation."""
 
 import math
+from collections.abc import Sequence
 
-from jax_npu.compiler.graph import Node, nodes_of, rewrite
-from jax_npu.compiler.nodes import add, elementwise, multiply, subtract
-from jax_npu.compiler.passes.algebra import scaled
+from numpy.polynomial import Chebyshev, Polynomial
+from scipy import special
+
+from jax_npu.compiler.graph import Node
+from jax_npu.compiler.nodes import add, divide, elementwise, multiply, subtract
+
+_ERFC_ENDS = 10.0  # From here on it is 0 in f32.
+# For z >= 0, erfc(z) is exp(-z * z) times a series in t = 2 / (2 + z). More terms gain nothing in f32.
+_ERFC_SERIES = Chebyshev.interpolate(lambda t: special.erfcx(2 / t - 2) / t, 8, [2 / (2 + _ERFC_ENDS), 1])
 
 
 def spell_out(node: Node) -> Node | None:
-    return {"expm1": _expm1, "log1p": _log1p}[node.op](*node.inputs) if node.op in ("expm1", "log1p") else None
+    spelling = {"erfc": _erfc, "expm1": _expm1, "log1p": _log1p}.get(node.op)
+    return spelling(*node.inputs) if spelling else None
+
+
+def _series(x: Node, coefficients: Sequence[float]) -> Node:
+    """They are those of x, of its square, and so on."""
+    total = multiply(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply(add(total, coefficient), x)
+    return total
 
 
 def _near_zero(x: Node, series: list[float], elsewhere: Node) -> Node:
     """Uses a power series where adding or taking away 1 would lose the digits of a small `x`."""
-    small = elementwise("clamp", x, low=-0.25, high=0.25)
-    total = multiply(small, series[-1])
-    for coefficient in reversed(series[:-1]):
-        total = multiply(add(total, coefficient), small)
-    return elementwise("select", elementwise("less", elementwise("abs", x), 0.25), total, elsewhere)
+    near = _series(elementwise("clamp", x, low=-0.25, high=0.25), series)
+    return elementwise("select", elementwise("less", elementwise("abs", x), 0.25), near, elsewhere)
 
 
 def _expm1(x: Node) -> Node:
@@ -28,14 +41,9 @@ def _log1p(x: Node) -> Node:
     return _near_zero(x, [-((-1) ** n) / n for n in range(1, 11)], elementwise("log", add(x, 1)))
 
 
-def erfc_beside_gelu(outputs: list[Node]) -> list[Node]:
-    """The gradient of a GELU multiplies by its erfc again. There, 1 - erf is as exact as the device's own GELU."""
-    order = nodes_of(outputs)
-    gated = {node.inputs[0] for node in order if node.op == "gelu"}
-    more_than_factors = {*outputs, *(x for node in order if node.op != "multiply" for x in node.inputs)}
-    origins = {x.origin for x in set(order) - more_than_factors if x.op == "erfc" and scaled(x.inputs[0])[1] in gated}
-
-    def rule(node: Node) -> Node | None:
-        return subtract(1, elementwise("erf", *node.inputs)) if node.op == "erfc" and node.origin in origins else None
-
-    return rewrite(outputs, rule) if origins else outputs
+def _erfc(x: Node) -> Node:
+    """As in the gradient of an exact GELU. 1 - erf would lose the digits of its tail."""
+    z = elementwise("minimum", elementwise("abs", x), _ERFC_ENDS)
+    series = _series(divide(2, add(z, 2)), [*map(float, _ERFC_SERIES.convert(kind=Polynomial).coef)])
+    tail = multiply(series, elementwise("exp", multiply(multiply(z, z), -1)))
+    return elementwise("select", elementwise("less", x, 0), subtract(2, tail), tail)

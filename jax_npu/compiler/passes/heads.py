@@ -5,18 +5,25 @@ Those are the keys, the values and the scores. The queries and the results move 
 
 import math
 
+import numpy as np
+
 from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.nodes import along, matmul, reshape, swap_last_axes, transpose
 from jax_npu.compiler.types import Shape
 
 
+def _is_batched(node: Node) -> bool:
+    """Whether it is a matmul whose operands have one and the same batch."""
+    return node.op == "matmul" and node.rank > 2 and node.inputs[0].shape[:-2] == node.inputs[1].shape[:-2]
+
+
 def shared_keys(node: Node) -> Node | None:
     """In decoding, keys and values are not repeated for each head of a group: its queries become rows of one matmul."""
-    if node.op != "matmul" or node.rank < 3 or not (y := _before_repeat(node.inputs[1])):
+    if not _is_batched(node) or not (y := _before_repeat(node.inputs[1])):
         return None
     x, heads = node.inputs[0], node.rank - 3
-    if x.shape[:-2] != node.shape[:-2] or nodes.with_length(y.shape, heads, x.shape[heads]) != node.inputs[1].shape:
+    if nodes.with_length(y.shape, heads, x.shape[heads]) != node.inputs[1].shape:
         return None
     if x.shape[-2] >= min(y.shape[-2:]):  # With this many queries, a mask for each head would outgrow the keys.
         return None
@@ -35,7 +42,7 @@ def transposed_scores(node: Node) -> Node | None:
     if node.op != "transpose" or (view := node.inputs[0]).users > 1:
         return None
     product = view.inputs[0] if view.op == "reshape" else view
-    if product.op != "matmul" or product.rank < 3 or product.users > 1 or not (parts := _axes_by_part(view, product)):
+    if not _is_batched(product) or product.users > 1 or not (parts := _axes_by_part(view, product)):
         return None
     (x, y), (batch, rows, columns) = product.inputs, parts
     if "constant" in (x.op, y.op):
@@ -88,38 +95,44 @@ def softmax_by_head(node: Node) -> Node | None:
     while view.op in nodes.ELEMENTWISE and view.inputs[0].shape == node.shape and view.users <= 1:
         steps.append(view)
         view = view.inputs[0]
-    if view.op != "reshape" or (scores := view.inputs[0]).op != "matmul" or scores.users > 1:
+    if view.op != "reshape" or not _is_batched(scores := view.inputs[0]) or scores.users > 1:
         return None
-    queries, keys = scores.inputs
-    if keys.rank < 3 or queries.shape[:-2] != keys.shape[:-2] or scores.shape[-1] != node.shape[-1]:
+    if scores.shape[-1] != node.shape[-1]:
         return None
-
-    order, masks = list(range(node.rank)), [mask for step in steps for mask in step.inputs[1:]]
-    if (parts := _axes_by_part(view, scores)) and len(rows := parts[1]) == 2:
-        # The rows are tokens and the heads of a group. The heads become a batch that shares its keys and its mask.
-        head, token = sorted(rows, key=lambda axis: (any(x.shape[axis] > 1 for x in masks), node.shape[axis]))
-        order[rows[0]], order[rows[1]] = head, token
-        queries = _reordered(queries, -2, view, rows, [head, token])
-        groups = math.prod(keys.shape[:-2])
-        queries = reshape(queries, (groups, node.shape[head], node.shape[token], queries.shape[-1]))
-        scores = matmul(queries, swap_last_axes(_with_batch(swap_last_axes(keys), (groups, 1))))
-
+    keys, masks = scores.inputs[1], [mask for step in steps for mask in step.inputs[1:]]
+    scores, order = _heads_as_batch(view, masks)
     shape = tuple(node.shape[axis] for axis in order)
     moved = {mask: nodes.reshape_operand(transpose(mask, order), shape, scores.shape) for mask in masks}
     if any(mask.size < moved[mask].size == scores.size > keys.size for mask in masks):
         return None  # A mask would have to be repeated for every head.
     for step in reversed(steps):
         scores = step.on(scores, *(moved[mask] for mask in step.inputs[1:]), shape=scores.shape)
-    return transpose(reshape(along("softmax", scores, [scores.rank - 1]), shape), order)
+    return transpose(reshape(along("softmax", scores, [scores.rank - 1]), shape), np.argsort(order))
+
+
+def _heads_as_batch(view: Node, masks: list[Node]) -> tuple[Node, list[int]]:
+    """The matmul behind a reshape, and the order in which it has the reshape's axes.
+
+    If its rows are both tokens and the heads of a group, the heads become a batch that shares its keys and its mask.
+    """
+    (scores,), order = view.inputs, list(range(view.rank))
+    if not (parts := _axes_by_part(view, scores)) or len(rows := parts[1]) != 2:
+        return scores, order
+    head, token = sorted(rows, key=lambda axis: (any(x.shape[axis] > 1 for x in masks), view.shape[axis]))
+    order[rows[0]], order[rows[1]] = head, token
+    (queries, keys), groups = scores.inputs, math.prod(scores.shape[:-2])
+    queries = _reordered(queries, -2, view, rows, [head, token])
+    queries = reshape(queries, (groups, view.shape[head], view.shape[token], queries.shape[-1]))
+    return matmul(queries, swap_last_axes(_with_batch(swap_last_axes(keys), (groups, 1)))), order
 
 
 def _with_batch(x: Node, batch: Shape) -> Node:
     return reshape(x, (*batch, *x.shape[-2:]))
 
 
-def weights_as_they_are(node: Node) -> Node | None:
+def rows_after_values(node: Node) -> Node | None:
     """What only reorders the rows of a softmax is done after the values have been weighted."""
-    if node.op != "matmul" or node.inputs[0].shape[:-2] != node.inputs[1].shape[:-2]:
+    if not _is_batched(node):
         return None
     (weights, values), moves, groups = node.inputs, [], math.prod(node.shape[:-2])
     while _reorders_rows(weights, groups):

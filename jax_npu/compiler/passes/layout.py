@@ -115,6 +115,16 @@ def into_outer_product(node: Node) -> Node | None:
     return nodes.multiply(*moved) if [y.size for y in moved] == [x.size, gain.size] else None
 
 
+def transposed_product(node: Node) -> Node | None:
+    """As in the gradient of a weight. A matmul transposes its operands for free, and not its result."""
+    if node.op != "transpose" or (product := node.inputs[0]).op != "matmul" or product.users > 1:
+        return None
+    x, y = product.inputs
+    if node.attrs["order"] != (1, 0) or "constant" in (x.op, y.op):
+        return None
+    return nodes.matmul(nodes.swap_last_axes(y), nodes.swap_last_axes(x))
+
+
 def into_matmul(node: Node) -> Node | None:
     """A matmul swaps its operands' last axes for free. What is left to a transpose then moves whole rows."""
     if node.op != "matmul" or "swapped" in node.attrs:

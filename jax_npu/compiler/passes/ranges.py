@@ -19,8 +19,6 @@ def require_half_precision_suffices(outputs: list[Node]) -> None:
 
 
 def _why_not(x: Node, user: Node) -> str | None:
-    if user.op == "erfc":
-        return "outside a GELU, the NPU's 1 - erf would lose its digits"
     value = np.array(user.attrs["value"]) if user.op == "pad" else x.value
     if value is None or x.dtype != F32:
         return None

@@ -109,14 +109,4 @@ def mean(node: Node) -> Node | None:
     return average if math.isclose(scale, 1, rel_tol=1e-6) else multiply(average, scale)
 
 
-def transposed_product(node: Node) -> Node | None:
-    """As in the gradient of a weight. A matmul transposes its operands for free, and not its result."""
-    if node.op != "transpose" or (dot := node.inputs[0]).op != "matmul" or dot.users > 1:
-        return None
-    x, y = dot.inputs
-    if node.attrs["order"] != (1, 0) or "constant" in (x.op, y.op):
-        return None
-    return nodes.matmul(nodes.swap_last_axes(y), nodes.swap_last_axes(x))
-
-
 RULES = (merge_movement, merge_transposes, slice_of_concat, implicit_broadcast, constant_on_the_right, identity, mean)
