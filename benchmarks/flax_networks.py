@@ -21,6 +21,7 @@ MOBILENET_BLOCKS = (
     (6, 160, 1),
 )
 OPTIMIZER = optax.adam(1e-3)
+State = tuple[Any, Any]  # The weights, and the optimizer's state.
 
 
 class ConvNorm(nn.Module):
@@ -69,11 +70,21 @@ class MLP(nn.Module):
         return nn.Dense(10)(x)
 
 
-def train_step(state: tuple[Any, Any], x: jax.Array, labels: jax.Array) -> tuple[jax.Array, tuple[Any, Any]]:
-    """The MLP's loss, and its weights and the optimizer's state after one update."""
+class CNN(nn.Module):
+    """Logits (batch, 10) of NHWC images."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for features in (32, 64):
+            x = nn.avg_pool(nn.relu(nn.Conv(features, (3, 3))(x)), (2, 2), (2, 2))
+        return nn.Dense(10)(nn.relu(nn.Dense(256)(x.reshape(len(x), -1))))
+
+
+def train_step(network: nn.Module, state: State, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, State]:
+    """The network's loss, and its weights and the optimizer's state after one update."""
 
     def loss_of(params: Any) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(MLP().apply(params, x), labels).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(network.apply(params, x), labels).mean()
 
     params, optimizer_state = state
     loss, gradients = jax.value_and_grad(loss_of)(params)

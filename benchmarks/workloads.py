@@ -107,9 +107,9 @@ def mobilenet() -> Workload:
     return Workload(network.apply, variables, inputs, Twin("torch_mobilenet:MobileNet", (variables,), inputs))
 
 
-def mlp_training_step() -> Workload:
-    x, labels = normal(128, 784), np.arange(128, dtype=np.int32) % 10
-    params = flax_networks.random_variables(flax_networks.MLP(), x)
+def training_step(network: Any, *shape: int) -> Workload:
+    x, labels = normal(*shape), np.arange(shape[0], dtype=np.int32) % 10
+    params = flax_networks.random_variables(network, x)
     with jax.default_device(jax.devices("cpu")[0]):
         state = jax.device_get((params, flax_networks.OPTIMIZER.init(params)))
 
@@ -118,7 +118,8 @@ def mlp_training_step() -> Workload:
         loss, (_, optimizer_state) = results
         return loss, optax.tree.get(optimizer_state, "mu")
 
-    return Workload(flax_networks.train_step, state, (x, labels), donated=0, compared=loss_and_gradients)
+    step = partial(flax_networks.train_step, network)
+    return Workload(step, state, (x, labels), donated=0, compared=loss_and_gradients)
 
 
 def lstm() -> Workload:
@@ -164,7 +165,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt2-decode": gpt2_decode_step,
     "dinov2": dinov2_small,
     "mobilenet": mobilenet,
-    "train-step": mlp_training_step,
+    "train-mlp": partial(training_step, flax_networks.MLP(), 128, 784),
+    "train-cnn": partial(training_step, flax_networks.CNN(), 32, 28, 28, 1),
     "lstm": lstm,
 }
 
