@@ -88,10 +88,10 @@ def test_a_decode_step_is_one_region_that_returns_only_rows(attend, write):
     assert region["output_bytes"] < CACHE[0].nbytes / 2
 
 
-@pytest.mark.parametrize(("write", "handed_back"), [("vmap", 0), ("arange", 1)])
-def test_a_row_out_of_range_is_clamped_or_dropped(write, handed_back):
-    at = np.array([POSITIONS + 3, -2, 4], np.int32)
-    check(decoder(by_library, WRITES[write]), PARAMS, CACHE, normal(BATCH, 1, 32), at, handed_back=handed_back)
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("at", [(POSITIONS, -2, 4), (POSITIONS + 3, 0, -POSITIONS - 1), (2**31 - 1, -(2**31), 1)])
+def test_a_row_out_of_range_is_clamped_or_dropped_on_the_device(write, at):
+    check(decoder(by_library, WRITES[write]), PARAMS, CACHE, normal(BATCH, 1, 32), np.array(at, np.int32))
 
 
 @pytest.mark.parametrize(

@@ -71,9 +71,15 @@ def test_indices_out_of_range_clamp_or_drop(index, dtype):
     def function(w, x, i):
         y = x @ w
         updated = lax.dynamic_update_slice_in_dim(y, 2 * y[:2], i, 0)
-        return [z @ w for z in (lax.dynamic_slice_in_dim(y, i, 2), y[jnp.stack([i, i])], updated)], y.at[i].set(1.0)
+        writes = updated, y.at[i].set(2 * y[0]), y.at[1, i].set(3.0), y.at[:, i].set(y[:, 0], mode="clip")
+        return [z @ w for z in (lax.dynamic_slice_in_dim(y, i, 2), y[jnp.stack([i, i])], *writes)], y.at[i].set(1.0)
 
     check(function, W, X, np.array(index).astype(dtype))
+
+
+@pytest.mark.parametrize(("row", "handed_back"), [(2, 0), (100, 1)])
+def test_a_write_at_two_indices_is_guarded(row, handed_back):
+    check(lambda w, x, i: (x @ w).at[i[0], i[1]].set(3.0) @ w, W, X, np.array([row, 1]), handed_back=handed_back)
 
 
 def test_take_fills_with_nan():

@@ -41,11 +41,24 @@ def _in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
     picked = range(start.size)[pick]
 
     def build(value: ir.Value) -> ir.Value:
-        return hlo.compare(*_clamped(value, start, picked, last), hlo.ComparisonDirectionAttr.get("EQ"))
+        return _compare(*_clamped(value, start, picked, last), "EQ")
 
     with start.types[0].context, ir.Location.unknown():
         vector = _tensor((len(picked),), 1)
     return node.shared(Op("compare", (start,), (vector,), (len(picked),), BOOL, build=build), last, picked)
+
+
+def _row(start: Op, last: int, node: Operands, pick: slice) -> Node:
+    """For `set_row`: each picked element of `start`, or -1, which is no row, if XLA would drop the write."""
+    picked = range(start.size)[pick]
+
+    def build(value: ir.Value) -> ir.Value:
+        given, clamped = _clamped(value, start, picked, last)
+        return hlo.convert(vector, hlo.select(_compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked))))
+
+    with start.types[0].context, ir.Location.unknown():
+        vector = _tensor((len(picked),))
+    return node(node.shared(Op("select", (start,), (vector,), (len(picked),), I32, build=build), last, picked))
 
 
 def _known(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
@@ -62,12 +75,18 @@ def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.V
     """The picked elements as 64-bit integers, before and after clamping."""
     flat = hlo.reshape(_tensor((start.size,), 64), hlo.convert(_tensor(start.shape, 64), value))
     wide = hlo.slice(flat, [picked.start], [picked.stop], [picked.step])
-    low, high = (hlo.constant(ir.Attribute.parse(f"dense<{n}> : tensor<{len(picked)}xi64>")) for n in (0, last))
+    low, high = _repeated(0, len(picked)), _repeated(last, len(picked))
     if start.dtype == np.uint64:  # Its upper half has just turned negative.
-        return wide, hlo.select(
-            hlo.compare(wide, low, hlo.ComparisonDirectionAttr.get("LT")), high, hlo.minimum(wide, high)
-        )
+        return wide, hlo.select(_compare(wide, low, "LT"), high, hlo.minimum(wide, high))
     return wide, hlo.clamp(low, wide, high)
+
+
+def _compare(x: ir.Value, y: ir.Value, direction: str) -> ir.Value:
+    return hlo.compare(x, y, hlo.ComparisonDirectionAttr.get(direction))
+
+
+def _repeated(number: int, count: int) -> ir.Value:
+    return hlo.constant(ir.Attribute.parse(f"dense<{number}> : tensor<{count}xi64>"))
 
 
 def _tensor(shape: Shape, bits: int = 32) -> ir.Type:
@@ -154,10 +173,14 @@ def _scatter(op: Op, node: Operands) -> Node:
     part = _aligned(node(update), numbers, len(op.shape), batch)
 
     windows = {axis: nodes.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
+    written = [axis for axis in axes if axis != batch]
+    varying = [axis for axis in written if known[axis] is None]
     conditions = []
-    for axis in (axis for axis in axes if axis != batch):
+    for axis in written:
         last, starts = op.shape[axis] - part.shape[axis], known[axis]
-        if starts is None:
+        if varying == [axis] and part.shape[axis] == 1 and last:
+            windows[axis] = _row(indices, last, node, columns[axis])
+        elif starts is None:
             conditions.append(_in_range(indices, last, node, columns[axis]))
             windows |= {axis: _positions(indices, last, part.shape[axis], node, columns[axis])} if last else {}
         elif np.ptp(starts):
