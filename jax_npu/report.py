@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -124,16 +124,25 @@ class Report:
             lines += ["", *table(("Quantised", "Weights", "Error against f32"), formats)]
         if fallbacks := [(f["op"], f["calls"], f["source"], f["reason"]) for f in report["fallbacks"]]:
             lines += ["", *table(("Handed back for", "Calls", "From", "Why"), fallbacks)]
-        # Causes come before their consequences, and equal ops share a row.
-        host_ops = sorted(report["host_ops"], key=lambda op: (-op["flops"], op["reason"] == OUTSIDE_REGIONS))
-        if groups := Counter((op["op"], op["source"], op["reason"]) for op in host_ops):
-            shown = [(op, n, source, reason) for (op, source, reason), n in groups.items()][:_MAX_HOST_ROWS]
-            lines += ["", *table(("On the host", "Count", "From", "Why"), shown)]
-            if hidden := len(groups) - len(shown):
-                lines.append(f"and {hidden} more: see to_dict()['host_ops']")
+        if host_rows := _host_rows(report["host_ops"]):
+            lines += ["", *table(("On the host", "Count", "From", "Why"), host_rows[:_MAX_HOST_ROWS])]
+            if hidden := host_rows[_MAX_HOST_ROWS:]:
+                lines.append(f"and {len(hidden)} more: see to_dict()['host_ops']")
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def _host_rows(host_ops: list[dict[str, Any]]) -> list[tuple[str, int, str, str]]:
+    """Causes come before their consequences. Ops of one line and one reason, such as a generator's, share a row."""
+    groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for op in sorted(host_ops, key=lambda op: (-op["flops"], op["reason"] == OUTSIDE_REGIONS)):
+        groups[op["source"], op["reason"]][op["op"]] += 1
+    return [(_first_few(list(names)), names.total(), *group) for group, names in groups.items()]
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} others"])
 
 
 def _describe_region(form: Form, trips: int) -> dict[str, Any]:

@@ -29,6 +29,18 @@ def test_the_report_names_what_stays_on_the_host_and_why():
     assert "50.0%" in str(report) and line in str(report)
 
 
+def test_a_random_generator_does_not_crowd_out_what_ends_a_region():
+    def noisy(params, x, key):
+        keys = jax.random.split(key)
+        x = x * jax.random.bernoulli(keys[0], 0.9, x.shape)
+        x = x + jax.random.normal(keys[1], x.shape)
+        return jnp.sort(x @ params["w"]) @ params["w"]
+
+    report = jax_npu.explain(noisy, PARAMS, X, jax.random.key(0))
+    assert len({(op["op"], op["source"], op["reason"]) for op in report.to_dict()["host_ops"]}) > 20
+    assert "\nsort " in str(report) and "more: see" not in str(report)
+
+
 @pytest.mark.parametrize("function", [model, jax.jit(model, static_argnames="exact")])
 def test_static_arguments_and_shapes(function):
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (PARAMS, X))
