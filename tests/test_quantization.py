@@ -119,7 +119,7 @@ def test_errors_name_the_cause(mistake, message):
 
 def test_without_the_extra_the_error_names_the_install_command():
     code = "import sys, jax_npu; sys.modules['nncf'] = None; jax_npu.freeze({}, compress='int8')"
-    assert 'pip install "jax-npu[quantize]"' in run_python(code).stderr
+    assert 'pip install "nncf>=3.4"' in run_python(code).stderr
 
 
 def integers(dtype, *shape):

@@ -10,7 +10,7 @@ from typing import Any
 def require_nncf() -> None:
     if find_spec("nncf") is None:
         raise ImportError(
-            'quantisation needs Intel\'s NNCF: pip install "jax-npu[quantize]" (in a clone: ".[quantize]")'
+            'quantisation needs Intel\'s NNCF: pip install "nncf>=3.4" (in a clone of jax-npu: ".[quantize]")'
         )
 
 
