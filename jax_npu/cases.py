@@ -1,7 +1,7 @@
 """A case or more for every lowering rule, as data. The tests run them, and so does Intel's compiler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ class Case:
     function: Callable[..., Any]  # Of (weights, x).
     weights: Shape
     x: Shape
+    since: tuple[int, ...] = ()  # A version of JAX. Older ones may spell the op out.
 
     @property
     def name(self) -> str:
@@ -77,6 +78,12 @@ _FUNCTIONS = {
     "square": jnp.square,
     "tanh": jnp.tanh,
 }
+_OF_NEWER_JAX = {
+    "exp2": jnp.exp2,
+    "exp_neg_sq": jax.grad(lambda y: lax.erf(y).sum()),
+    "fma": lambda y: jnp.polyval(np.array([0.5, -2, 1], np.float32), y),
+    "log2": lambda y: jnp.log2(y * y + 0.5),
+}
 _OF_POSITIVES = {"log": jnp.log, "log_plus_one": jnp.log1p, "rsqrt": lax.rsqrt, "sqrt": jnp.sqrt}
 _STEPS = {"ceil": jnp.ceil, "floor": jnp.floor, "round_nearest_even": jnp.rint, "sign": jnp.sign}
 _OF_TWO = {name: getattr(jnp, name) for name in ("add", "maximum", "minimum", "multiply", "subtract")}
@@ -85,6 +92,7 @@ _NHWC, _NWC = ("NHWC", "HWIO", "NHWC"), ("NWC", "WIO", "NWC")
 
 CASES = [
     *(_after_dot(op, f) for op, f in _FUNCTIONS.items()),
+    *(replace(_after_dot(op, f), since=(0, 12, 2)) for op, f in _OF_NEWER_JAX.items()),
     *(_after_dot(op, lambda y, f=f: f(y * y + 0.5)) for op, f in _OF_POSITIVES.items()),  # type: ignore[misc]
     # Kept clear of the steps, where rounding could tip the result.
     *(_after_dot(op, lambda y, f=f: y + f(jnp.tanh(y) / 8 + 1.25)) for op, f in _STEPS.items()),  # type: ignore[misc]

@@ -12,7 +12,7 @@ import jax
 from jax.extend.backend import register_backend_factory
 
 PLATFORM = "npu"
-TESTED_VERSIONS = "0.10.2 to 0.12.1"
+TESTED_VERSIONS = "0.10.2 to 0.12.2"
 _PRIORITY = -100  # Below the CPU's, which so stays the default.
 
 
@@ -39,10 +39,10 @@ def register(start_plugin: Callable[[], Any]) -> None:
 
     def make_client() -> Any:
         with private_names():
-            from jax_npu.jax_bridge import client, erfc, lowerings
+            from jax_npu.jax_bridge import client, composites, lowerings
 
             lowerings.install()
-            erfc.install()
+            composites.install()
             return client.make_client(start_plugin())
 
     register_backend_factory(PLATFORM, make_client, priority=_PRIORITY, fail_quietly=True)

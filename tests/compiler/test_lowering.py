@@ -16,7 +16,8 @@ def test_every_rule_has_a_case():
 @every_case
 def test_with_bound_weights(case, npu):
     weights, x = case.arguments()
-    assert f".{case.op}" in jax.jit(case.function).lower(on_npu(weights), x).as_text()
+    if jax.__version_info__ >= case.since:
+        assert f".{case.op}" in jax.jit(case.function).lower(on_npu(weights), x).as_text()
     plan = jax_npu.explain(case.function, jax_npu.freeze(weights), x).to_dict()
     assert len(plan["regions"]) == 1
     assert not [op for op in plan["host_ops"] if op["op"] == case.op and "exact on the host" not in op["reason"]]

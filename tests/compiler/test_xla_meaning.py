@@ -146,6 +146,17 @@ def test_a_rounding_error_that_the_program_asks_for():
     check(lambda w, x: (y := x @ w) - y.astype(jnp.bfloat16).astype(jnp.float32), np.eye(16, dtype=np.float32), X)
 
 
+@pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no lax.fma")
+@pytest.mark.parametrize(
+    "remainder",
+    [lambda y: lax.fma(y, y, -(y * y)), lambda y: lax.fma(-(y / X), X, y)],
+    ids=["product", "quotient"],
+)
+def test_a_rounding_error_that_fma_measures(remainder):
+    identity = np.eye(16, dtype=np.float32)
+    check(lambda w, x: remainder(x @ w) @ w, identity, normal(*X.shape, scale=3), regions=2)
+
+
 def test_one_index_inside_a_branch_and_outside_it():
     def function(w, x, i):
         def rows(y):

@@ -1,5 +1,6 @@
 """Arithmetic, functions of one value, comparisons and selection."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.lowering.quantised import fake_quantize
 from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
-from jax_npu.compiler.nodes import divide, elementwise, multiply, subtract
+from jax_npu.compiler.nodes import add, divide, elementwise, multiply, subtract
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.types import BOOL, F16, without_repeats
 
@@ -23,6 +24,7 @@ _RENAMED = {
     "log_plus_one": "log1p",
 }
 _SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "sign", "sqrt", "erfc")
+_MEASURES_A_ROUNDING = "it measures a rounding that the device skips"
 
 
 @lowers(*_SAME, "tanh", *_RENAMED)
@@ -39,8 +41,7 @@ def _conversions(op: Op) -> list[Op]:
 def _require_no_rounding_test(x: Op, y: Op) -> None:
     (*left, source), (*right, other) = _conversions(x), _conversions(y)
     if x is not y and source is other:
-        reason = "it measures a rounding that the device skips"
-        raise Unsupported(reason, dict.fromkeys(left + right, reason))
+        raise Unsupported(_MEASURES_A_ROUNDING, dict.fromkeys(left + right, _MEASURES_A_ROUNDING))
 
 
 @lowers("multiply")
@@ -56,8 +57,26 @@ def _subtract(op: Op, node: Operands) -> Node:
     return subtract(*map(node, op.inputs))
 
 
+def _without_sign(op: Op) -> Op:
+    return op.inputs[0] if op.name == "negate" else op
+
+
+@lowers("fma")
+def _fma(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    *factors, term = map(_without_sign, op.inputs)
+    undoes_a_product = term.name == "multiply" and set(map(_without_sign, term.inputs)) == set(factors)
+    if undoes_a_product or any(x.name in ("divide", "sqrt") and x.inputs[0] is term for x in factors):
+        raise Unsupported(_MEASURES_A_ROUNDING)
+    a, b, c = map(node, op.inputs)
+    return add(multiply(a, b), c)
+
+
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "clamp": lambda low, x, high: elementwise("minimum", elementwise("maximum", x, low), high),
+    "exp2": lambda x: elementwise("exp", multiply(x, math.log(2))),
+    "exp_neg_sq": lambda x: elementwise("exp", multiply(multiply(x, x), -1)),
+    "log2": lambda x: multiply(elementwise("log", x), 1 / math.log(2)),
     "negate": lambda x: multiply(x, -1),
     "rsqrt": lambda x: divide(1, elementwise("sqrt", x)),
     "square": lambda x: multiply(x, x),
