@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from jax import lax
 from jax._src.interpreters import mlir
 from jax._src.lax.control_flow import conditionals
@@ -17,6 +18,7 @@ from jax_npu.jax_bridge import PLATFORM, host, require
 require(mlir.LoweringRuleContext, "module_context", "platforms", "replace", "tokens_out")
 require(mlir.ModuleContext, "add_keepalive", "backend", "host_callbacks", "module", "platforms", "replace")
 require(mlir.LoweringRuleEntry, "rule")
+require(mlir, "lower_fun")
 
 _CALLBACKS_ATTRIBUTE = "jax_npu.callbacks"
 _callback_ids = itertools.count()
@@ -81,12 +83,18 @@ def _exact_if_complex(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _plain_if_half(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Attention in f16 names the algorithm that a plain dot has on both host and device. The CPU's rule refuses it."""
+    """Attention in f16 names an algorithm that the CPU's rule refuses. It is a plain dot of operands in f16."""
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        is_half = all(aval.dtype.name == "float16" for aval in ctx.avals_in)
-        plain = {"precision": None} if is_half and params["precision"] is lax.DotAlgorithmPreset.F16_F16_F32 else {}
-        return rule(ctx, *operands, **params | plain)
+        if params["precision"] is not lax.DotAlgorithmPreset.F16_F16_F32:
+            return rule(ctx, *operands, **params)
+        plain = params | {"precision": None, "preferred_element_type": np.dtype(np.float32)}
+
+        def product(*factors: Any) -> Any:  # In a gradient, one of them is in f32.
+            halves = (x.astype(np.float16) for x in factors)
+            return lax.dot_general_p.bind(*halves, **plain).astype(ctx.avals_out[0].dtype)
+
+        return mlir.lower_fun(product, multiple_results=False)(ctx, *operands)
 
     return lower
 

@@ -138,6 +138,16 @@ def test_attention_in_16_bits_is_one_region(dtype, first):
     assert_close(actual, on_cpu(layer, PARAMS, x), 2e-2)  # In f32, since the CPU backend refuses this in f16.
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_gradient_of_attention_in_16_bits(dtype):
+    gradient = jax.grad(lambda qkv: jax.nn.dot_product_attention(*qkv).astype(np.float32).var() * 1024)
+    qkv = [normal(BATCH, POSITIONS, 2, 8, seed=seed) for seed in range(3)]
+    with counting() as grown:
+        actual = jax.jit(gradient)(on_npu([x.astype(dtype) for x in qkv]))
+    assert grown["region_calls"] and not grown["host_fallbacks"]
+    assert_close([x.astype(np.float32) for x in actual], on_cpu(gradient, qkv), 2e-2)
+
+
 @pytest.mark.parametrize("queries", ["bhtd", "bthd"])
 def test_as_many_heads_as_tokens(queries):
     def attend(q, k, v, mask):
