@@ -28,9 +28,11 @@ rm -rf "$work/dist"
 
 # OpenVINO comes with the wrapper. This pip judges markers as Linux, so it would leave out pytest's colorama.
 packages=$work/packages-$version
-if [[ ! -e $packages/complete ]]; then
+if [[ ! $packages/complete -nt pyproject.toml ]]; then
+  "$python" -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+    <pyproject.toml | grep -v ^openvino >"$work/requirements.txt"
   "$python" -m pip install --quiet --upgrade --target "$packages" --no-compile --no-warn-conflicts \
-    --platform win_amd64 --python-version "$version" --only-binary=:all: colorama jax pip psutil pytest
+    --platform win_amd64 --python-version "$version" --only-binary=:all: -r "$work/requirements.txt" colorama pip pytest
   touch "$packages/complete"
 fi
 
