@@ -1,7 +1,7 @@
 """The line of the user's source that an op came from."""
 
-import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from jax.extend.mlir import ir
 
@@ -13,14 +13,13 @@ def source_line(op: Op) -> str:
     if op.operation is None:
         return source_line(op.inputs[0]) if op.inputs else "unknown"
     frames = [frame for location in (op.operation.location, *op.callers) for frame in _frames(location)]
-    own = [frame for frame in frames if not {"site-packages", "dist-packages"} & set(frame[0])]
-    return next((f"{parts[-1]}:{line}" for parts, line in own or frames), "unknown")
+    own = [frame for frame in frames if not {"site-packages", "dist-packages"} & set(frame[0].parts)]
+    return next((f"{path.name}:{line}" for path, line in own or frames), "unknown")
 
 
-def _frames(location: ir.Location) -> Iterator[tuple[list[str], int]]:
-    """The parts of each path, and the line. pathlib would intern the parts, in every call that is handed back."""
+def _frames(location: ir.Location) -> Iterator[tuple[PurePath, int]]:
     if isinstance(location, ir.FileLineColLoc):
-        yield re.split(r"[/\\]", location.filename), location.start_line
+        yield PurePath(location.filename), location.start_line
     elif isinstance(location, ir.NameLoc):
         yield from _frames(location.child_loc)
     elif isinstance(location, ir.CallSiteLoc):

@@ -124,13 +124,12 @@ class Offload:
         return runnable
 
     def _tell(self, finding: Finding) -> None:
-        where = f"{finding.where.name} at {source_line(finding.where)}"
-        if config.STRICT.get():
-            raise RuntimeError(f"JAX_NPU_STRICT is set, and the host had to answer for {where}: {finding.reason}")
-        if not self.fallbacks:
-            warn_once(
-                f"the host answered a call of {self.signature.name} in the NPU's place. {where}: {finding.reason}"
-            )
+        strict = config.STRICT.get()
+        if strict or not self.fallbacks:  # Later calls are only counted, and need not look for the source line.
+            cause = f"{finding.where.name} at {source_line(finding.where)}: {finding.reason}"
+            if strict:
+                raise RuntimeError(f"JAX_NPU_STRICT is set, and the host had to answer for {cause}")
+            warn_once(f"the host answered a call of {self.signature.name} in the NPU's place. {cause}")
         calls = self.fallbacks[finding.where][1] if finding.where in self.fallbacks else 0
         self.fallbacks[finding.where] = finding.reason, calls + 1
 
