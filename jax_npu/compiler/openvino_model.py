@@ -183,6 +183,20 @@ def _attention(node: Node, queries: Value, keys: Value, values: Value, bias: Val
     return opset.scaled_dot_product_attention(queries, keys, values, bias or _float(0), _float(1))
 
 
+def _fake_quantize(node: Node, x: Value, *ends: Value) -> Value:
+    """The CPU device may take ranges that vary along any axis for ranges along axis 1, so that is where they go."""
+    if list(x.shape) != list(node.shape):  # Unlike other ops, it does not broadcast its input.
+        x = opset.broadcast(x, _ints(node.shape))
+    axes = [axis for axis in range(node.rank) if any(end.shape[axis] > 1 for end in node.inputs[1:])]
+    if axes not in ([], [1]):
+        start, stop = axes[0], axes[-1] + 1
+        shape = [int(np.prod(part)) for part in (node.shape[:start], node.shape[start:stop], node.shape[stop:], ())]
+        span = [n if start <= axis < stop else 1 for axis, n in enumerate(node.shape)]
+        x = _as(x, shape, F32)
+        ends = tuple(_constant(np.broadcast_to(end.value, span).reshape(1, -1, 1, 1)) for end in node.inputs[1:])
+    return _as(opset.fake_quantize(x, *ends, node.attrs["levels"]), node.shape, F32)
+
+
 def _same_name(node: Node, *operands: Value) -> Value:
     return getattr(opset, node.op)(*operands)
 
@@ -200,7 +214,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "constant": lambda n: _constant(n.value),
     "convolution": _convolution,
     "elu": lambda n, x: opset.elu(x, 1.0),
-    "fake_quantize": lambda n, *operands: opset.fake_quantize(*operands, n.attrs["levels"]),
+    "fake_quantize": _fake_quantize,
     "gelu": lambda n, x: opset.gelu(x, n.attrs["mode"]),
     "layer_norm": lambda n, x: opset.mvn(x, _ints(n.attrs["axes"]), True, n.attrs["epsilon"], n.attrs["mode"]),
     "leaky_relu": lambda n, x: opset.prelu(x, _constant(np.array([n.attrs["slope"]], F32))),

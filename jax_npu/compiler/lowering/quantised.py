@@ -9,7 +9,7 @@ from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.lowering.rules import Operands
 from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import FLOATS, without_repeats
+from jax_npu.compiler.types import BF16, FLOATS, without_repeats
 
 _STEPS = ("add", "clamp", "convert", "divide", "maximum", "minimum", "multiply", "round_nearest_even", "subtract")
 _MOST_STEPS = 14
@@ -70,6 +70,20 @@ class _Levels:
             return None
         return None if np.any(self.low % 1) or np.any(self.high % 1) or np.any(self.scale <= 0) else int(counts[0])
 
+    @property
+    def keeps_ties(self) -> bool:
+        """Whether the int8 form sends a value that is exactly halfway between two levels to the same one.
+
+        It multiplies by the scale, and rounds to an even number of levels above the lowest. If neither the scale nor
+        its inverse is a short binary number, only a rounding of the input can make a tie.
+        """
+        is_right = _is_short(self.scale) & (self.low % 2 == 0)
+        return bool(np.all(is_right | ~(_is_short(self.scale) | _is_short(1 / self.scale))))
+
+
+def _is_short(x: np.ndarray) -> np.ndarray:
+    return np.isclose(x.astype(BF16).astype(np.float64), x, rtol=1e-12, atol=0)
+
 
 def fake_quantize(last: Op, node: Operands) -> Node | None:
     """`last` is the multiplication by the scale. The node's `covers` are the ops before it, which it stands for."""
@@ -82,7 +96,7 @@ def fake_quantize(last: Op, node: Operands) -> Node | None:
     levels: _Levels | None = _Levels(factor if first.name == "multiply" else 1 / factor)
     for op, _ in middle:
         levels = levels and levels.after(op, _known_operands(op, node))
-    if not levels or not levels.count:
+    if not levels or not levels.count or not levels.keeps_ties:
         return None
     ends = levels.low, levels.high
     ranges = [*((end - levels.shift) / levels.scale for end in ends), *((end + levels.offset) * step for end in ends)]

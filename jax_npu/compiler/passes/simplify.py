@@ -90,7 +90,7 @@ def identity(node: Node) -> Node | None:
         return nodes.broadcast(node.inputs[0], node.shape)
     if node.op == "add" and (change := node.inputs[1]).op == "subtract" and change.inputs[1] is node.inputs[0]:
         # The straight-through estimator around a quantisation.
-        return change.inputs[0] if change.inputs[0].op == "fake_quantize" else None
+        return nodes.broadcast(change.inputs[0], node.shape) if change.inputs[0].op == "fake_quantize" else None
     if node.op == "select" and (always := node.inputs[0].scalar) is not None:
         return nodes.broadcast(node.inputs[1 if always else 2], node.shape)
     return None
