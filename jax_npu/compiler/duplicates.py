@@ -14,7 +14,12 @@ def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> 
             merge_index_arithmetic(inner, merged)
         if _is_plain(op) and (op.dtype.kind in "biu" or op.name in ("broadcast_in_dim", "constant")):
             attributes = op.operation.attributes
-            key = op.name, op.inputs, op.types, *(attributes[i].attr for i in range(len(attributes)))
+            key = (
+                op.name,
+                op.inputs,
+                op.types,
+                *((attributes[i].name, attributes[i].attr) for i in range(len(attributes))),
+            )
             if first.setdefault(key, op) is not op:
                 merged[op] = first[key]
     block.ops = [op for op in block.ops if op not in merged]

@@ -73,9 +73,17 @@ def _reduce_max(node: Node, x: ir.Value) -> ir.Value:
     return hlo.reshape(_type(node), reduce.result)
 
 
+def _upsample(node: Node, x: Any) -> ir.Value:
+    shape = [n for old, new in zip(x.type.shape, node.shape, strict=True) for n in (old, new // old)]
+    wide = hlo.broadcast_in_dim(ir.RankedTensorType.get(shape, x.type.element_type), x, list(range(0, len(shape), 2)))
+    return hlo.reshape(_type(node), wide)
+
+
 HOST_OPS: dict[str, Callable[..., Any]] = {
-    **{name: _elementwise(getattr(hlo, name)) for name in ("abs", "add", "subtract", "multiply", "maximum", "select")},
+    **{name: _elementwise(getattr(hlo, name)) for name in ("abs", "add", "subtract", "multiply", "divide")},
+    **{name: _elementwise(getattr(hlo, name)) for name in ("maximum", "minimum", "select")},
     "broadcast": _expanded,
+    "concat": lambda node, *parts: hlo.concatenate(list(parts), node.attrs["axis"]),
     "constant": lambda node: hlo.convert(_type(node), _constant(node.value)),
     "equal": _elementwise(lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("EQ"))),
     "greater": _elementwise(lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("GT"))),
@@ -84,6 +92,10 @@ HOST_OPS: dict[str, Callable[..., Any]] = {
     "logical_or": _elementwise(hlo.or_),
     "reduce_max": _reduce_max,
     "reshape": lambda node, x: hlo.reshape(_type(node), x),
+    "slice": lambda node, x: hlo.slice(
+        x, *zip(*((r[0], r[-1] + 1, r.step) for r in node.attrs["ranges"]), strict=True)
+    ),
     "to_float": lambda node, x: hlo.convert(_type(node), x),
     "transpose": lambda node, x: hlo.transpose(x, list(node.attrs["order"])),
+    "upsample": _upsample,
 }

@@ -32,8 +32,8 @@ REDUCTIONS = frozenset({"reduce_sum", "reduce_mean", "reduce_max", "reduce_min"}
 MOVEMENT = ("broadcast", "concat", "reshape", "reverse", "slice", "transpose", "upsample")
 ALONG_AXES = REDUCTIONS | {"softmax", "log_softmax", "layer_norm", "rms_norm", "reverse"}
 
-_FOLDS: dict[str, Any] = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "greater")}
-_FOLDS |= {"select": np.where, "to_float": np.asarray}
+_FOLDS: dict[str, Any] = {name: getattr(np, name) for name in ("abs", "add", "subtract", "multiply", "divide")}
+_FOLDS |= {"maximum": np.maximum, "equal": np.equal, "greater": np.greater, "select": np.where, "to_float": np.asarray}
 
 
 def constant(value: Any, dtype: np.dtype = F32) -> Node:

@@ -3,47 +3,72 @@
 A mask is added to the scores, or selects among them, with values such as -1e9, -inf or finfo(float32).min. A softmax
 does not change when a row is shifted. So the host shifts each row of the mask to a peak of 0, and raises the rest to
 what the device can hold. In a row that is masked throughout, f32 absorbs the scores, so there they are multiplied by 0.
+Whatever needs the masked scores themselves, as a log-softmax does, is left to the host.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node, rewrite
+from jax_npu.compiler.cost import SEEDS
+from jax_npu.compiler.graph import Node, Unsupported, rewrite
 from jax_npu.compiler.host_helpers import HOST_OPS, for_host
-from jax_npu.compiler.nodes import add, along, elementwise, multiply, subtract
+from jax_npu.compiler.nodes import along, divide, elementwise, multiply, subtract
 from jax_npu.compiler.passes.algebra import is_reduction
-from jax_npu.compiler.program import walk
-from jax_npu.compiler.types import HALF_MAX
+from jax_npu.compiler.program import Op, walk
+from jax_npu.compiler.types import FLOATS, HALF_MAX, without_repeats
 
-_ABSORBING = -(2.0**25)  # Adding an ordinary score to this leaves it unchanged in f32.
+_ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
+_COARSE = 2.0**10  # Adding a score to this leaves none of its fraction in half precision.
 _LOWEST_CONSTANT = -1e30  # Intel's compiler clamps it, which for a mask is what we want.
 _LARGEST_PLAIN_BIAS = 64
+_MOST_STEPS = 10  # Between the scores and their softmax.
+# A large value stays large through these nodes, and through these ops of the program.
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "minimum", "select")
+_CARRYING_NODES = (*_ARITHMETIC, *nodes.MOVEMENT)
+_CARRYING_OPS = (*_ARITHMETIC, "broadcast_in_dim", "concatenate", "convert", "pad", "reshape", "slice", "transpose")
 
 
 def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
-    """`limit` is the magnitude from which the device refuses an input."""
+    """`limit` is the magnitude from which the device refuses an input. Raises Unsupported for masks that remain."""
+
+    def in_range(mask: Node, axes: tuple[int, ...]) -> Node:
+        lowest = _LOWEST_CONSTANT if mask.op == "constant" else -0.9 * limit
+        return for_host(elementwise("maximum", _minus_peak(mask, axes), lowest))
 
     def rule(node: Node) -> Node | None:
-        if node.op != "exp" or (shifted := node.inputs[0]).op != "subtract":
+        if not _is_shifted_exp(node):
             return None
-        x, peak = shifted.inputs
-        if not is_reduction(peak, "max", x):
+        x, peak = (shifted := node.inputs[0]).inputs
+        axes = peak.attrs["axes"]
+        if shifted.users > 1 or peak.users > 1:  # The other reader needs the row where it is.
             return None
-        scores, mask, met = (parts := _split(x)).scores, parts.mask, parts.met
-        if not isinstance(mask, Node) or not isinstance(met, Node):
+        if _is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
+            return elementwise("exp", _minus_peak(in_range(x, axes), axes))
+        scores, mask, met = _split(x)
+        if scores is x or (mask.op == "constant" and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS):
             return None
-        if mask.op == "constant" and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS:
-            return None
-        top = along("reduce_max", mask, peak.attrs["axes"])
-        keep = elementwise("to_float", elementwise("greater", along("reduce_max", met, peak.attrs["axes"]), _ABSORBING))
-        bias = elementwise("maximum", subtract(mask, top), _LOWEST_CONSTANT if mask.op == "constant" else -0.9 * limit)
-        masked = elementwise("add", multiply(scores, for_host(keep)), for_host(bias), is_mask=True)
-        masked = nodes.broadcast(masked, x.shape)
-        return elementwise("exp", subtract(masked, along("reduce_max", masked, peak.attrs["axes"])))
+        keep = elementwise("greater", _ABSORBING, elementwise("abs", along("reduce_max", met, axes)))
+        kept = multiply(scores, for_host(elementwise("to_float", keep)))
+        masked = nodes.broadcast(elementwise("add", kept, in_range(mask, axes), is_mask=True), x.shape)
+        return elementwise("exp", _minus_peak(masked, axes))
 
-    return rewrite(outputs, rule)
+    outputs = rewrite(rewrite(outputs, _softmax_where), rule)
+    _require_no_mask_left(outputs)
+    return outputs
+
+
+def _minus_peak(x: Node, axes: tuple[int, ...]) -> Node:
+    return subtract(x, along("reduce_max", x, axes))
+
+
+def _is_shifted_exp(node: Node) -> bool:
+    """Whether it is exp(x - max(x))."""
+    if node.op != "exp" or (shifted := node.inputs[0]).op != "subtract":
+        return False
+    return is_reduction(shifted.inputs[1], "max", shifted.inputs[0])
 
 
 def _is_known_beforehand(node: Node) -> bool:
@@ -52,33 +77,112 @@ def _is_known_beforehand(node: Node) -> bool:
     return all(x.op in HOST_OPS or x.op == "input" for x in sources)
 
 
-@dataclass(frozen=True)
-class _Masked:
+def _selected(node: Node, condition: Node, fill: float) -> Node | None:
+    """The x of select(condition, x, fill)."""
+    is_match = node.op == "select" and node.inputs[0] is condition and node.inputs[2].scalar == fill
+    return node.inputs[1] if is_match else None
+
+
+def _softmax_where(node: Node) -> Node | None:
+    """Makes a plain softmax of `jax.nn.softmax(x, where=...)`, which gives 0 for an empty row by discarding NaN."""
+    if node.op != "select" or not (ratio := _selected(node, where := node.inputs[0], 0)) or ratio.op != "divide":
+        return None
+    power, total = ratio.inputs
+    if not _is_shifted_exp(power) or total.op != "reduce_sum" or _selected(total.inputs[0], where, 0) is not power:
+        return None
+    x, peak = power.inputs[0].inputs
+    if not (scores := _selected(x, where, -np.inf)) or (axes := peak.attrs["axes"]) != total.attrs["axes"]:
+        return None
+    if power.users > 2 or not _is_known_beforehand(where):  # A gradient goes on reading the softmax as it was.
+        return None
+    flags = elementwise("to_float", where)
+    where_or_empty = elementwise("equal", flags, along("reduce_max", flags, axes))
+    power = elementwise("exp", _minus_peak(elementwise("select", where_or_empty, scores, -np.inf), axes))
+    return multiply(divide(power, along("reduce_sum", power, axes)), flags)
+
+
+class _Masked(NamedTuple):
+    """A value as the sum of scores, which the device computes, and a mask, which the host can."""
+
     scores: Node
-    mask: Node | float = 0.0  # The value, were the scores 0.
-    met: Node | float = 0.0  # What each score is added to, before any scaling; -inf where it is replaced.
+    mask: Node
+    met: Node  # What each score is added to, before any scaling. It is -inf where a score has yet to be dropped.
 
 
-def _split(x: Node) -> _Masked:
+def _split(x: Node, scale: float = 1, is_alone: bool = True, steps: int = _MOST_STEPS) -> _Masked:
+    """On its way to the softmax, `x` is multiplied by `scale` (0 if unknown), and meets nothing else if `is_alone`."""
+    zero = nodes.constant(np.zeros((1,) * x.rank))
+    if _is_known_beforehand(x):
+        return _Masked(zero, x, x)
+    whole = _Masked(x, zero, zero)
+    if not steps:
+        return whole
+
     if x.op in ("reshape", "transpose"):
-        inner = _split(x.inputs[0])
-        if isinstance(inner.mask, Node) and isinstance(inner.met, Node):
-            return _Masked(*(nodes.move_operand(part, x) for part in (inner.scores, inner.mask, inner.met)))
-    if x.op == "multiply" and ((scale := x.inputs[1]).scalar or 0) > 0:
-        inner = _split(x.inputs[0])
-        if isinstance(inner.mask, Node):
-            return _Masked(multiply(inner.scores, scale), multiply(inner.mask, scale), inner.met)
-    if x.op == "add" and not x.attrs.get("is_mask"):
-        for term, rest in (x.inputs, x.inputs[::-1]):
-            if _is_known_beforehand(term) and not _is_known_beforehand(rest):
-                inner = _split(rest)
-                return _Masked(inner.scores, add(term, inner.mask), add(term, inner.met))
-    if x.op == "select" and _is_known_beforehand(x.inputs[0]):
-        condition, on_true, on_false = x.inputs
-        for rest, fill in ((on_true, on_false), (on_false, on_true)):
-            if fill.scalar is not None and fill.scalar < -HALF_MAX and not _is_known_beforehand(rest):
-                inner = _split(rest)
-                pairs = [(inner.mask, fill), (inner.met, -np.inf)]
-                mask, met = (elementwise("select", condition, *(p if rest is on_true else p[::-1])) for p in pairs)
-                return _Masked(inner.scores, mask, met)
-    return _Masked(x)
+        inner = _split(x.inputs[0], scale, is_alone, steps - 1)
+        return whole if inner.scores is x.inputs[0] else _Masked(*(nodes.move_operand(part, x) for part in inner))
+
+    if x.op in ("multiply", "divide") and _is_known_beforehand(factor := x.inputs[1]):
+        known = max(factor.scalar or 0, 0) if x.op == "multiply" else 0
+        inner = _split(x.inputs[0], scale * known, is_alone, steps - 1)
+        if inner.scores is x.inputs[0]:
+            return whole
+        return _Masked(elementwise(x.op, inner.scores, factor), elementwise(x.op, inner.mask, factor), inner.met)
+
+    is_choice = x.op == "select" and _is_known_beforehand(x.inputs[0])
+    if not is_choice and (x.op not in ("add", "subtract") or x.attrs.get("is_mask")):
+        return whole
+    operands = x.inputs[-2:]
+    left, right = parts = [_split(y, scale, False, steps - 1) for y in operands]
+    if (left.scores, right.scores) == operands:
+        return whole
+    scores, mask, met = (elementwise(x.op, *x.inputs[:-2], *pair) for pair in zip(left, right, strict=True))
+    rest, other = (0, 1) if right.mask is operands[1] else (1, 0)
+    if parts[other].mask is not operands[other]:  # Both have scores, and only the sum of the masks absorbs them all.
+        return _Masked(scores, mask, mask)
+    if not is_choice:
+        return _Masked(scores if (x.op, rest) == ("subtract", 1) else parts[rest].scores, mask, met)
+
+    fill, is_plain = operands[other].scalar, parts[rest].scores is operands[rest]
+    if is_plain and fill is not None and abs(fill) < _LARGEST_PLAIN_BIAS:
+        return whole
+    # Scores may stay under a fill that counts only in rows whose scores are all dropped. The NPU's attention op can
+    # drop whole rows, but not single scores. Another mask could bring a score down to the level of a milder fill.
+    if fill is not None and fill * scale < -(HALF_MAX if is_alone and is_plain else _ABSORBING):
+        choices = (parts[rest].met, -np.inf)
+        return _Masked(parts[rest].scores, mask, elementwise("select", x.inputs[0], *choices[:: 1 if other else -1]))
+    return _Masked(scores, mask, met)
+
+
+def _require_no_mask_left(outputs: list[Node]) -> None:
+    """Sends to the host what reads a mask that the device would refuse as an input, or that would round the scores."""
+    order = walk(outputs, lambda node: () if node.op == "for_host" else node.inputs)
+    readers = _readers(order, [x for x in order if x.op == "input" and _lowest_fill(x) <= -HALF_MAX])
+    for power in filter(_is_shifted_exp, order):
+        steps = walk(power.inputs, lambda x: x.inputs if x.op in _CARRYING_NODES and "is_mask" not in x.attrs else ())
+        readers += _readers(steps, [x for x in steps if _lowest_fill(x) <= -_COARSE])
+    reason = "it holds a mask's large values, which half precision cannot"
+    if culprits := {x.origin: reason for x in readers if x.origin and x.origin.name not in SEEDS}:
+        raise Unsupported(reason, culprits)
+
+
+def _readers(order: list[Node], masks: Iterable[Node]) -> list[Node]:
+    """The nodes that compute with one of the masks, or with a value that is still as large."""
+    large, readers = set(masks), []
+    for node in order:
+        if node.op != "for_host" and not large.isdisjoint(node.inputs):
+            readers += [] if node.op in nodes.MOVEMENT else [node]
+            large.update([node] if node.op in _CARRYING_NODES else [])
+    return readers
+
+
+def _lowest_fill(x: Node) -> float:
+    """The lowest value of a constant, or the lowest number that the program may have written into an input."""
+    if x.op != "input":
+        return x.value.min() if x.op == "constant" else 0
+
+    def carried(op: Op) -> tuple[Op, ...]:
+        return () if op.name not in _CARRYING_OPS else op.inputs[:1] if op.name == "divide" else op.inputs
+
+    literals = (op.literal() for op in walk([x.attrs["source"]], carried) if op.dtype in FLOATS)
+    return min([0, *(float(without_repeats(value).min()) for value in literals if value is not None and value.size)])
