@@ -15,6 +15,7 @@ from jax_npu.compiler.passes import (
     ranges,
     simplify,
     softmax,
+    squares,
     streams,
     updates,
     upsampling,
@@ -51,7 +52,8 @@ def _normalise(outputs: list[Node]) -> list[Node]:
 def _recognise_functions(outputs: list[Node]) -> list[Node]:
     outputs = _apply(outputs, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
-    return _apply(outputs, compounds.spell_out, norms.length_without_squares)  # What was no part of the above.
+    outputs = _apply(outputs, compounds.spell_out, norms.variance_about_the_mean)  # What was no part of the above.
+    return _apply(squares.keep_in_range(outputs))
 
 
 def _arrange_attention(outputs: list[Node]) -> list[Node]:

@@ -8,10 +8,12 @@ from itertools import permutations
 import numpy as np
 
 from jax_npu.compiler.graph import Node, nodes_of, rewrite
-from jax_npu.compiler.nodes import add, along, elementwise, multiply, reshape, subtract, transpose
+from jax_npu.compiler.nodes import add, along, divide, elementwise, multiply, reshape, subtract, transpose
 from jax_npu.compiler.passes.algebra import factors, is_reduction, offset, product, scaled, terms, without
 from jax_npu.compiler.passes.indices import trace
 
+HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
+HALF_LEAST = 2.0**-24  # The least f16 above zero.
 _NO_EPSILON = 1e-37  # About the least that f32 holds. It keeps the direction of a zero vector finite.
 
 
@@ -24,25 +26,56 @@ class Spread:
     centred: bool
     scale: float
     epsilon: float
-    mode: str
+    mode: str  # The epsilon is added "inside_sqrt" or "outside_sqrt", or is a "floor" of the root.
 
     def is_divided(self, node: Node) -> bool:
         """Whether `node` is what the norm divides by this."""
-        return _centre_of(node, self.axes) is self.x if self.centred else node is self.x
+        return centre_of(node, self.axes) is self.x if self.centred else node is self.x
 
     def norm(self) -> Node:
+        return multiply(self._normalised(), 1 / self.scale)
+
+    def _normalised(self) -> Node:
         kind = "layer_norm" if self.centred else "rms_norm"
-        return multiply(along(kind, self.x, self.axes, epsilon=self.epsilon, mode=self.mode), 1 / self.scale)
+        if self.epsilon and (self.mode == "inside_sqrt" or (self.mode == "outside_sqrt" and self.centred)):
+            return along(kind, self.x, self.axes, epsilon=self.epsilon, mode=self.mode)
+        if 0 < self.epsilon < HALF_LEAST / 2:  # Only rows that round to zero can tell where such an epsilon is added.
+            return along(kind, self.x, self.axes, epsilon=max(self.epsilon**2, _NO_EPSILON), mode="inside_sqrt")
+        row = subtract(self.x, along("reduce_mean", self.x, self.axes)) if self.centred else self.x
+        if not self.epsilon:  # A row of zeros must give NaN, as it does on the host.
+            peak = _peak(row, self.axes)
+            return multiply(_direction(row, self.axes), divide(peak, peak))
+        size = root_mean_square(row, self.axes)
+        lift = 2.0 ** max(0, math.ceil(math.log2(HALF_NORMAL / self.epsilon)))
+        if lift > 1:  # The epsilon is lifted into range. It is lost beside any size that this cuts off.
+            size = multiply(elementwise("minimum", size, 2**15 / lift), lift)
+        guarded = elementwise("maximum" if self.mode == "floor" else "add", size, self.epsilon * lift)
+        return multiply(_direction(row, self.axes), divide(size, guarded))
 
 
-def _centre_of(node: Node, axes: tuple[int, ...]) -> Node | None:
+def _direction(x: Node, axes: tuple[int, ...]) -> Node:
+    return along("rms_norm", x, axes, epsilon=_NO_EPSILON, mode="inside_sqrt")
+
+
+def _peak(x: Node, axes: tuple[int, ...]) -> Node:
+    return along("reduce_max", elementwise("abs", x), axes)
+
+
+def root_mean_square(x: Node, axes: tuple[int, ...]) -> Node:
+    """It is the mean of x times its own direction, which takes no square. Over its peak, x cannot overflow there."""
+    peak = elementwise("maximum", _peak(x, axes), HALF_NORMAL)
+    mean = along("reduce_mean", multiply(divide(x, peak), _direction(x, axes)), axes)
+    return multiply(elementwise("abs", mean), peak)
+
+
+def centre_of(node: Node, axes: tuple[int, ...]) -> Node | None:
     """The x of x - mean(x)."""
     return (
         node.inputs[0] if node.op == "subtract" and is_reduction(node.inputs[1], "mean", node.inputs[0], axes) else None
     )
 
 
-def _squared(node: Node) -> Node | None:
+def squared(node: Node) -> Node | None:
     if node.op != "multiply" or node.inputs[0] is not node.inputs[1]:
         return None
     x = node.inputs[0]
@@ -55,32 +88,43 @@ def _variance(node: Node) -> tuple[Node, tuple[int, ...], bool, float] | None:
         node = node.inputs[0]
     scale, node = scaled(node)
     squares = node.inputs[0] if node.op == "subtract" else node
-    if squares.op not in ("reduce_mean", "reduce_sum") or not (x := _squared(squares.inputs[0])) or scale <= 0:
+    if squares.op not in ("reduce_mean", "reduce_sum") or not (x := squared(squares.inputs[0])) or scale <= 0:
         return None
     axes = squares.attrs["axes"]
     if node.op == "subtract":
-        mean = _squared(node.inputs[1])
+        mean = squared(node.inputs[1])
         matches = mean and squares.op == "reduce_mean" and is_reduction(mean, "mean", x, axes)
         return (x, axes, True, scale) if matches else None
     scale *= x.size / squares.size if squares.op == "reduce_sum" else 1
-    centre = _centre_of(x, axes)
+    centre = centre_of(x, axes)
     return centre or x, axes, centre is not None, scale
 
 
+def _guard(node: Node) -> tuple[float, bool, Node]:
+    """Reads x + epsilon or max(x, epsilon) as (epsilon, whether it is the latter, x)."""
+    if node.op == "maximum" and (floor := node.inputs[1].scalar or 0) > 0:
+        return floor, True, node.inputs[0]
+    epsilon, x = offset(node)
+    return epsilon, False, x
+
+
 def spread(node: Node) -> Spread | None:
-    """Reads sqrt(variance + epsilon), or sqrt(variance) + epsilon."""
-    outside, root = offset(node)
+    """Reads the root of a variance, with at most one epsilon: an addend or a floor, of the variance or of the root."""
+    outside, floors_root, root = _guard(node)
+    gain, root = scaled(root)
     if root.op != "sqrt":
         return None
-    inside, variance = offset(root.inputs[0])
-    if not (found := _variance(variance)):
+    inside, floors_variance, variance = _guard(root.inputs[0])
+    found = _variance(variance)
+    if not found or (inside and outside) or not all(0 <= n < math.inf for n in (inside, outside)) or not gain > 0:
         return None
     x, axes, centred, scale = found
-    if inside > 0 and not outside:
-        return Spread(x, axes, centred, math.sqrt(scale), inside / scale, "inside_sqrt")
-    if outside > 0 and not inside and centred:
-        return Spread(x, axes, centred, math.sqrt(scale), outside / math.sqrt(scale), "outside_sqrt")
-    return None
+    size = gain * math.sqrt(scale)
+    if floors_variance:
+        return Spread(x, axes, centred, size, math.sqrt(inside / scale), "floor")
+    if inside:
+        return Spread(x, axes, centred, size, inside / scale, "inside_sqrt")
+    return Spread(x, axes, centred, size, outside / size, "floor" if floors_root else "outside_sqrt")
 
 
 def norm(node: Node) -> Node | None:
@@ -153,19 +197,13 @@ def _within_groups(x: Node, group: np.ndarray, found: Spread) -> Node | None:
     return None
 
 
-def length_without_squares(node: Node) -> Node | None:
-    """For what is left, such as x / max(|x|, epsilon). A vector's length is its product with its own direction."""
-    if node.op != "sqrt":
+def variance_about_the_mean(node: Node) -> Node | None:
+    """Turns mean(x * x) - mean(x) ** 2, which cancels, into the mean square of x - mean(x)."""
+    if node.op != "subtract" or not (found := _variance(node)):
         return None
-    total = node.inputs[0]
-    if total.op == "maximum" and (floor := total.inputs[1].scalar or 0) > 0:
-        length = length_without_squares(node.on(total.inputs[0]))
-        return length and elementwise("maximum", length, math.sqrt(floor))
-    if total.op != "reduce_sum" or not (x := _squared(total.inputs[0])):
-        return None
-    direction = along("rms_norm", x, total.attrs["axes"], epsilon=_NO_EPSILON, mode="inside_sqrt")
-    root_mean_square = elementwise("abs", along("reduce_mean", multiply(x, direction), total.attrs["axes"]))
-    return multiply(root_mean_square, math.sqrt(x.size / total.size))
+    x, axes, *_ = found
+    centred = subtract(x, along("reduce_mean", x, axes))
+    return along("reduce_mean", multiply(centred, centred), axes)
 
 
 def hide_near_misses(outputs: list[Node]) -> list[Node]:

@@ -1,21 +1,78 @@
 """Keeps out of a region what the device cannot hold. The NPU would clamp a large constant without a word."""
 
+import math
+
 import numpy as np
 
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
-from jax_npu.compiler.nodes import unbroadcast
+from jax_npu.compiler.nodes import MOVEMENT, unbroadcast
 from jax_npu.compiler.passes.affine import LAYERS
+from jax_npu.compiler.passes.algebra import is_reduction
+from jax_npu.compiler.program import Op
 from jax_npu.compiler.types import F32, HALF_MAX, HALF_TINY
 
 
 def require_half_precision_suffices(outputs: list[Node]) -> None:
     uses = [(x, node) for node in nodes_of(outputs) if node.op != "broadcast" for x in node.inputs]
-    faults = {}
+    faults = _lost_epsilons(nodes_of(outputs))
     for x, user in uses + [(x, x) for x in outputs]:
         if reason := _why_not(unbroadcast(x), user):
             faults[user.origin] = reason
     if faults:
         raise Unsupported(next(iter(faults.values())), faults)
+
+
+def _lost_epsilons(order: list[Node]) -> dict[Op | None, str]:
+    """The ops from a tiny epsilon to the division, root or logarithm that it guards.
+
+    All of them must go to the host, since a tiny divisor or its huge inverse could not cross to the device either.
+    """
+    at_zero: dict[Node, float] = {}  # What a value is when only the epsilon is left of it, if f16 cannot hold that.
+    paths: dict[Node, list[Node]] = {}
+    faults = {}
+    for node in order:
+        if epsilon := _epsilon_of(node):
+            at_zero[node], paths[node] = epsilon, [node]
+            continue
+        for x in filter(at_zero.__contains__, node.inputs):
+            path = [*paths[x], node]
+            divides = node.op == "divide" and x is node.inputs[1]
+            if divides or node.op in ("log", "power", "sqrt") or at_zero[x] > HALF_MAX:
+                reason = f"an epsilon of {at_zero[path[0]]:g} would vanish in half precision"
+                faults.update({step.origin: reason for step in path})
+            if (value := _passed_on(node, x, at_zero[x])) and not HALF_TINY <= value <= HALF_MAX:
+                at_zero[node], paths[node] = value, path
+    return faults
+
+
+def _epsilon_of(node: Node) -> float | None:
+    if node.op == "clamp":
+        candidates = [node.attrs["low"]]
+    elif node.op in ("add", "maximum", "select") and not node.attrs.get("may_round"):
+        constants = (x.value for x in node.inputs if x.op == "constant" and x.dtype == F32)
+        candidates = [] if _is_at_least_one(node.inputs[0]) else [float(np.abs(c).max()) for c in constants]
+    else:
+        return None
+    return next((value for value in candidates if 0 < value < HALF_TINY), None)
+
+
+def _is_at_least_one(node: Node) -> bool:
+    """As the denominator of a softmax is, so that an epsilon beside it changes nothing."""
+    if node.op != "reduce_sum" or node.inputs[0].op != "exp" or (shifted := node.inputs[0].inputs[0]).op != "subtract":
+        return False
+    return is_reduction(shifted.inputs[1], "max", shifted.inputs[0], node.attrs["axes"])
+
+
+def _passed_on(node: Node, x: Node, value: float) -> float | None:
+    if node.op in (*MOVEMENT, "abs", "minimum"):
+        return value
+    if node.op == "sqrt":
+        return math.sqrt(value)
+    if node.op == "multiply" and (scale := node.inputs[1].scalar):
+        return value * abs(scale)
+    if node.op == "divide" and x is node.inputs[1] and (dividend := node.inputs[0].scalar):
+        return abs(dividend) / value
+    return None
 
 
 def _why_not(x: Node, user: Node) -> str | None:
