@@ -99,6 +99,13 @@ VERIFY = Option(
     "Whether regions are compared with the host. "
     "`auto` compares where the device computes in half precision, and quantised regions.",
 )
+TOLERANCE = Option(
+    "JAX_NPU_TOLERANCE",
+    0.02,
+    "a fraction above 0, such as 0.05, or a percentage, such as 5%",
+    lambda text: _positive(text.removesuffix("%")) / (100 if text.endswith("%") else 1),
+    "The error that a comparison with the host allows in each sample of a result.",
+)
 DUMP_DIR: Option[Path | None] = Option(
     "JAX_NPU_DUMP_DIR",
     None,

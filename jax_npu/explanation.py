@@ -8,16 +8,17 @@ import jax
 import numpy as np
 
 from jax_npu.compiler.graph import Unsupported
+from jax_npu.compiler.integers import NARROW
 from jax_npu.compiler.plan import prepare
 from jax_npu.compiler.program import Program
 from jax_npu.compiler.signature import Port, read_signature
 from jax_npu.jax_bridge import tracing
 from jax_npu.quantization import Quantized
 from jax_npu.report import Report
+from jax_npu.runtime.comparison import relative_error
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.forms import Form, forms_of
 from jax_npu.runtime.offload import Offload
-from jax_npu.runtime.referee import relative_error
 from jax_npu.runtime.weights import handle_of, mark_of, value_of
 
 
@@ -37,7 +38,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     arrays = dict(zip((i for i, port in enumerate(signature.arguments) if port.dtype), leaves, strict=True))
     marks = {index: mark for index, leaf in arrays.items() if (mark := mark_of(leaf))}
     weights = {index: _value(arrays[index], signature.arguments[index]) for index in offload.binder.weights(marks)}
-    plan = offload.planner(weights).plan(offload.excluded)
+    handles = {index: handle for index in weights if (handle := handle_of(arrays[index]))}
+    plan = offload.planner(weights).plan(offload.excluded(handles) if len(handles) == len(weights) else {})
 
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     forms = {region: _first_possible(forms_of(region, plan, signature, weights, marks)) for region in plan.regions}
@@ -74,5 +76,18 @@ def _value(leaf: Any, port: Port) -> np.ndarray:
         return value_of(handle, port)
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return np.asarray(leaf, port.dtype)
-    # Stand-ins that no rewrite takes for special: positive, unequal, and well within range.
-    return np.random.default_rng().uniform(0.5, 0.9, port.shape).astype(port.dtype)
+    return _stand_in(port)
+
+
+def _stand_in(port: Port) -> np.ndarray:
+    """Values like those of trained weights, the same on every call, that no rewrite takes for special."""
+    random = np.random.default_rng(port.shape)
+    if port.dtype.name in NARROW:
+        limits = jax.numpy.iinfo(port.dtype)
+        return random.integers(limits.min, limits.max + 1, port.shape, np.int16).astype(port.dtype)
+    if port.dtype.kind in "biu":
+        return random.integers(0, 2, port.shape).astype(port.dtype)
+    # They are positive, since any of them may be a variance. A matrix's are small, as its sums are long.
+    is_matrix = sum(length > 1 for length in port.shape) > 1
+    scale = 1 / np.sqrt(max(port.shape)) if is_matrix else 1
+    return np.asarray(scale * (0.5 + 0.4 * random.random(port.shape, np.float32))).astype(port.dtype)

@@ -1,11 +1,14 @@
 #include "openvino.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "os.h"
 
 namespace jax_npu::openvino {
 namespace {
+
+constexpr int kU8 = 16;  // In ov_element_type_e.
 
 struct Dims {  // ov_shape_t
   int64_t rank;
@@ -25,11 +28,12 @@ struct Functions {
   OV_FUNCTION(int, core_create, void**);
   OV_FUNCTION(void, core_free, void*);
   OV_FUNCTION(int, core_set_property, void*, const char*, ...);
-  OV_FUNCTION(int, core_compile_model_from_file, void*, const char*, const char*, size_t, void**, ...);
+  OV_FUNCTION(int, core_read_model_from_memory_buffer, void*, const char*, size_t, void*, void**);
+  OV_FUNCTION(int, core_compile_model, void*, void*, const char*, size_t, void**, ...);
+  OV_FUNCTION(void, model_free, void*);
   OV_FUNCTION(int, core_import_model, void*, const char*, size_t, const char*, void**);
   OV_FUNCTION(int, compiled_model_inputs_size, void*, size_t*);
   OV_FUNCTION(int, compiled_model_outputs_size, void*, size_t*);
-  OV_FUNCTION(int, compiled_model_export_model, void*, const char*);
   OV_FUNCTION(int, compiled_model_create_infer_request, void*, void**);
   OV_FUNCTION(void, compiled_model_free, void*);
   OV_FUNCTION(int, infer_request_get_input_tensor_by_index, void*, size_t, void**);
@@ -38,6 +42,7 @@ struct Functions {
   OV_FUNCTION(int, infer_request_set_output_tensor_by_index, void*, size_t, void*);
   OV_FUNCTION(int, infer_request_infer, void*);
   OV_FUNCTION(void, infer_request_free, void*);
+  OV_FUNCTION(int, tensor_create, int, Dims, void**);
   OV_FUNCTION(int, tensor_create_from_host_ptr, int, Dims, void*, void**);
   OV_FUNCTION(int, tensor_get_element_type, void*, int*);
   OV_FUNCTION(int, tensor_get_shape, void*, Dims*);
@@ -106,27 +111,29 @@ Request CompiledModel::NewRequest() const {
   return request;
 }
 
-void CompiledModel::Export(const std::string& path) const {
-  functions->Check(functions->compiled_model_export_model(handle.get(), path.c_str()));
-}
-
 Device::Device(const std::string& library, std::string name, const std::map<std::string, std::string>& properties)
     : name_(std::move(name)) {
   static const Functions ov{OpenLibrary(library)};
   functions_ = &ov;
   core_ = ov.Own(ov.core_free, ov.core_create);
-  // The files that we compile from are deleted afterwards, which Windows refuses while they are mapped.
-  ov.Check(ov.core_set_property(core_.get(), "", "ENABLE_MMAP", "NO"));
   for (const auto& [key, value] : properties) {
     ov.Check(ov.core_set_property(core_.get(), name_.c_str(), key.c_str(), value.c_str()));
   }
 }
 
-CompiledModel Device::Compile(const std::string& xml_path) const {
+CompiledModel Device::Compile(std::string_view files) const {
   const Functions& ov = *functions_;
+  const std::string_view xml = files.substr(0, files.find('\0'));
+  const std::string_view bin = files.substr(std::min(xml.size() + 1, files.size()));
+  int64_t size = bin.size();
+  const Handle weights = ov.Own(ov.tensor_free, ov.tensor_create, kU8, Dims{1, &size});
+  void* data = nullptr;
+  ov.Check(ov.tensor_data(weights.get(), &data));
+  bin.copy(static_cast<char*>(data), bin.size());
+  const Handle model =
+      ov.Own(ov.model_free, ov.core_read_model_from_memory_buffer, core_.get(), xml.data(), xml.size(), weights.get());
   return {functions_, core_, nullptr,
-          ov.Own(ov.compiled_model_free, ov.core_compile_model_from_file, core_.get(), xml_path.c_str(), name_.c_str(),
-                 size_t{0})};
+          ov.Own(ov.compiled_model_free, ov.core_compile_model, core_.get(), model.get(), name_.c_str(), size_t{0})};
 }
 
 CompiledModel Device::Import(std::string_view blob) const {

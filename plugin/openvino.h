@@ -25,7 +25,6 @@ struct Request {
 
 struct CompiledModel {
   Request NewRequest() const;
-  void Export(const std::string& path) const;
 
   const Functions* functions;
   Handle core;
@@ -37,7 +36,8 @@ class Device {
  public:
   Device(const std::string& library, std::string name, const std::map<std::string, std::string>& properties);
 
-  CompiledModel Compile(const std::string& xml_path) const;
+  // `files` is a model's XML, a zero byte, and its weights.
+  CompiledModel Compile(std::string_view files) const;
   CompiledModel Import(std::string_view blob) const;
 
  private:

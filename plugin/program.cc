@@ -6,6 +6,7 @@ namespace jax_npu {
 namespace {
 
 bool IsRetired(const Variant& variant) {
+  if (variant.lifetime && variant.calls >= variant.lifetime) return true;
   return std::any_of(variant.regions.begin(), variant.regions.end(),
                      [](const auto& region) { return region->retired.load(); });
 }
@@ -28,6 +29,11 @@ Run RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operan
 Arrays Program::Run(const Arrays& arguments) {
   std::shared_ptr<Variant> variant = observing ? nullptr : Find(arguments);
   if (!variant) variant = Specialize(arguments);
+  for (const auto& region : variant->regions) ++region->function_calls;
+  if (variant->lifetime) {
+    std::lock_guard lock(mutex_);
+    ++variant->calls;
+  }
   return variant->run(arguments);
 }
 

@@ -21,6 +21,9 @@ struct Variant {
   std::vector<uint64_t> bound;
   std::vector<std::shared_ptr<Region>> regions;
   Run run;
+  // The calls that it serves before the program is planned anew, or 0 for no limit.
+  uint64_t lifetime;
+  uint64_t calls = 0;  // Guarded by the program's mutex.
 };
 
 // The `run` of a program that is one region and nothing else: no XLA, no Python.

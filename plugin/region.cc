@@ -15,6 +15,11 @@ namespace {
 // A comparison vouches for magnitudes this much larger and smaller. Overflow sets in suddenly, underflow gradually.
 constexpr float kMarginAbove = 1.25f;
 constexpr float kMarginBelow = 2.0f;
+constexpr float kWideMarginAbove = 8.0f;
+constexpr float kWideMarginBelow = 64.0f;
+constexpr float kOffsetMargin = 2.0f;
+// A call that passes may merely lack what made the one before it fail.
+constexpr int kPassesOwedAfterAFailure = 2;
 constexpr float kHalfMax = 65504.0f;
 constexpr float kHalfTiny = 0x1p-17f;
 
@@ -36,16 +41,18 @@ bool Region::CheckedRange::Holds(float magnitude) const {
 
 void Region::CheckedRange::Widen(float magnitude) {
   if (magnitude == 0) return void(zero = true);
-  low = high == 0 ? magnitude / kMarginBelow : std::min(low, magnitude / kMarginBelow);
-  high = std::max(high, magnitude * kMarginAbove);
+  low = high == 0 ? magnitude / margin_below : std::min(low, magnitude / margin_below);
+  high = std::max(high, magnitude * margin_above);
 }
 
 Region::Region(openvino::CompiledModel model, Signature signature, Referee referee)
-    : id(++last_id),
-      model_(std::move(model)),
-      signature_(std::move(signature)),
-      referee_(std::move(referee)),
-      checked_(signature_.inputs.size() + signature_.results.size()) {}
+    : id(++last_id), model_(std::move(model)), signature_(std::move(signature)), referee_(std::move(referee)) {
+  for (const bool is_wide : signature_.wide_margins) {
+    checked_.push_back(is_wide ? CheckedRange{kWideMarginAbove, kWideMarginBelow}
+                               : CheckedRange{kMarginAbove, kMarginBelow});
+  }
+  checked_.insert(checked_.end(), signature_.inputs.size(), CheckedRange{kOffsetMargin, INFINITY});
+}
 
 Region::~Region() {
   std::lock_guard lock(registry.mutex);
@@ -81,9 +88,9 @@ void Region::Run(const Call& call) {
   if (doubt == Doubt::kNone && signature_.verify && !WasChecked(magnitudes)) doubt = Doubt::kUnchecked;
 
   if (doubt != Doubt::kNone) {
-    if (!referee_(*this, call, doubt, error)) return void(++counters.host_fallbacks);
-    std::lock_guard lock(mutex_);
-    for (size_t i = 0; i < magnitudes.size(); ++i) checked_[i].Widen(magnitudes[i]);
+    const bool accepted = referee_(*this, call, doubt, error);
+    if (doubt == Doubt::kUnchecked) NoteComparison(magnitudes, accepted);
+    if (!accepted) return void(++counters.host_fallbacks);
   }
   ++accepted_calls;
   counters.device_flops += signature_.flops;
@@ -104,7 +111,7 @@ Region::Doubt Region::Launch(const Call& call, std::vector<float>& magnitudes) {
 
 Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& call,
                                std::vector<float>& magnitudes) const {
-  const auto& [inputs, conditions, results, flops, limit, verify] = signature_;
+  const auto& [inputs, conditions, results, wide_margins, flops, limit, verify] = signature_;
   // A tiny tensor may not matter. A comparison would tell, and without one it has to count as unsafe.
   const auto is_safe = [floor = !verify && limit <= kHalfMax ? kHalfTiny : 0, ceiling = limit](float magnitude) {
     return magnitude == 0 || (floor <= magnitude && magnitude < ceiling);
@@ -128,7 +135,17 @@ Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& cal
     magnitudes.push_back(StageOut(results[i], request.outputs[i].get(), call.results[i]));
     if (!is_safe(magnitudes.back())) return Doubt::kUnsafeResult;
   }
+  for (size_t i = 0; verify && i < inputs.size(); ++i) {
+    magnitudes.push_back(wide_margins[i] ? 1 : OffsetOf(inputs[i], call.operands[i], magnitudes[i]));
+  }
   return Doubt::kNone;
+}
+
+void Region::NoteComparison(const std::vector<float>& magnitudes, bool agreed) {
+  ++counters.host_checks;
+  std::lock_guard lock(mutex_);
+  passes_owed_ = agreed ? std::max(passes_owed_ - 1, 0) : kPassesOwedAfterAFailure + 1;
+  for (size_t i = 0; passes_owed_ == 0 && i < magnitudes.size(); ++i) checked_[i].Widen(magnitudes[i]);
 }
 
 bool Region::WasChecked(const std::vector<float>& magnitudes) {

@@ -15,7 +15,7 @@
 namespace jax_npu {
 
 struct Counters {
-  std::atomic<uint64_t> region_calls{0}, host_fallbacks{0}, device_flops{0};
+  std::atomic<uint64_t> region_calls{0}, host_fallbacks{0}, host_checks{0}, device_flops{0};
 };
 inline Counters counters;
 
@@ -30,6 +30,8 @@ class Region : Census<Region> {
     std::vector<Shape> inputs;
     std::vector<Shape> conditions;  // Booleans that the model assumes to be all true.
     std::vector<Shape> results;     // Outputs of the model beyond these are float32 scalars that must be finite.
+    // For each input and then each result: whether a comparison vouches for a wide range of its magnitudes.
+    std::vector<bool> wide_margins;
     uint64_t flops;
     float limit;  // Magnitudes from here up are not safe on the device.
     bool verify;  // Whether magnitudes not yet seen make a call unchecked.
@@ -57,12 +59,15 @@ class Region : Census<Region> {
   // Set by the referee: the program is to be planned anew before its next call.
   std::atomic<bool> retired{false};
   std::atomic<uint64_t> accepted_calls{0};
+  // Calls of the function that the region belongs to. In a loop, one of them calls the region many times.
+  std::atomic<uint64_t> function_calls{0};
 
  private:
-  // The magnitudes that one tensor had in the calls that were compared with the host.
+  // The values that one measure, such as a tensor's largest magnitude, had in the calls that were compared.
   struct CheckedRange {
     bool Holds(float magnitude) const;
     void Widen(float magnitude);
+    float margin_above, margin_below;
     float low = 0, high = 0;
     bool zero = false;
   };
@@ -71,13 +76,15 @@ class Region : Census<Region> {
   Doubt Launch(const Call& call, std::vector<float>& magnitudes);
   Doubt LaunchOn(const openvino::Request& request, const Call& call, std::vector<float>& magnitudes) const;
   bool WasChecked(const std::vector<float>& magnitudes);
+  void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 
   const openvino::CompiledModel model_;
   const Signature signature_;
   const Referee referee_;
   std::mutex mutex_;
   std::vector<openvino::Request> idle_requests_;
-  std::vector<CheckedRange> checked_;
+  std::vector<CheckedRange> checked_;  // The magnitude of each input and result, then the offset of each input.
+  int passes_owed_ = 0;                // Comparisons that must pass before the ranges grow again.
 };
 
 // For tests: the launch that is `launches` from now fails as a device would.

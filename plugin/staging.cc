@@ -69,4 +69,15 @@ float StageOut(const Shape& shape, const void* device, void* to) {
   return FromSingleBits(CopyAndFindLargest<uint32_t, uint16_t>(device, to, shape.Elements(), round_to_even));
 }
 
+float OffsetOf(const Shape& shape, const void* values, float largest) {
+  constexpr size_t kSamples = 256;
+  constexpr float kNoOffset = 2;
+  if (shape.type != PJRT_Buffer_Type_F32) return kNoOffset;
+  float smallest = largest;
+  for (size_t i = 0, count = shape.Elements(); i < count; i += count / kSamples | 1) {
+    smallest = std::min(smallest, std::abs(static_cast<const float*>(values)[i]));
+  }
+  return smallest == largest ? kNoOffset : std::max(kNoOffset, largest / (largest - smallest));
+}
+
 }  // namespace jax_npu

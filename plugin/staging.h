@@ -12,4 +12,8 @@ namespace jax_npu {
 float StageIn(const Shape& shape, const void* from, void* device);
 float StageOut(const Shape& shape, const void* device, void* to);
 
+// How many times larger a float32 tensor's values are than their spread. Half precision loses that factor of the
+// differences between them. It is estimated from a few values, and is never under 2. `largest` is StageIn's result.
+float OffsetOf(const Shape& shape, const void* values, float largest);
+
 }  // namespace jax_npu

@@ -131,7 +131,7 @@ DEQUANTISATIONS = {
     "scaled-after": (lambda q, s, x: (x @ q.astype(jnp.float32)) * s[0], jnp.int8),
     "zero-point": (lambda q, s, x: x @ ((q.astype(jnp.int32) - 128).astype(jnp.float32) * s[0, 0]), jnp.uint8),
     "transposed": (
-        lambda q, s, x: (x[:, :64] + x[:, 64:].reshape(8, 3, 64).sum(1)) @ (s[0] * (q.astype(jnp.float32) - 7)).T,
+        lambda q, s, x: x.reshape(-1, 64) @ (s[0] * (q.astype(jnp.float32) - 7)).T,
         jnp.uint8,
     ),
     "groups": (lambda q, s, x: x @ (q.astype(jnp.float32).reshape(2, 128, 64) * s[:, None]).reshape(256, 64), jnp.int4),

@@ -16,8 +16,8 @@ from jax_npu.checkup.doctor import Findings
 from jax_npu.checkup.forcing import forced, last_warning, one_line
 from jax_npu.checkup.networks import NETWORKS
 from jax_npu.checkup.privacy import anonymous
+from jax_npu.runtime.comparison import relative_error
 from jax_npu.runtime.device import current_device
-from jax_npu.runtime.referee import TOLERANCE, relative_error
 
 _F32_TOLERANCE = 1e-4
 _CALLS = 5
@@ -56,7 +56,10 @@ def run(cases: Sequence[Case], findings: Findings, path: Path) -> bool:
 def _run_all(cases: Sequence[Case], say: Callable[..., None]) -> int:
     with forced():
         device = current_device()
-    where, tolerance = "NPU" if device.is_npu else "emulator", TOLERANCE if device.is_half else _F32_TOLERANCE
+    where, tolerance = (
+        "NPU" if device.is_npu else "emulator",
+        config.TOLERANCE.default if device.is_half else _F32_TOLERANCE,
+    )
     if not device.is_npu:
         say(f"This tests `{device.name}`, which runs on the CPU. No figure below says anything about an NPU.\n")
     say(f"{'Case':{_NAME_WIDTH}}{_row(('Error', 'First, ms', f'{where}, us', 'CPU, us'))}  Result")
@@ -98,7 +101,7 @@ def compare(case: Case, tolerance: float) -> Outcome:
             return Outcome(f"its {case.op} did not run on the device: {op['reason']}")
 
     expected = np.asarray(function(*on_cpu))
-    error = np.max([relative_error(actual, expected, norm) for norm in (2, np.inf)])
+    error = relative_error(actual, expected, 0 if actual.ndim > 1 else None)
     cpu = measurements.seconds(function, *on_cpu, calls=_CALLS)
     figures = f"{error:.1e}", f"{first * 1e3:.0f}", f"{later * 1e6:.0f}", f"{cpu * 1e6:.0f}"
     return Outcome("" if error <= tolerance else "the result is wrong", figures)

@@ -17,11 +17,16 @@ BYTES_PER_SECOND = 10e9
 LONE_OP_FLOPS = 10**9
 
 
+def terms(dot: Op) -> int:
+    """How many products a dot sums for each element of its result."""
+    contracted = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers")).lhs_contracting_dimensions
+    return math.prod(dot.inputs[0].shape[axis] for axis in contracted)
+
+
 def flops(op: Op) -> int:
     """Of one run of a dot or a convolution, counting a multiply-add as two."""
     if op.name == "dot_general":
-        contracted = hlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers")).lhs_contracting_dimensions
-        return 2 * op.size * math.prod(op.inputs[0].shape[axis] for axis in contracted)
+        return 2 * op.size * terms(op)
     kernel = op.inputs[1]
     features = kernel.shape[hlo.ConvDimensionNumbers(op.attribute("dimension_numbers")).kernel_output_feature_dimension]
     return 2 * op.size * kernel.size // max(1, features * math.prod(op.ints("lhs_dilation")))

@@ -19,10 +19,10 @@ from jax_npu.log import warn_once
 class Unsupported(Exception):
     """Why an op stays on the host. The report prints the message."""
 
-    def __init__(self, reason: str, culprits: Mapping[Any, str] | None = None) -> None:
-        """`culprits` are the ops that must go to the host for it, each with its reason."""
+    def __init__(self, reason: str, culprits: Mapping[Any, str] | None = None, may_pass: bool = False) -> None:
+        """`culprits` are the ops that must go to the host, each with its reason. `may_pass` asks for a later retry."""
         super().__init__(reason)
-        self.culprits = culprits or {}
+        self.culprits, self.may_pass = culprits or {}, may_pass
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The line of the user's source that an op came from."""
+"""The place in the user's source that an op came from."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -12,14 +12,29 @@ def source_line(op: Op) -> str:
     """Such as "model.py:41". The innermost frame that is not in an installed library, if there is one."""
     if op.operation is None:
         return source_line(op.inputs[0]) if op.inputs else "unknown"
-    frames = [frame for location in (op.operation.location, *op.callers) for frame in _frames(location)]
-    own = [frame for frame in frames if not {"site-packages", "dist-packages"} & set(frame[0].parts)]
-    return next((f"{path.name}:{line}" for path, line in own or frames), "unknown")
+    frames = _frames_of(op)
+    chosen = [*filter(_is_own, frames)] or frames
+    return next((f"{PurePath(frame.filename).name}:{frame.start_line}" for frame in chosen), "unknown")
 
 
-def _frames(location: ir.Location) -> Iterator[tuple[PurePath, int]]:
+def source_position(op: Op) -> tuple[str, ...]:
+    """The expression that made the op, and those that called it, out to the first in the user's own code."""
+    frames = _frames_of(op) if op.operation else []
+    last = next((number for number, frame in enumerate(frames) if _is_own(frame)), len(frames))
+    return tuple(map(str, frames[: last + 1]))
+
+
+def _is_own(frame: ir.FileLineColLoc) -> bool:
+    return not {"site-packages", "dist-packages"} & set(PurePath(frame.filename).parts)
+
+
+def _frames_of(op: Op) -> list[ir.FileLineColLoc]:
+    return [frame for location in (op.operation.location, *op.callers) for frame in _frames(location)]
+
+
+def _frames(location: ir.Location) -> Iterator[ir.FileLineColLoc]:
     if isinstance(location, ir.FileLineColLoc):
-        yield PurePath(location.filename), location.start_line
+        yield location
     elif isinstance(location, ir.NameLoc):
         yield from _frames(location.child_loc)
     elif isinstance(location, ir.CallSiteLoc):

@@ -1,12 +1,16 @@
 """Counts the trips of loops, and unrolls those that run over a stack of layers."""
 
+from collections import Counter
 from dataclasses import replace
 
-from jax_npu.compiler.cost import SEEDS
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.cost import SEEDS, terms
 from jax_npu.compiler.program import Block, Op
 
-# Ops that unrolling may add to one program: enough for a few hundred transformer layers.
-UNROLL_BUDGET = 50_000
+UNROLL_BUDGET = 50_000  # Ops that unrolling may add to one program.
+_MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.
+_VIEWS = ("broadcast_in_dim", "convert", "reshape", "transpose")
 
 
 def trip_count(loop: Op) -> int | None:
@@ -38,28 +42,54 @@ def _counts(body: Block, index: int) -> bool:
 
 def unroll_layers(main: Block) -> Block:
     """A weight that is indexed at run time cannot become a constant, and XLA copies every slice for a custom call."""
-    return _Unroller().copy_block(main)
+    return _Unroller(_activations(main)).copy_block(main)
 
 
-def _runs_over_layers(loop: Op) -> bool:
-    """Whether a dot multiplies the carry by a slice of something fixed. In a recurrent network, the slice is data."""
+def _activations(main: Block) -> set[Op]:
+    """What dots and loops compute. A matrix with a product added to it, as by a merged adapter, is still a weight."""
+    found: set[Op] = set()
+    for op in main.all_ops():
+        is_merged = op.name in ("add", "subtract") and any(x.name == "argument" for x in op.inputs)
+        if op.name in SEEDS or op.blocks or (not is_merged and not found.isdisjoint(op.inputs)):
+            found.add(op)
+    return found
+
+
+def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
+    """Whether a dot multiplies the carry by a slice of a stack of weights. In a loop over time, the slice is data."""
     body = loop.blocks[1]
-    by_counter = {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
-    by_carry = set(body.arguments) - by_counter
+    counters = {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
+    by_carry, by_counter, of_weights = set(body.arguments) - counters, counters, set[Op]()
     for op in body.all_ops():
-        carried = [x in by_carry for x in op.inputs]
-        sliced = [x in by_counter and x not in by_carry for x in op.inputs]
-        if op.name in SEEDS and any(carried) and any(sliced):
-            return True
-        if any(carried):
+        if not by_carry.isdisjoint(op.inputs):
             by_carry.add(op)
-        elif any(sliced):
+        elif not by_counter.isdisjoint(op.inputs):
             by_counter.add(op)
-    return False
+            is_slice = op.name in ("dynamic_slice", "gather") and op.inputs[0] not in activations
+            if is_slice or (op.name not in SEEDS and not of_weights.isdisjoint(op.inputs)):
+                of_weights.add(op)
+
+    dots = [op for op in body.all_ops() if op.name in SEEDS and not by_carry.isdisjoint(op.inputs)]
+    # A training step reads its batch twice: once forwards, and once for the gradient of the carried weights.
+    reads = Counter(_viewed(x) for op in dots for x in op.inputs)
+    return any(x in of_weights and reads[_viewed(x)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs)
+
+
+def _viewed(op: Op) -> Op:
+    return _viewed(op.inputs[0]) if op.name in _VIEWS else op
+
+
+def _is_layer(dot: Op, weights: Op) -> bool:
+    """Whether one matrix or kernel serves all samples."""
+    if dot.name == "convolution":
+        return weights is dot.inputs[1]
+    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
+    return not numbers.lhs_batching_dimensions and 1 < terms(dot) < weights.size
 
 
 class _Unroller:
-    def __init__(self) -> None:
+    def __init__(self, activations: set[Op]) -> None:
+        self.activations = activations
         self.budget = UNROLL_BUDGET
         self.copies: dict[Op, Op] = {}
         self.unrolled: dict[Op, list[Op]] = {}
@@ -87,7 +117,9 @@ class _Unroller:
         return [self.copies[x] for x in block.results]
 
     def _trips_to_unroll(self, op: Op) -> int:
-        if op.name != "while" or op.has_effect or not (trips := trip_count(op)) or not _runs_over_layers(op):
+        if op.name != "while" or op.has_effect or not (trips := trip_count(op)):
+            return 0
+        if trips > _MOST_LAYERS or not _runs_over_layers(op, self.activations):
             return 0
         added = trips * sum(1 for _ in op.blocks[1].all_ops())
         if added > self.budget:

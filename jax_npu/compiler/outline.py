@@ -19,7 +19,7 @@ def host_module(program: Program, schedules: Schedules, ids: Mapping[Region, int
     """The program with a custom call for each region. It takes only the arguments numbered in `kept`."""
     original = entry_function(program.module)
     arguments = [program.main.arguments[index] for index in kept]
-    module = _module(program, _Writer(schedules, ids), arguments, schedules[program.main], program.main.results)
+    module = _module(program, Writer(schedules, ids), arguments, schedules[program.main], program.main.results)
     attributes = entry_function(module).attributes
     if "arg_attrs" in original.attributes:
         selected = [original.attributes["arg_attrs"][index] for index in kept]
@@ -29,15 +29,17 @@ def host_module(program: Program, schedules: Schedules, ids: Mapping[Region, int
     return module
 
 
-def part_module(program: Program, arguments: Sequence[Op], results: Sequence[Op]) -> ir.Module:
+def part_module(
+    program: Program, arguments: Sequence[Op], results: Sequence[Op], writer: "Writer | None" = None
+) -> ir.Module:
     """The original ops that lead from `arguments` to `results`."""
     given = set(arguments)
     ops = [op for op in walk(results, lambda op: () if op in given else op.inputs) if op not in given]
-    return _module(program, _Writer({}, {}), arguments, ops, results)
+    return _module(program, writer or Writer({}, {}), arguments, ops, results)
 
 
 def _module(
-    program: Program, writer: "_Writer", arguments: Sequence[Op], steps: Sequence[Op | Region], results: Sequence[Op]
+    program: Program, writer: "Writer", arguments: Sequence[Op], steps: Sequence[Op | Region], results: Sequence[Op]
 ) -> ir.Module:
     with program.module.context, ir.Location.unknown():
         module = ir.Module.create()
@@ -54,7 +56,7 @@ def _module(
     return module
 
 
-class _Writer:
+class Writer:
     def __init__(self, schedules: Schedules, ids: Mapping[Region, int]) -> None:
         self.schedules, self.ids = schedules, ids
         self.values: dict[Op, Sequence[ir.Value]] = {}
@@ -69,17 +71,19 @@ class _Writer:
             elif step.name == "result":
                 self.values[step] = [self.values[step.inputs[0]][step.index]]
             else:
-                self.values[step] = self._op(step)
-        return self._values_of(results)
+                self.values[step] = self.write_op(step, self.values_of(step.inputs))
+        return self.results_of(results)
+
+    def results_of(self, ops: Sequence[Op]) -> list[ir.Value]:
+        return self.values_of(ops)
 
     def _define(self, ops: Sequence[Op], values: Any) -> None:
         self.values.update((op, [value]) for op, value in zip(ops, values, strict=True))
 
-    def _values_of(self, ops: Sequence[Op]) -> list[ir.Value]:
+    def values_of(self, ops: Sequence[Op]) -> list[ir.Value]:
         return [self.values[op][0] for op in ops]
 
-    def _op(self, op: Op) -> Sequence[ir.Value]:
-        operands = self._values_of(op.inputs)
+    def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
         if op.build:
             return [op.build(*operands)]
         if op.blocks:
@@ -112,7 +116,7 @@ class _Writer:
 
         return hlo.CustomCallOp(
             [op.types[0] for op in region.results],
-            self._values_of(region.operands),
+            self.values_of(region.operands),
             call_target_name=REGION_CALL,
             api_version=ir.Attribute.parse("4 : i32"),  # XLA's typed FFI.
             backend_config=ir.Attribute.parse(f"{{id = {self.ids[region]} : i64}}"),

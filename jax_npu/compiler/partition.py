@@ -8,7 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from jax_npu.compiler import exactness
 from jax_npu.compiler.cost import SEEDS
+from jax_npu.compiler.exactness import Exactness
 from jax_npu.compiler.lowering import Recipe
 from jax_npu.compiler.program import Block, Op, walk
 from jax_npu.compiler.types import BOOL, FLOATS
@@ -31,17 +33,29 @@ class Partition:
     order: list[Op]  # The block's ops and the helpers that recipes add, inputs first.
     members: dict[Op, int] = field(default_factory=dict)  # The stage of each op that runs on the device.
     repeated: set[Op] = field(default_factory=set)
+    # Members that no region returns. The host computes them again in f32 if it, or another region, needs them.
+    unreturned: set[Op] = field(default_factory=set)
     host_stage: dict[Op, int] = field(default_factory=dict)
     needed_by: defaultdict[Op, set[int]] = field(default_factory=lambda: defaultdict(set))  # Stages, or HOST.
     reasons: dict[Op, str] = field(default_factory=dict)  # Why ops that have a recipe stay on the host.
 
+    def is_on_host(self, op: Op) -> bool:
+        """Whether the host computes the op, if it needs it."""
+        return op not in self.members or op in self.unreturned
+
 
 def partition(
-    block: Block, recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]], state: Collection[Op]
+    exact: Exactness, recipes: Mapping[Op, Recipe], captures: Mapping[Op, list[Op]], state: Collection[Op]
 ) -> Partition:
     """`captures` is what each loop or branch reads from outside. `state` is the arguments that the block updates."""
-    own = set(block.ops)
-    recipes = {op: recipes[op] for op in block.ops if op in recipes}
+    block, own = exact.block, set(exact.block.ops)
+    quantising = {x for recipe in recipes.values() for x in recipe.covers}
+    cancelling, carried = exact.cancelling(quantising), exact.carried_sums()
+    reasons = dict.fromkeys(cancelling, exactness.CANCELS)
+    reasons |= dict.fromkeys(exact.cheap_dots_before_steps(), exactness.FEEDS_A_STEP)
+    reasons |= dict.fromkeys(_roots_of(carried, block), exactness.CARRIED)
+    reasons = {op: reason for op, reason in reasons.items() if op in recipes}
+    recipes = {op: recipes[op] for op in block.ops if op in recipes and op not in reasons}
 
     def needs(op: Op) -> list[Op]:
         recipe = recipes.get(op)
@@ -59,9 +73,36 @@ def partition(
     if unwanted:
         recipes = {op: recipe for op, recipe in recipes.items() if op not in unwanted}
         result = _grow_downstream(order, recipes, captures)
-        result.reasons = unwanted
+        epilogue = _epilogue(result, recipes)
+    result.reasons = reasons | unwanted
+
+    sums = exactness.scalings_before([*carried, *exact.restored_offsets(cancelling) & epilogue])
+    redone = dict.fromkeys(_before_steps(epilogue - quantising), exactness.FEEDS_A_STEP) | dict.fromkeys(
+        sums, exactness.CARRIED
+    )
+    for op in filter(result.members.__contains__, result.order):
+        cause = next((x for x in op.inputs if op in epilogue and x in result.unreturned), None)
+        if reason := redone.get(op) or (cause and result.reasons[cause]):
+            result.unreturned.add(op)
+            result.reasons[op] = reason
     _grow_upstream(result, block, recipes, captures)
     return result
+
+
+def _roots_of(carried: set[Op], block: Block) -> list[Op]:
+    """An optimiser divides by the root of a running mean of squares, which half precision cannot hold."""
+
+    def is_carried(op: Op) -> bool:
+        return op in carried or (op.name in ("add", "divide", "multiply") and any(x in carried for x in op.inputs))
+
+    return [op for op in block.ops if op.name in ("rsqrt", "sqrt") and is_carried(op.inputs[0])]
+
+
+def _before_steps(epilogue: set[Op]) -> list[Op]:
+    """The steps that end a region, and the offsets and scales before them. A pixel's index plus a flow is such."""
+    steps = (op for op in epilogue if op.name in exactness.STEPS)
+    arithmetic = (*exactness.SUMS, *_MOVING, "clamp", "divide", "maximum", "minimum", "multiply", "slice")
+    return walk(steps, lambda op: [x for x in op.inputs if x in epilogue and x.name in arithmetic])
 
 
 def _needs_on_device(op: Op, recipe: Recipe) -> tuple[Op, ...]:
@@ -153,6 +194,10 @@ def _grow_upstream(
                 (result.members[op],) = needed_by[op]
 
         places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
+        if op in result.unreturned:
+            places = {place if place in places else HOST for place in needed_by[op]}
+            if places == {HOST}:
+                del result.members[op]
         for x in (*op.inputs, *captures.get(op, ())) if HOST in places else ():
             needed_by[x].add(HOST)
         if stages := places - {HOST}:

@@ -9,6 +9,7 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler import cost, integers
 from jax_npu.compiler.duplicates import merge_index_arithmetic
+from jax_npu.compiler.exactness import FEEDS_A_STEP, Exactness
 from jax_npu.compiler.fold import Evaluate, fixed_ops, fold
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
 from jax_npu.compiler.loops import trip_count, unroll_layers
@@ -47,7 +48,9 @@ class Plan:
 
     @property
     def seeds_on_host(self) -> list[Op]:
-        return [op for op, _ in self.steps() if isinstance(op, Op) and op.name in cost.SEEDS and op not in self.fixed]
+        """Not those that only the weights decide, nor the few products that make angles and the like."""
+        seeds = [op for op, _ in self.steps() if isinstance(op, Op) and op.name in cost.SEEDS and op not in self.fixed]
+        return [op for op in seeds if self.reasons.get(op) != FEEDS_A_STEP]
 
 
 def prepare(module: ir.Module) -> Program:
@@ -126,9 +129,10 @@ class Planner:
             for op in block.ops
             if op.blocks
         }
+        exact = Exactness(block, self.fixed)
         while True:
             recipes = {op: self.recipes[op] for op in block.ops if op not in plan.reasons and op not in self.fixed}
-            parts = partition(block, recipes, captures, state)
+            parts = partition(exact, recipes, captures, state)
             regions, rejected = self._regions(parts, plan.limit)
             if not rejected:
                 break
@@ -155,7 +159,7 @@ class Planner:
         regions, rejected = {}, {}
         for stage, ops in members.items():
             try:
-                results = [op for op in ops if parts.needed_by[op] - {stage}]
+                results = [op for op in ops if parts.needed_by[op] - {stage} and not parts.is_on_host(op)]
                 regions[stage] = self._region(ops, results, parts.repeated, limit)
             except Unsupported as reason:
                 known = {op: why for op, why in reason.culprits.items() if op in parts.members or op in parts.repeated}
@@ -216,5 +220,5 @@ def _live_on_host(
     own = set(parts.order)
     roots = [*block.results, *(op for op in block.ops if op.has_effect)]
     roots += [x for region in regions.values() for op in region.operands for x in with_sources(op)]
-    live = walk(roots, lambda op: (*op.inputs, *captures.get(op, ())) if op in own and op not in parts.members else ())
-    return {op: None for op in live if op not in parts.members}
+    live = walk(roots, lambda op: (*op.inputs, *captures.get(op, ())) if op in own and parts.is_on_host(op) else ())
+    return {op: None for op in live if parts.is_on_host(op)}

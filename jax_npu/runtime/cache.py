@@ -89,14 +89,10 @@ def write(key: str, content: bytes) -> None:
             Path(unfinished).unlink(missing_ok=True)
         _trim()
     except OSError as error:
-        cannot_write(error.strerror)
-
-
-def cannot_write(cause: object) -> None:
-    warn_once(
-        f"cannot write to the cache in {folder()} ({cause}), so the next run will compile again. "
-        "JAX_NPU_CACHE_DIR moves the cache, and JAX_NPU_CACHE_MB=0 turns it off."
-    )
+        warn_once(
+            f"cannot write to the cache in {folder()} ({error.strerror}), so the next run will compile again. "
+            "JAX_NPU_CACHE_DIR moves the cache, and JAX_NPU_CACHE_MB=0 turns it off."
+        )
 
 
 def entries() -> list[Entry]:

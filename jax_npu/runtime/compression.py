@@ -68,7 +68,7 @@ def compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
 def calibrated(region: Region, samples: Samples) -> Any:
     nncf = import_nncf()
     model, _ = build_named_model(region)
-    dataset = nncf.Dataset([_as_inputs(model, sample) for sample in samples])
+    dataset = nncf.Dataset([as_inputs(model, sample) for sample in samples])
     is_transformer = any(node.op in ("attention", "layer_norm", "rms_norm") for node in region.nodes)
     options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
     # The fix spends a bit of the first layer's weights on a fault that only CPUs have.
@@ -88,14 +88,14 @@ def _running_nncf(output: TextIO) -> Iterator[None]:
         raise Unsupported(f"NNCF failed: {error}") from error
 
 
-def _as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     pairs = zip(model.inputs, arrays, strict=True)
     return {port.any_name: x.astype(port.element_type.to_dtype()).reshape(tuple(port.shape)) for port, x in pairs}
 
 
 def run_in_f32(model: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """What a quantised model is meant to give: its results without the device's rounding."""
-    return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(_as_inputs(model, inputs)).to_tuple())
+    return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(as_inputs(model, inputs)).to_tuple())
 
 
 def describe(model: Any) -> tuple[str, int]:

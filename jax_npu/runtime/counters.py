@@ -14,6 +14,7 @@ def stats() -> dict[str, int]:
     cache_hits: regions that needed no compile.
     region_calls: launches on the device.
     host_fallbacks: calls of a region that the host answered instead.
+    host_checks: calls of a region that the host also ran, to compare.
     device_flops: FLOPs of the launches whose result was used.
     """
     return {**counts, **_plugin.counters()}

@@ -3,6 +3,7 @@
 import functools
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -37,6 +38,9 @@ _EMULATED_PLATFORM = "4000"
 _NPU_COMPILER_PROPERTIES = {"NPU_BYPASS_UMD_CACHING": "YES"}  # Or the driver keeps a second copy of each blob.
 _IDENTITY = ("FULL_DEVICE_NAME", "DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES")
 _NPU_IDENTITY = (*_IDENTITY, "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
+_BLOB_FORMAT = 2  # Part of the cache's key, so that a blob in an older form is never found.
+
+Load = Callable[[bytes], _plugin.CompiledModel]
 
 
 @dataclass(frozen=True)
@@ -70,66 +74,66 @@ class Device:
         """Raises Unsupported if the region cannot run here."""
         with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
             xml = Path(folder, "region.xml")
-            own_xml, handle = self._write(form, xml)
+            own_xml, load = self._write(form, xml)
             _dump(xml, f"{program_name}_{form.region.name}")
             key = self._key(xml.parent) if cache.capacity() else None
-            if key and (model := self._cached(key)):
+            if key and (model := _cached(key, load)):
                 return model
             counts["device_compiles"] += 1
-            blob = xml.with_suffix(".blob")
+            blob_file = xml.with_suffix(".blob")
             try:
                 if self.is_npu or config.COMPILER.get():
                     properties = _NPU_COMPILER_PROPERTIES if self.is_npu else properties_for(_EMULATED_PLATFORM)
                     with progress(f"compiling {form.region.name} of {program_name} for the NPU"):
-                        worker.compile_blob(xml, blob, properties)
+                        worker.compile_blob(xml, blob_file, properties)
             except worker.CompilerError as error:
                 if key:
                     refusals.remember(key, error)
-                raise Unsupported(str(error)) from error
-            try:
-                model = handle.load(blob=blob.read_bytes()) if self.is_npu else handle.compile(str(own_xml))
-            except RuntimeError as error:
-                raise Unsupported(f"OpenVINO refused its region: {worker.last_line(str(error))}") from error
-            if key:
-                self._keep(key, model, blob)
-            return model
+                raise Unsupported(str(error), may_pass=not error.lasts) from error
+            blob = blob_file.read_bytes() if self.is_npu else _emulator_blob(own_xml)
+        try:
+            model = load(blob)
+        except RuntimeError as error:
+            raise Unsupported(f"OpenVINO refused its region: {worker.last_line(str(error))}") from error
+        if key:
+            cache.write(key, blob)
+        return model
 
-    def _write(self, form: Form, xml: Path) -> tuple[Path, _plugin.Device]:
-        """Writes the model that the NPU gets. Returns the file of the model that this device runs, and what runs it."""
+    def _write(self, form: Form, xml: Path) -> tuple[Path, Load]:
+        """Writes the model that the NPU gets. Returns the file of the one that this device runs, and its loader."""
         model = form.model()
         _serialize(model, xml)
+        if self.is_npu:
+            return xml, self.handle.load
         if self.emulates_half:
             round_to_half(model, saturate=self.emulates_saturation)
             renumber(model)
             _serialize(model, xml := xml.with_stem("rounded"))
-        return xml, _unfused_cpu() if not self.is_npu and _transposes_equal_axes(model) else self.handle
+        return xml, (_unfused_cpu() if _transposes_equal_axes(model) else self.handle).compile
 
     def _key(self, models: Path) -> str:
-        setting = (self.name, self.identity, ov.get_version(), metadata.version("jax-npu"), config.COMPILER.get())
+        versions = ov.get_version(), metadata.version("jax-npu")
+        setting = (_BLOB_FORMAT, self.name, self.identity, *versions, config.COMPILER.get())
         return cache.key_of(repr(setting), *sorted(models.iterdir()))
 
-    def _cached(self, key: str) -> _plugin.CompiledModel | None:
-        if blob := cache.read(key):
-            try:
-                model = self.handle.load(blob=blob)
-            except RuntimeError as error:
-                warn_once(f"a cached region does not load, so it is compiled again: {worker.last_line(str(error))}")
-            else:
-                counts["cache_hits"] += 1
-                return model
-        if reason := refusals.recall(key):
-            raise Unsupported(reason)
-        return None
 
-    def _keep(self, key: str, model: _plugin.CompiledModel, blob: Path) -> None:
+def _emulator_blob(xml: Path) -> bytes:
+    """The model itself, compiled at each load. What OpenVINO's CPU device exports can give other values on import."""
+    return b"\0".join([xml.read_bytes(), xml.with_suffix(".bin").read_bytes()])
+
+
+def _cached(key: str, load: Load) -> _plugin.CompiledModel | None:
+    if blob := cache.read(key):
         try:
-            if not self.is_npu:
-                model.export(str(blob))
-                if not shutil.disk_usage(blob.parent).free:  # The export is then cut short, with no error.
-                    raise OSError(f"{tempfile.gettempdir()} is full")
-            cache.write(key, blob.read_bytes())
-        except (OSError, RuntimeError) as error:
-            cache.cannot_write(worker.last_line(str(error)))
+            model = load(blob)
+        except RuntimeError as error:
+            warn_once(f"a cached region does not load, so it is compiled again: {worker.last_line(str(error))}")
+        else:
+            counts["cache_hits"] += 1
+            return model
+    if reason := refusals.recall(key):
+        raise Unsupported(reason)
+    return None
 
 
 def current_device() -> Device:
@@ -182,7 +186,7 @@ def _serialize(model: Any, xml: Path) -> None:
         ov.serialize(model, xml, xml.with_suffix(".bin"))
     except RuntimeError as error:
         cause = worker.last_line(str(error))
-        raise Unsupported(f"its region cannot be written to {tempfile.gettempdir()}: {cause}") from error
+        raise Unsupported(f"its region cannot be written to {tempfile.gettempdir()}: {cause}", may_pass=True) from error
 
 
 def _dump(xml: Path, name: str) -> None:

@@ -58,7 +58,7 @@ class Executable:
         with self.lock:
             if not self.offload:
                 call.set_observing(False)
-                call.add_host_variant([], [], self.unchanged, range(len(self.donated)))
+                call.add_host_variant([], [], self.unchanged, range(len(self.donated)), 0)
                 return
             arguments, binder = call.arguments, self.offload.binder
             binder.observe(arguments)
@@ -68,18 +68,19 @@ class Executable:
                 _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
 
     def _add_variant(self, call: _plugin.Invocation, offload: Offload, weights: Mapping[int, _plugin.Array]) -> None:
-        plan, regions = offload.compile(weights)
+        compiled = offload.compile(weights)
+        plan, regions, lifetime = compiled.plan, compiled.regions, compiled.lifetime
         bound = [weights[i].serial if i in weights else 0 for i in range(len(self.donated))]
         ids = {region: runnable.id for region, runnable in regions.items()}
         steps = plan.schedules[plan.program.main]
         if not regions:
-            call.add_host_variant(bound, [], self.unchanged, range(len(bound)))
+            call.add_host_variant(bound, [], self.unchanged, range(len(bound)), lifetime)
         elif len(steps) == 1 and isinstance(only := steps[0], Region) and only.results == plan.program.main.results:
-            call.add_direct_variant(bound, ids[only], [op.index for op in only.operands])
+            call.add_direct_variant(bound, ids[only], [op.index for op in only.operands], lifetime)
         else:
             kept = [op.index for op in plan.program.main.arguments if op in plan.arguments or self.donated[op.index]]
             module = host_module(plan.program, plan.schedules, ids, kept)
-            call.add_host_variant(bound, list(ids.values()), self._compile_for_host(module, kept), kept)
+            call.add_host_variant(bound, list(ids.values()), self._compile_for_host(module, kept), kept, lifetime)
 
     def _compile_for_host(self, module: ir.Module, kept: Sequence[int]) -> host.HostExecutable:
         arguments = [self.signature.arguments[index] for index in kept]

@@ -25,6 +25,7 @@ class Form:
     region: Region
     name: str = "f16"
     quantise: Callable[[], Any] | None = None
+    is_calibrated: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -61,7 +62,7 @@ def forms_of(
         if calibration := Calibration.by_mark.get(max(layers.values(), default=0)):
             calibration.require_same_function(plan.program, signature)
             if samples := _samples(calibration, region, plan, weights):
-                yield Form(region, "int8 activations", partial(compression.calibrated, region, samples))
+                yield Form(region, "int8 activations", partial(compression.calibrated, region, samples), True)
             else:
                 warn_once(
                     f"the region at {source_line(region.seeds[0])} is in or after a loop, so only its weights are int8"

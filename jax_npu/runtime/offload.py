@@ -3,16 +3,20 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from jax_npu import _plugin, config
 from jax_npu.compiler import cost
-from jax_npu.compiler.diagnosis import Finding
+from jax_npu.compiler.blame import Finding, with_twins
+from jax_npu.compiler.fingerprint import fingerprint
 from jax_npu.compiler.fold import fixed_ops
 from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.locations import source_line
+from jax_npu.compiler.margins import Margins
 from jax_npu.compiler.plan import Plan, Planner
 from jax_npu.compiler.program import Op, Program
 from jax_npu.compiler.region import Region
@@ -20,28 +24,39 @@ from jax_npu.compiler.signature import Port, Signature
 from jax_npu.log import warn_once
 from jax_npu.runtime.binding import Binder
 from jax_npu.runtime.evaluation import evaluate
+from jax_npu.runtime.exclusions import Exclusions
 from jax_npu.runtime.forms import Form, forms_of
-from jax_npu.runtime.referee import Referee
 from jax_npu.runtime.weights import value_of
 
 if TYPE_CHECKING:
     from jax_npu.runtime.device import Device
 
-Compiled = tuple[Form, _plugin.CompiledModel]
+Weights = Mapping[int, _plugin.Array]
+Loaded = tuple[Form, _plugin.CompiledModel]
 
 _SHAPES_WITHOUT_A_WARNING = 8
+_SETS_OF_EXCLUSIONS = 8
+# Calls until ops are first tried on the device again. A dot that failed is costly on the host, and data may change.
+_RETRY_A_COMPILE, _RETRY_A_DOT = 1, 32
 _shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    regions: dict[Region, _plugin.Region]
+    lifetime: int  # The calls that it serves before excluded ops get another try, or 0 for any number.
 
 
 class Offload:
     """A program that may have regions, and what its calls have taught us about it."""
 
-    _latest: ClassVar[weakref.WeakValueDictionary[int, "Offload"]] = weakref.WeakValueDictionary()
+    _compiled: ClassVar[weakref.WeakKeyDictionary["Offload", None]] = weakref.WeakKeyDictionary()
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
-        self.excluded: dict[Op, str] = {}
         self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
+        self._exclusions: dict[Hashable, Exclusions] = {}
         seeds = {op: cost.flops(op) for op in program.main.all_ops() if op.name in cost.SEEDS}
 
         def leaves_work(bound: Collection[int]) -> bool:
@@ -51,31 +66,39 @@ class Offload:
         self.binder = Binder(signature, leaves_work)
 
     def remembered(self) -> "Offload":
-        self._latest[self._fingerprint()] = self
+        self._compiled[self] = None
         return self
 
     def as_last_run(self) -> "Offload":
         """The same program, if it has been compiled in this process, so that a report shows what has been learnt."""
-        return self._latest.get(self._fingerprint(), self)
+        ours = self.signature.name, self.signature.arguments
+        others = (reference() for reference in reversed(self._compiled.keyrefs()))
+        alike = (other for other in others if other and (other.signature.name, other.signature.arguments) == ours)
+        return next((other for other in alike if other._fingerprint == self._fingerprint), self)
 
-    def _fingerprint(self) -> int:
-        ops = [(op.name, op.shape, op.dtype) for op in self.program.main.all_ops() if op.name != "constant"]
-        lines = [source_line(op) for op in self.program.main.all_ops() if op.name in cost.SEEDS][:8]
-        return hash((self.signature.name, self.signature.arguments, *lines, *ops))
+    @cached_property
+    def _fingerprint(self) -> bytes:
+        return fingerprint(self.program)
+
+    def excluded(self, weights: Weights) -> dict[Op, str]:
+        """The ops that failures with these weights have moved to the host, and why."""
+        return self._exclusions.get(_serials(weights), Exclusions()).reasons
 
     def planner(self, weights: Mapping[int, np.ndarray]) -> Planner:
         return Planner(self.program, weights, self.signature.state, evaluate, config.MIN_REGION_FLOPS.get())
 
-    def compile(self, weights: Mapping[int, _plugin.Array]) -> tuple[Plan, dict[Region, _plugin.Region]]:
+    def compile(self, weights: Weights) -> Compiled:
         from jax_npu.runtime.device import current_device  # Loads OpenVINO.
 
-        device = current_device()
-        values = {index: value_of(handle, self.signature.arguments[index]) for index, handle in weights.items()}
-        planner, marks = self.planner(values), {index: handle.mark for index, handle in weights.items()}
-        done: dict[Hashable, Compiled | None] = {}  # After a refusal, the next plan has mostly the same regions.
+        device, exclusions = current_device(), self._exclusions_for(weights)
+        values, marks = self._values(weights), {index: handle.mark for index, handle in weights.items()}
+        planner = self.planner(values)
+        done: dict[Hashable, Loaded | None] = {}  # After a refusal, the next plan has mostly the same regions.
+        exclusions.before_planning()
         while True:
-            plan = planner.plan(self.excluded, device.limit)
+            plan = planner.plan(exclusions.reasons, device.limit)
             if config.STRICT.get() and (left := plan.seeds_on_host):
+                exclusions.after_planning()
                 raise RuntimeError(
                     f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
                     f"{plan.reasons[left[0]]}"
@@ -83,13 +106,23 @@ class Offload:
             for region in plan.regions:
                 if _identity(region) not in done:
                     forms = forms_of(region, plan, self.signature, values, marks)
-                    done[_identity(region)] = self._compiled(device, forms)
-            compiled = {region: found for region in plan.regions if (found := done[_identity(region)])}
-            if len(compiled) == len(plan.regions):
+                    done[_identity(region)] = self._load(device, forms, exclusions)
+            loaded = {region: found for region in plan.regions if (found := done[_identity(region)])}
+            if len(loaded) == len(plan.regions):
                 _notice_shape(self.signature, plan)
-                return plan, {r: self._runnable(device, r, *found, weights) for r, found in compiled.items()}
+                return Compiled(plan, self._runnable(device, plan, loaded, weights), exclusions.after_planning())
 
-    def _compiled(self, device: "Device", forms: Iterable[Form]) -> Compiled | None:
+    def _exclusions_for(self, weights: Weights) -> Exclusions:
+        key = _serials(weights)
+        self._exclusions[key] = self._exclusions.pop(key, Exclusions())
+        if len(self._exclusions) > _SETS_OF_EXCLUSIONS:
+            del self._exclusions[next(iter(self._exclusions))]
+        return self._exclusions[key]
+
+    def _values(self, weights: Weights) -> dict[int, np.ndarray]:
+        return {index: value_of(handle, self.signature.arguments[index]) for index, handle in weights.items()}
+
+    def _load(self, device: "Device", forms: Iterable[Form], exclusions: Exclusions) -> Loaded | None:
         """A region in the first of its forms that the device takes."""
         for form in forms:
             try:
@@ -99,29 +132,37 @@ class Offload:
                 where = f"{seeds[0].name} at {source_line(seeds[0])}"
                 if form.is_plain:
                     warn_once(f"{where} runs on the host: {reason}")
-                    self.excluded.update(dict.fromkeys(seeds, str(reason)))
+                    exclusions.add(seeds, str(reason), _RETRY_A_COMPILE if reason.may_pass else 0)
                 else:
                     warn_once(f"{where} cannot have {form.name}, and falls back to a wider form: {reason}")
         return None
 
     def _runnable(
-        self,
-        device: "Device",
-        region: Region,
-        form: Form,
-        model: _plugin.CompiledModel,
-        weights: Mapping[int, _plugin.Array],
-    ) -> _plugin.Region:
-        inputs, conditions, results = (
-            [*map(plugin_shape, ops)] for ops in (region.inputs, region.conditions, region.results)
-        )
-        referee = Referee(self.program, form, weights, self._tell, self._exclude)
-        verify = {"auto": device.is_half or not form.is_plain, "on": True, "off": False}[config.VERIFY.get()]
-        runnable = _plugin.create_region(
-            model, inputs, conditions, results, region.flops, device.limit, verify, referee
-        )
-        runnable.name = f"{self.signature.name}/{region.name}"
+        self, device: "Device", plan: Plan, loaded: Mapping[Region, Loaded], weights: Weights
+    ) -> dict[Region, _plugin.Region]:
+        from jax_npu.runtime.referee import Listener, Referee  # Loads OpenVINO.
+
+        margins, excluded = Margins(self.program, plan.fixed, self.signature.state), dict(self.excluded(weights))
+        runnable = {}
+        for number, (region, (form, model)) in enumerate(loaded.items()):
+            plan_again = partial(self._region_again, weights, excluded, device.limit, number)
+            listener = Listener(self._tell, partial(self._exclude, weights), plan_again)
+            runnable[region] = _plugin.create_region(
+                model,
+                inputs=[*map(plugin_shape, region.inputs)],
+                conditions=[*map(plugin_shape, region.conditions)],
+                results=[*map(plugin_shape, region.results)],
+                wide_margins=margins.are_wide(region),
+                flops=region.flops,
+                limit=device.limit,
+                verify={"auto": device.is_half or not form.is_plain, "on": True, "off": False}[config.VERIFY.get()],
+                referee=Referee(plan, form, weights, device, listener),
+            )
+            runnable[region].name = f"{self.signature.name}/{region.name}"
         return runnable
+
+    def _region_again(self, weights: Weights, excluded: Mapping[Op, str], limit: float, number: int) -> Region:
+        return self.planner(self._values(weights)).plan(excluded, limit).regions[number]
 
     def _tell(self, finding: Finding) -> None:
         strict = config.STRICT.get()
@@ -133,8 +174,16 @@ class Offload:
         calls = self.fallbacks[finding.where][1] if finding.where in self.fallbacks else 0
         self.fallbacks[finding.where] = finding.reason, calls + 1
 
-    def _exclude(self, finding: Finding) -> None:
-        self.excluded.update(dict.fromkeys(finding.ops, f"it kept failing on the device: {finding.reason}"))
+    def _exclude(self, weights: Weights, finding: Finding) -> None:
+        self._exclusions_for(weights).add(
+            with_twins(finding.ops, self.program.main.all_ops()),
+            f"it kept failing on the device: {finding.reason}",
+            _RETRY_A_DOT if finding.blames_a_dot else 0,
+        )
+
+
+def _serials(weights: Weights) -> Hashable:
+    return frozenset((index, handle.serial) for index, handle in weights.items())
 
 
 def _identity(region: Region) -> Hashable:

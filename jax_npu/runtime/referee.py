@@ -1,119 +1,146 @@
-"""The host's part in guarding a region: it runs the original ops, and judges the device's results by theirs."""
+"""Answers the calls of a region that the plugin doubts: it accepts the device's results, or gives the host's."""
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 
-from jax_npu import _plugin
+from jax_npu import _plugin, config
 from jax_npu._plugin import Doubt
-from jax_npu.compiler.diagnosis import Diagnosis, Finding
-from jax_npu.compiler.nodes import COMPARISONS
-from jax_npu.compiler.outline import part_module
-from jax_npu.compiler.program import Op, Program
-from jax_npu.compiler.types import BF16
-from jax_npu.jax_bridge.host import HostExecutable
+from jax_npu.compiler.blame import Blame, Finding
+from jax_npu.compiler.locations import source_line
+from jax_npu.compiler.plan import Plan
+from jax_npu.compiler.program import Op
+from jax_npu.compiler.region import Region
+from jax_npu.log import warn_once
+from jax_npu.runtime.comparison import distances, relative_error, sizes, worst_ratio
+from jax_npu.runtime.compression import run_in_f32
+from jax_npu.runtime.device import Device
+from jax_npu.runtime.diagnosis import diagnose
 from jax_npu.runtime.forms import Form
+from jax_npu.runtime.reference import Reference
 
-# docs/precision.md promises these.
-TOLERANCE = 2e-2
-LOOSE_TOLERANCE = 5e-2
-_WORST_QUANTISED = 1 / 3  # Nobody asks for more. It is what inputs far outside the calibrated range give.
-_FAILURES_IN_A_ROW = 3  # One odd input must not cost a region its place.
+_FAILURES_IN_A_ROW = 3  # One odd input must not move an op to the host.
+_FAILURES_OF_A_PROVEN_DOT = 16  # If a dot has worked before, the cause is in the data, which may soon change.
+_LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually costs half of this.
+_WORST_CALIBRATED_ERROR = 1 / 3  # Inputs far outside the calibrated range give more, and nobody asked for that.
+
+Arrays = Sequence[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Listener:
+    """What a referee needs of the function that its region belongs to."""
+
+    tell: Callable[[Finding], None]  # Hears of every call that the host answers.
+    exclude: Callable[[Finding], None]  # Hears of ops that keep failing.
+    plan_again: Callable[[], Region]  # The referee keeps no region, whose graph holds copies of the weights.
 
 
 class Referee:
-    """The plugin calls it when it doubts a call. It keeps no region, whose graph holds copies of the weights."""
-
     def __init__(
-        self,
-        program: Program,
-        form: Form,
-        weights: Mapping[int, _plugin.Array],
-        tell: Callable[[Finding], None],
-        exclude: Callable[[Finding], None],
+        self, plan: Plan, form: Form, weights: Mapping[int, _plugin.Array], device: Device, listener: Listener
     ) -> None:
-        """`tell` hears of every call that is handed back, and `exclude` of ops that keep failing."""
         region = form.region
-        self.program, self.operands, self.results = program, region.operands, region.results
-        self.weights = {op: weights[op.index] for op in region.weights}
-        self.tell, self.exclude = tell, exclude
-        self.diagnosis = Diagnosis(region)
-        # Rounding tips a few comparisons, as in the gradient of a ReLU. In bf16 the host rounds more than the device.
-        has_steps = any(node.op in (*COMPARISONS, "fake_quantize") for node in region.nodes)
-        self.is_loose = has_steps or any(op.dtype == BF16 for op in region.ops)
-        self.quantised, self.input_count = form.quantised, len(region.inputs)
-        self.failures, self.accepted_calls = 0, 0
-
-    @cached_property
-    def original(self) -> HostExecutable:
-        return self._compile(self.results)
-
-    @cached_property
-    def probes(self) -> HostExecutable:
-        return self._compile(self.diagnosis.probes())
-
-    def _compile(self, results: Sequence[Op]) -> HostExecutable:
-        arguments = [*self.operands, *self.weights]
-        return HostExecutable(part_module(self.program, arguments, results), arguments, results)
+        self.device, self.listener = device, listener
+        self.reference, self.blame = Reference(plan, region), Blame(region)
+        self.inputs, self.operands, self.results = region.inputs, region.operands, region.results
+        self.weights = [weights[op.index] for op in region.weights]
+        self.quantised, self.is_calibrated = form.quantised, form.is_calibrated
+        self.has_told_of_compression = False
+        self.diagnosed: dict[Doubt, Finding] = {}  # A diagnosis is slow, so it is kept while its calls keep failing.
+        self.failures, self.last_failure, self.accepted_calls, self.is_proven = 0, 0, 0, False
 
     def __call__(
         self, region: _plugin.Region, doubt: Doubt, error: str, operands: list[int], results: list[int]
     ) -> bool:
         """Returns True to accept the device's results. Otherwise it overwrites them."""
-        arguments = [*map(_array_at, operands, self.operands), *(handle.bytes() for handle in self.weights.values())]
-        expected, actual = self.original(arguments), [*map(_array_at, results, self.results)]
-        if doubt == Doubt.UNCHECKED and self._accepts(actual, expected, arguments):
-            return True
-        for target, value in zip(actual, expected, strict=True):
-            target[...] = value
+        arguments = [*map(_copy_from, operands, self.operands), *(handle.bytes() for handle in self.weights)]
+        answers = self.reference(arguments)
+        expected = self.reference.samples(answers)
+        if doubt == Doubt.UNCHECKED:
+            actual = self.reference.samples([*map(_copy_from, results, self.results)])
+            if self._accepts(actual, expected, arguments):
+                return True
+        for address, value in zip(results, answers, strict=True):
+            ctypes.memmove(address, value.tobytes(), value.nbytes)
 
-        self.failures = self.failures + 1 if region.accepted_calls == self.accepted_calls else 1
-        self.accepted_calls = region.accepted_calls
-        finding = self._explain(doubt, error, arguments)
-        self.tell(finding)
-        if self.failures >= _FAILURES_IN_A_ROW and finding.ops:
-            self.exclude(finding)
+        self._count_failure(region)
+        finding = self._evident(doubt, error, arguments) or self.diagnosed.get(doubt)
+        if finding is None or (self.failures == _FAILURES_IN_A_ROW and finding.is_guess and finding.ops):
+            finding = self.diagnosed[doubt] = self._diagnose(arguments, expected)
+        elif self.failures > _FAILURES_IN_A_ROW and finding.is_guess:
+            finding = self.diagnosed.get(doubt, finding)
+        self.listener.tell(finding)
+        patience = _FAILURES_OF_A_PROVEN_DOT if self.is_proven and finding.blames_a_dot else _FAILURES_IN_A_ROW
+        if self.failures >= patience and finding.ops:
+            self.listener.exclude(finding)
             region.retire()
         return False
 
-    def _accepts(self, actual: list[np.ndarray], expected: list[np.ndarray], arguments: list[np.ndarray]) -> bool:
-        if all(agrees(*pair, self.is_loose) for pair in zip(actual, expected, strict=True)):
+    def _count_failure(self, region: _plugin.Region) -> None:
+        """Counts calls of the function that fail in a row. One of them may fail in many trips of a loop."""
+        call = region.function_calls
+        if call > self.last_failure + 1 and region.accepted_calls > self.accepted_calls:
+            self.failures, self.is_proven = 0, True
+            self.diagnosed = {doubt: finding.as_guess() for doubt, finding in self.diagnosed.items()}
+        self.failures += call != self.last_failure
+        self.last_failure, self.accepted_calls = call, region.accepted_calls
+
+    def _accepts(self, actual: Arrays, expected: Arrays, arguments: Arrays) -> bool:
+        tolerance = config.TOLERANCE.get()
+        allowed = [tolerance * sizes(value) for value in expected]
+        target = expected
+        if self.quantised:
+            outputs = run_in_f32(self.quantised, arguments[: len(self.inputs)])
+            meant = self.reference.samples([x.astype(op.dtype) for x, op in zip(outputs, self.results, strict=False)])
+            if self.is_calibrated:  # Rounding tips int8 activations, so only the size of their error is comparable.
+                asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
+                allowed = [
+                    np.minimum(own + np.maximum(more, more.mean()), _WORST_CALIBRATED_ERROR / tolerance * own)
+                    for own, more in zip(allowed, asked, strict=True)
+                ]
+            else:
+                self._tell_of_compression(max(map(relative_error, meant, expected)))
+                target, allowed = meant, [tolerance * sizes(value) for value in meant]
+        if max(map(worst_ratio, actual, target, allowed)) <= 1:
             return True
-        if not self.quantised:
-            return False
-        from jax_npu.runtime.compression import run_in_f32
+        leeway = self.reference.leeway(arguments, expected, tolerance)
+        return max(map(worst_ratio, actual, target, map(np.add, allowed, leeway))) <= 1
 
-        # The user asked for the error that the quantised model makes in f32. Much more than that is a fault.
-        results = zip(actual, run_in_f32(self.quantised, arguments[: self.input_count]), expected, strict=False)
-        return all(
-            relative_error(x, exact) <= min(1.5 * relative_error(meant, exact) + TOLERANCE, _WORST_QUANTISED)
-            for x, meant, exact in results
-        )
+    def _tell_of_compression(self, error: float) -> None:
+        if error > _LARGE_COMPRESSION_ERROR and not self.has_told_of_compression:
+            self.has_told_of_compression = True
+            warn_once(
+                f"compressed weights change the results of the region at {source_line(self.blame.seeds[0])} by "
+                f"{error:.0%}. A wider `compress` would be more exact."
+            )
 
-    def _explain(self, doubt: Doubt, error: str, arguments: list[np.ndarray]) -> Finding:
-        if doubt == Doubt.DEVICE_ERROR:
-            return self.diagnosis.of_whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
+    def _evident(self, doubt: Doubt, error: str, arguments: Arrays) -> Finding | None:
+        """The cause, if it shows without running the region again."""
         operands = dict(zip(self.operands, arguments, strict=False))
-        if doubt == Doubt.BROKEN_CONDITION:
-            return self.diagnosis.of_conditions(operands)
-        return self.diagnosis.of_values(operands, lambda: self.probes(arguments))
+        match doubt:
+            case Doubt.DEVICE_ERROR:
+                return self.blame.whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
+            case Doubt.BROKEN_CONDITION:
+                return self.blame.conditions(operands)
+            case Doubt.UNSAFE_INPUT:
+                return self.blame.inputs(operands, self.device.limit)
+        return None
+
+    def _diagnose(self, arguments: Arrays, expected: Arrays) -> Finding:
+        tolerance = config.TOLERANCE.get()
+        leeway = self.reference.leeway(arguments, expected, tolerance)
+        allowed = [tolerance * sizes(value) + more for value, more in zip(expected, leeway, strict=True)]
+
+        def error_of(outputs: Arrays) -> float:
+            return max(map(worst_ratio, self.reference.samples(outputs), expected, allowed))
+
+        found = diagnose(self.listener.plan_again(), arguments[: len(self.inputs)], error_of, self.device)
+        return found or self.blame.whole_region("its result differs from the host's")
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray, norm: float = 2) -> float:
-    """NaN if either has a value that is not finite."""
-    exact = expected.astype(np.float64).ravel()
-    with np.errstate(all="ignore"):
-        error = np.linalg.norm(actual.astype(np.float64).ravel() - exact, norm)
-        return float(error and error / np.linalg.norm(exact, norm))
-
-
-def agrees(actual: np.ndarray, expected: np.ndarray, loosely: bool = False) -> bool:
-    if loosely:
-        return relative_error(actual, expected) <= LOOSE_TOLERANCE
-    return all(relative_error(actual, expected, norm) <= TOLERANCE for norm in (2, np.inf))
-
-
-def _array_at(address: int, op: Op) -> np.ndarray:
-    return np.asarray((ctypes.c_byte * op.nbytes).from_address(address)).view(op.dtype).reshape(op.shape)
+def _copy_from(address: int, op: Op) -> np.ndarray:
+    """A copy, since a traceback may keep the array after the plugin has freed that memory."""
+    return np.asarray((ctypes.c_byte * op.nbytes).from_address(address)).copy().view(op.dtype).reshape(op.shape)

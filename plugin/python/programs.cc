@@ -82,14 +82,17 @@ void BindPrograms(nb::module_& module) {
            })
       .def("add_host_variant",
            [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions, nb::object executable,
-              std::vector<size_t> kept) {
+              std::vector<size_t> kept, uint64_t lifetime) {
              self.Add({std::move(bound), RegionsWithIds(regions),
-                       RunOnHost(executable, std::move(kept), self.program.results)});
+                       RunOnHost(executable, std::move(kept), self.program.results), lifetime});
            })
       .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, int64_t id,
-                                    std::vector<size_t> operands) {
+                                    std::vector<size_t> operands, uint64_t lifetime) {
         const auto region = Region::WithId(id);
-        self.Add({std::move(bound), {region}, RunRegionDirectly(region, std::move(operands), self.program.results)});
+        self.Add({std::move(bound),
+                  {region},
+                  RunRegionDirectly(region, std::move(operands), self.program.results),
+                  lifetime});
       });
 }
 

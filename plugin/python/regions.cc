@@ -12,8 +12,9 @@ std::vector<uintptr_t> Addresses(const std::vector<void*>& pointers) {
 }
 
 std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::vector<Shape> inputs,
-                                     std::vector<Shape> conditions, std::vector<Shape> results, uint64_t flops,
-                                     float limit, bool verify, nb::callable referee) {
+                                     std::vector<Shape> conditions, std::vector<Shape> results,
+                                     std::vector<bool> wide_margins, uint64_t flops, float limit, bool verify,
+                                     nb::callable referee) {
   const auto ask = [referee = Share(referee)](Region& region, const Region::Call& call, Region::Doubt doubt,
                                               const std::string& error) {
     return WithGil([&] {
@@ -21,8 +22,10 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::
                                                       Addresses(call.operands), Addresses(call.results)));
     });
   };
-  return Region::Create(model, {std::move(inputs), std::move(conditions), std::move(results), flops, limit, verify},
-                        ask);
+  return Region::Create(
+      model,
+      {std::move(inputs), std::move(conditions), std::move(results), std::move(wide_margins), flops, limit, verify},
+      ask);
 }
 
 std::shared_ptr<void> OpenSpan(const std::string& name) {
@@ -39,13 +42,17 @@ void BindRegions(nb::module_& module) {
   using namespace nb::literals;
   using openvino::CompiledModel;
   using openvino::Device;
-  using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
-  nb::class_<CompiledModel>(module, "CompiledModel").def("export", &CompiledModel::Export, ReleaseGil());
+  nb::class_<CompiledModel>(module, "CompiledModel");
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, std::string, const std::map<std::string, std::string>&>())
-      .def("compile", &Device::Compile, ReleaseGil())
+      .def("compile",
+           [](const Device& self, const nb::bytes& files) {
+             const std::string_view content(files.c_str(), files.size());
+             nb::gil_scoped_release release;
+             return self.Compile(content);
+           })
       .def(
           "load",
           [](const Device& self, const nb::bytes& blob) {
@@ -66,10 +73,11 @@ void BindRegions(nb::module_& module) {
       .def_ro("id", &Region::id)
       .def_rw("name", &Region::name)
       .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
+      .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 
-  module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "flops"_a, "limit"_a,
-             "verify"_a, "referee"_a);
+  module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "wide_margins"_a,
+             "flops"_a, "limit"_a, "verify"_a, "referee"_a);
   module.def("region_call_handler", [] { return nb::capsule(RegionCallHandler()); });
   open_span = OpenSpan;
   module.def("set_tracing", [](bool on) { tracing = on; });
@@ -77,6 +85,7 @@ void BindRegions(nb::module_& module) {
   module.def("counters", [] {
     return std::map<std::string, uint64_t>{{"region_calls", counters.region_calls},
                                            {"host_fallbacks", counters.host_fallbacks},
+                                           {"host_checks", counters.host_checks},
                                            {"device_flops", counters.device_flops}};
   });
 }

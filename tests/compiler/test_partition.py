@@ -31,7 +31,7 @@ def test_independent_dots_share_a_region():
 
 
 def test_work_before_the_first_dot_joins_its_region():
-    check(lambda w, x: ((x - 0.5) / 0.25) @ w, W, X, host_ops=[])
+    check(lambda w, x: jnp.tanh(x / 0.25) @ w, W, X, host_ops=[])
 
 
 def test_what_magnifies_rounding_is_done_before_the_device_rounds():

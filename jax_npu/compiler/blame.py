@@ -1,0 +1,82 @@
+"""Names the ops that must move to the host so that the device no longer holds some value."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jax_npu.compiler.cost import SEEDS
+from jax_npu.compiler.locations import source_position
+from jax_npu.compiler.program import Op, walk, with_sources
+from jax_npu.compiler.region import Region
+from jax_npu.compiler.types import FLOATS, HALF_MAX, HALF_TINY
+
+
+@dataclass(frozen=True)
+class Finding:
+    where: Op
+    reason: str
+    ops: tuple[Op, ...]  # Those to move to the host if it keeps happening.
+    is_guess: bool = False  # Good enough for a warning. Ops move only after a diagnosis.
+
+    @property
+    def blames_a_dot(self) -> bool:
+        return any(op.name in SEEDS for op in self.ops)
+
+    def as_guess(self) -> "Finding":
+        return replace(self, is_guess=True)
+
+
+def twin_key(op: Op) -> Hashable:
+    """Equal for the ops that one piece of source code makes in each layer of a model."""
+    position = source_position(op)
+    return (op.name, op.shape, op.dtype, position) if position else op
+
+
+def with_twins(ops: Iterable[Op], among: Iterable[Op]) -> list[Op]:
+    """Dots have no twins here: each one on the host is costly, so it must have failed itself."""
+    ops = list(ops)
+    keys, names = {twin_key(op) for op in ops}, {op.name for op in ops} - set(SEEDS)
+    return [*ops, *(op for op in among if op.name in names and twin_key(op) in keys)]
+
+
+def why_unsafe(magnitude: float) -> str | None:
+    if np.isnan(magnitude):
+        return "a value is NaN"
+    if magnitude >= HALF_MAX:
+        return f"a value of {magnitude:.3g} is beyond half precision"
+    # Below eight times the limit, most of a tensor's other values have lost their digits.
+    return f"a value of {magnitude:.3g} is too small for half precision" if 0 < magnitude < 8 * HALF_TINY else None
+
+
+class Blame:
+    """For the faults that show in a region's operands."""
+
+    def __init__(self, region: Region) -> None:
+        self.inside, self.seeds, self.assumed = set(region.ops), region.seeds, region.conditions
+        self.floats = [op for op in region.inputs if op.dtype in FLOATS]
+        self.readers: dict[Op, list[Op]] = defaultdict(list)
+        given = self.inside.union(region.operands)
+        for op in region.ops:
+            for x in walk(op.inputs, lambda x: () if x in given else x.inputs):
+                self.readers[x].append(op)
+
+    def whole_region(self, reason: str) -> Finding:
+        return Finding(self.seeds[0], reason, tuple(self.seeds))
+
+    def conditions(self, operands: Mapping[Op, np.ndarray]) -> Finding:
+        return self.values((op for op in self.assumed if not operands[op].all()), "an index is out of range")
+
+    def inputs(self, operands: Mapping[Op, np.ndarray], limit: float) -> Finding:
+        largest = {op: float(np.abs(operands[op].astype(np.float32)).max()) for op in self.floats}
+        if np.isnan(list(largest.values())).any():  # No op is at fault.
+            return Finding(self.seeds[0], "an input has NaN, or a mask has a row of nothing but -inf", ())
+        unsafe = [op for op in largest if largest[op] >= limit] or [op for op in largest if 0 < largest[op] < HALF_TINY]
+        return self.values(unsafe, str(why_unsafe(largest[unsafe[0]]))).as_guess()
+
+    def values(self, values: Iterable[Op], reason: str) -> Finding:
+        """The host must both compute these values and read them."""
+        sources = (x for value in values for x in with_sources(value))
+        ops = tuple(dict.fromkeys(op for x in sources for op in (x, *self.readers[x]) if op in self.inside))
+        return Finding(ops[0], reason, ops) if ops else self.whole_region(reason)

@@ -1,0 +1,170 @@
+"""Finds the ops at fault in a failed call, by experiment.
+
+The region's graph runs on the CPU, with a switch on each value that rounds it to half precision. The values at fault
+are the fewest that must stay unrounded for the results to be right. So a harmless value, such as a mask's -1e9, is
+never blamed, and moving the blamed ops to the host cannot leave the error behind on the device.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.blame import Blame, Finding, twin_key, why_unsafe
+from jax_npu.compiler.graph import Node
+from jax_npu.compiler.half_precision import _rounded
+from jax_npu.compiler.nodes import MOVEMENT
+from jax_npu.compiler.openvino_import import opset, ov
+from jax_npu.compiler.openvino_model import build_named_model
+from jax_npu.compiler.passes.affine import LAYERS
+from jax_npu.compiler.program import Op, walk
+from jax_npu.compiler.region import Region
+from jax_npu.compiler.types import F32, HALF_TINY
+from jax_npu.runtime.compression import as_inputs
+from jax_npu.runtime.device import UNFUSED_CPU_PROPERTIES, Device
+from jax_npu.runtime.progress import progress
+
+_DOTS = (*LAYERS, "attention")
+_RUNS_TO_SPARE_DOTS = 48  # Each is a run of the whole region.
+
+
+def diagnose(
+    region: Region, inputs: Sequence[np.ndarray], error_of: Callable[[Sequence[np.ndarray]], float], device: Device
+) -> Finding | None:
+    """`error_of` gives the results' error over the error that they are allowed. Returns None if no op is at fault."""
+    with progress(f"looking for the op at fault in {region.name}"):
+        trial = _Trial(region, inputs, device.emulates_saturation)
+        ports = [x for x in trial.values if x.op == "input"] + [_unmoved(x) for x in region.outputs]
+        at_fault = _not_finite(trial) or [x for x in ports if trial.largest.get(x, 0) >= device.limit]
+        if device.is_half and all(np.isfinite(trial.largest[x]) for x in at_fault):
+            at_fault += _fewest_unrounded(trial, error_of, at_fault)
+    at_fault = at_fault or [x for x in ports if 0 < trial.largest.get(x, 0) < HALF_TINY]
+    if not at_fault:
+        return None
+    at_fault.sort(key=lambda x: not why_unsafe(trial.largest[x]))
+    reason = why_unsafe(trial.largest[at_fault[0]]) or "the rounding of half precision is magnified"
+    ops = _ops_that_hold(at_fault, region, trial.readers)
+    return Finding(ops[0], reason, ops) if ops else Blame(region).whole_region(reason)
+
+
+class _Trial:
+    """The region's graph, compiled once with all its switches."""
+
+    def __init__(self, region: Region, inputs: Sequence[np.ndarray], saturate: bool) -> None:
+        model, names = build_named_model(region)
+        self.values = [x for x in names if x.dtype == F32 and x.op not in MOVEMENT]
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in region.nodes:
+            for x in node.inputs:
+                self.readers[_unmoved(x)].append(node)
+        self.inputs, self.result_count = as_inputs(model, inputs), len(region.results)
+
+        switches = opset.parameter([len(self.values)], ov.Type.f32)
+        switches.output(0).get_tensor().set_names({"switches"})
+        by_name = {op.get_friendly_name(): op for op in model.get_ops()}
+        magnitudes = []
+        for number, node in enumerate(self.values):
+            x = by_name[names[node]]
+            users = x.output(0).get_target_inputs()
+            is_on = opset.greater(opset.gather(switches, np.array(number), np.array(0)), np.float32(0))
+            chosen = opset.select(is_on, _rounded(x, saturate or node.op == "constant"), x)
+            for user in users:
+                user.replace_source_output(chosen.output(0))
+            flat = opset.abs(opset.reshape(x, np.array([-1]), False))
+            # OpenVINO's maximum loses a NaN, and its mean keeps it.
+            magnitudes += [reduce(flat, np.array([0]), True) for reduce in (opset.reduce_max, opset.reduce_mean)]
+        model.add_parameters([switches])
+        model.add_results([opset.result(opset.concat(magnitudes, 0))])
+        self.compiled: Any = ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)
+
+        pairs = self._run(self.values)[-1].reshape(-1, 2)
+        self.largest = dict(zip(self.values, pairs.max(1).tolist(), strict=True))
+
+    def results(self, unrounded: Collection[Node]) -> list[np.ndarray]:
+        """They are NaN if one of the region's checks for NaN fails."""
+        *outputs, _ = self._run(unrounded)
+        is_finite = all(np.isfinite(x).all() for x in outputs[self.result_count :])
+        return [x if is_finite else np.full_like(x, np.nan) for x in outputs[: self.result_count]]
+
+    def _run(self, unrounded: Collection[Node]) -> list[np.ndarray]:
+        exact = set(unrounded)
+        switches = np.array([x not in exact for x in self.values], F32)
+        return list(self.compiled(self.inputs | {"switches": switches}).to_tuple())
+
+
+def _unmoved(node: Node) -> Node:
+    while node.op in MOVEMENT and len(node.inputs) == 1:
+        node = node.inputs[0]
+    return node
+
+
+def _not_finite(trial: _Trial) -> list[Node]:
+    """The values that are NaN or infinite even in f32. Those after a dot has spread them are only a consequence."""
+    spread: set[Node] = set()
+    for node in walk(trial.values, lambda x: x.inputs):
+        if any(
+            x in spread or (node.op in _DOTS and not np.isfinite(trial.largest.get(_unmoved(x), 0)))
+            for x in node.inputs
+        ):
+            spread.add(node)
+    return [x for x in trial.values if not np.isfinite(trial.largest[x]) and x not in spread]
+
+
+def _fewest_unrounded(
+    trial: _Trial, error_of: Callable[[Sequence[np.ndarray]], float], known: list[Node]
+) -> list[Node]:
+    def error(groups: list[list[Node]]) -> float:
+        return error_of(trial.results([*known, *(x for group in groups for x in group)]))
+
+    def touches_a_dot(x: Node) -> bool:
+        return any(node.op in _DOTS for node in (x, *trial.readers[x]))
+
+    if (before := error([])) < 0.25:  # Rounding does not explain the failure.
+        return []
+    goal = min(0.75, before / 2)  # With a margin, so that the next input does not fail again.
+    twins: dict[Hashable, list[Node]] = defaultdict(list)
+    for x in trial.values:
+        named = (node.origin for node in (x, *trial.readers[x]))
+        twins[x.op, x.shape, touches_a_dot(x), twin_key(op) if (op := next(filter(None, named), None)) else x].append(x)
+    # What is tried first is rounded if at all possible, and dots matter most.
+    groups = sorted(twins.values(), key=lambda group: not touches_a_dot(group[0]))
+    if not error(groups) <= goal:
+        return []
+    groups = _needed(groups, lambda kept: error(kept) <= goal, runs=4 * len(groups))
+
+    others = [group for group in groups if not touches_a_dot(group[0])]
+    beside_dots = sorted(
+        (x for group in groups if touches_a_dot(group[0]) for x in group), key=trial.largest.__getitem__
+    )
+    singles = _needed([[x] for x in beside_dots], lambda kept: error(others + kept) <= goal, _RUNS_TO_SPARE_DOTS)
+    needed = {x for group in others + singles for x in group}
+    return [x for x in trial.values if x in needed and x not in known]
+
+
+def _needed(groups: list[list[Node]], suffices: Callable[[list[list[Node]]], bool], runs: int) -> list[list[Node]]:
+    """Drops as many groups as it can within this many runs, by halves, the first ones first."""
+    kept: list[list[Node]] = []
+    undecided = [groups] if groups else []
+    for _ in range(runs):
+        if not undecided:
+            break
+        part = undecided.pop(0)
+        if suffices([*kept, *(group for rest in undecided for group in rest)]):
+            continue
+        if len(part) == 1:
+            kept += part
+        else:
+            undecided[:0] = part[: len(part) // 2], part[len(part) // 2 :]
+    return [*kept, *(group for rest in undecided for group in rest)]
+
+
+def _ops_that_hold(values: list[Node], region: Region, readers: dict[Node, list[Node]]) -> tuple[Op, ...]:
+    """The program's ops that compute or read these values. A node such as a norm stands for many ops."""
+    inside = set(region.ops)
+    held = {node.origin for node in region.nodes if node.op not in MOVEMENT}
+    nodes = walk(values, lambda x: readers[x] if x in values or x.op == "concat" else ())
+    order = [*values, *(node for node in nodes if node not in values)]
+    last_ops = [node.origin for node in order if node.origin]
+    swallowed = walk(last_ops, lambda op: [x for x in op.inputs if x in inside and x not in held])
+    return tuple(op for op in dict.fromkeys([*last_ops, *swallowed]) if op in inside)

@@ -1,0 +1,36 @@
+"""The ops that failures have moved to the host, and when to try them on the device again."""
+
+from collections.abc import Iterable
+
+from jax_npu.compiler.program import Op
+
+_BACK_OFF = 4  # Each try costs a new plan, so each waits this many times as many calls as the last.
+_MOST_BACK_OFFS = 5
+
+
+class Exclusions:
+    """Those of one function with one set of weights. Other weights start afresh."""
+
+    def __init__(self) -> None:
+        self.reasons: dict[Op, str] = {}
+        self._waits: dict[Op, int] = {}  # For the ops whose cause may pass: the calls until their first retry.
+        self._retries = 0
+        self._is_planned = True
+
+    def add(self, ops: Iterable[Op], reason: str, retry_after: int = 0) -> None:
+        """With `retry_after`, a number of calls, the cause may pass. Without it, it lasts as long as the weights."""
+        ops = list(ops)
+        self.reasons |= dict.fromkeys(ops, reason)
+        self._waits |= dict.fromkeys(ops if retry_after else (), retry_after)
+        self._is_planned = False
+
+    def before_planning(self) -> None:
+        """If no new failure asks for this plan, the last one has served its calls, and it is time to retry."""
+        if self._is_planned and self._waits:
+            self.reasons = {op: reason for op, reason in self.reasons.items() if op not in self._waits}
+            self._waits, self._retries = {}, min(self._retries + 1, _MOST_BACK_OFFS)
+
+    def after_planning(self) -> int:
+        """Returns how many calls the new plan may serve, or 0 for any number."""
+        self._is_planned = True
+        return min(self._waits.values(), default=0) * _BACK_OFF**self._retries
