@@ -15,6 +15,9 @@ _ERFC_SERIES = Chebyshev.interpolate(lambda t: special.erfcx(2 / t - 2) / t, 8, 
 
 
 def spell_out(node: Node) -> Node | None:
+    if node.op == "add" and (tanh := node.inputs[0]).op == "tanh" and tanh.users <= 1 and node.inputs[1].scalar == 1:
+        # OpenVINO would take anything around 1 + tanh for a GELU if its constants were within 1% of a GELU's.
+        return multiply(elementwise("sigmoid", multiply(tanh.inputs[0], 2)), 2)
     spelling = {"erfc": _erfc, "expm1": _expm1, "log1p": _log1p}.get(node.op)
     return spelling(*node.inputs) if spelling else None
 
