@@ -47,6 +47,10 @@ def test_what_differs_from_an_activation_in_one_place_is_kept(function, where):
     after_a_dot(function, around(where, where), host_ops=[], tolerance=1e-3)
 
 
+def test_openvino_takes_no_near_miss_for_a_gelu():
+    after_a_dot(lambda y: 0.5 * y * (1 + jnp.tanh(0.805 * (y + 0.044715 * y**3))), around(-1.5, 1.5), host_ops=[])
+
+
 ACTIVATIONS = {
     "gelu-tanh": jax.nn.gelu,
     "gelu-erfc": lambda y: jax.nn.gelu(y, approximate=False),
@@ -144,6 +148,7 @@ MASKS = {
     "fill-then-more-scores": lambda s, pad: jnp.where(CAUSAL & (pad == 0), s, -1e5) + jnp.tanh(s.T),
     "bias-then-more-scores": lambda s, pad: (s + pad * -1e9) + jnp.tanh(s.T),
     "temperature-at-run-time": lambda s, pad: jnp.where(CAUSAL & (pad == 0), s, -1e9) / (1 + pad[0]),
+    "fill-then-sharpened": lambda s, pad: (jnp.where(CAUSAL & (pad == 0), s / 64, -(2.0**20)) + 0 * s.T) * 64,
     "fill-at-run-time": lambda s, pad: jnp.where(CAUSAL & (pad == 0), s, -1e9 * pad[0]),
 }
 
@@ -161,6 +166,7 @@ def by_position(s):
 AFTER_THE_HOST = {
     "gather": lambda s, pad: jnp.where(pad == 0, s + by_position(s), -1e9),
     "mask-before-gather": lambda s, pad: (s + pad * -1e9) + by_position(s),
+    "mild-mask-before-gather": lambda s, pad: (s + jnp.maximum(pad, ~CAUSAL) * -1e4) + by_position(s),
     "fill-before-gather": lambda s, pad: jnp.where(CAUSAL & (pad == 0), s, LOWEST) + by_position(s),
     "sort": lambda s, pad: jnp.sort(s) + jnp.where(CAUSAL & (pad == 0), 0, -1e4),
     "mask-before-sort": lambda s, pad: jnp.sort(s + pad * -1e9),
@@ -181,7 +187,15 @@ def test_softmax_where_gives_zeros_for_an_empty_row(constant, half):
 
 
 def test_the_gradient_of_softmax_where(half):
-    check_masked(lambda s, pad: jax.nn.softmax(s, where=CAUSAL | (pad == 0)), gradient=True)
+    check_masked(lambda s, pad: jax.nn.softmax(s, where=CAUSAL & (pad == 0)), gradient=True)
+
+
+def test_an_empty_row_that_is_not_discarded_stays_nan():
+    def weights(s, pad):
+        x = jnp.where(keep := CAUSAL & (pad == 0), s, -np.inf)
+        return (e := jnp.exp(x - x.max(-1, keepdims=True))) / e.sum(-1, keepdims=True, where=keep)
+
+    check_masked(weights, handed_back=1)
 
 
 READERS = {

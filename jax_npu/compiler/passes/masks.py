@@ -13,12 +13,13 @@ import numpy as np
 
 from jax_npu.compiler import nodes
 from jax_npu.compiler.cost import SEEDS
-from jax_npu.compiler.graph import Node, Unsupported, rewrite
+from jax_npu.compiler.graph import Node, Unsupported, nodes_of, rewrite
 from jax_npu.compiler.host_helpers import HOST_OPS, for_host
-from jax_npu.compiler.nodes import along, divide, elementwise, multiply, subtract
+from jax_npu.compiler.nodes import along, elementwise, multiply, subtract
 from jax_npu.compiler.passes.algebra import is_reduction
+from jax_npu.compiler.passes.simplify import identity
 from jax_npu.compiler.program import Op, walk
-from jax_npu.compiler.types import FLOATS, HALF_MAX, without_repeats
+from jax_npu.compiler.types import BOOL, FLOATS, HALF_MAX, without_repeats
 
 _ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
 _COARSE = 2.0**10  # Adding a score to this leaves none of its fraction in half precision.
@@ -55,7 +56,7 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
         masked = nodes.broadcast(elementwise("add", kept, in_range(mask, axes), is_mask=True), x.shape)
         return elementwise("exp", _minus_peak(masked, axes))
 
-    outputs = rewrite(rewrite(outputs, _softmax_where), rule)
+    outputs = rewrite(_fill_empty_rows(outputs), rule)
     _require_no_mask_left(outputs)
     return outputs
 
@@ -77,28 +78,40 @@ def _is_known_beforehand(node: Node) -> bool:
     return all(x.op in HOST_OPS or x.op == "input" for x in sources)
 
 
-def _selected(node: Node, condition: Node, fill: float) -> Node | None:
-    """The x of select(condition, x, fill)."""
-    is_match = node.op == "select" and node.inputs[0] is condition and node.inputs[2].scalar == fill
-    return node.inputs[1] if is_match else None
+def _fill_empty_rows(outputs: list[Node]) -> list[Node]:
+    """Makes a plain softmax of `jax.nn.softmax(x, where=...)`, which makes NaN of an empty row and then discards it."""
+    order = nodes_of(outputs)
+    changed: dict[Node, Node] = {}  # The condition that each select gets.
+    for total in order:
+        if total.op != "reduce_sum" or (terms := total.inputs[0]).op != "select":
+            continue
+        (where, power, zero), axes = terms.inputs, total.attrs["axes"]
+        if zero.scalar != 0 or not _is_shifted_exp(power) or not _is_known_beforehand(where):
+            continue
+        x, peak = power.inputs[0].inputs
+        is_masked = x.op == "select" and x.inputs[0] is where and x.inputs[2].scalar == -np.inf
+        if is_masked and peak.attrs["axes"] == axes and _are_discarded({x, terms}, where, axes, order, outputs):
+            flags = elementwise("to_float", where)
+            changed[x] = elementwise("equal", flags, along("reduce_max", flags, axes))  # Or else the row is empty.
+            changed[terms] = nodes.constant(np.ones((1,) * x.rank), BOOL)
+    copies: dict[Node, Node] = {}
+    for node in order:
+        inputs = [copies[x] for x in node.inputs]
+        copies[node] = node.on(changed[node], *inputs[1:]) if node in changed else node.on(*inputs)
+    return rewrite([copies[node] for node in outputs], identity)
 
 
-def _softmax_where(node: Node) -> Node | None:
-    """Makes a plain softmax of `jax.nn.softmax(x, where=...)`, which gives 0 for an empty row by discarding NaN."""
-    if node.op != "select" or not (ratio := _selected(node, where := node.inputs[0], 0)) or ratio.op != "divide":
-        return None
-    power, total = ratio.inputs
-    if not _is_shifted_exp(power) or total.op != "reduce_sum" or _selected(total.inputs[0], where, 0) is not power:
-        return None
-    x, peak = power.inputs[0].inputs
-    if not (scores := _selected(x, where, -np.inf)) or (axes := peak.attrs["axes"]) != total.attrs["axes"]:
-        return None
-    if power.users > 2 or not _is_known_beforehand(where):  # A gradient goes on reading the softmax as it was.
-        return None
-    flags = elementwise("to_float", where)
-    where_or_empty = elementwise("equal", flags, along("reduce_max", flags, axes))
-    power = elementwise("exp", _minus_peak(elementwise("select", where_or_empty, scores, -np.inf), axes))
-    return multiply(divide(power, along("reduce_sum", power, axes)), flags)
+def _are_discarded(
+    values: set[Node], where: Node, axes: tuple[int, ...], order: list[Node], outputs: list[Node]
+) -> bool:
+    """Whether no output depends on these values in the rows in which `where` is false throughout."""
+    for node in order:
+        if values.isdisjoint(node.inputs[2:] if node.op == "select" and node.inputs[0] is where else node.inputs):
+            continue
+        if node.op not in nodes.ELEMENTWISE and (node.op not in nodes.REDUCTIONS or node.attrs["axes"] != axes):
+            return False
+        values.add(node)
+    return values.isdisjoint(outputs)
 
 
 class _Masked(NamedTuple):
@@ -110,7 +123,7 @@ class _Masked(NamedTuple):
 
 
 def _split(x: Node, scale: float = 1, is_alone: bool = True, steps: int = _MOST_STEPS) -> _Masked:
-    """On its way to the softmax, `x` is multiplied by `scale` (0 if unknown), and meets nothing else if `is_alone`."""
+    """On its way to the softmax, `x` shrinks at most by the factor `scale`, and meets nothing else if `is_alone`."""
     zero = nodes.constant(np.zeros((1,) * x.rank))
     if _is_known_beforehand(x):
         return _Masked(zero, x, x)
@@ -123,8 +136,8 @@ def _split(x: Node, scale: float = 1, is_alone: bool = True, steps: int = _MOST_
         return whole if inner.scores is x.inputs[0] else _Masked(*(nodes.move_operand(part, x) for part in inner))
 
     if x.op in ("multiply", "divide") and _is_known_beforehand(factor := x.inputs[1]):
-        known = max(factor.scalar or 0, 0) if x.op == "multiply" else 0
-        inner = _split(x.inputs[0], scale * known, is_alone, steps - 1)
+        least = min(max(factor.scalar or 0, 0), 1) if x.op == "multiply" else 0
+        inner = _split(x.inputs[0], scale * least, is_alone, steps - 1)
         if inner.scores is x.inputs[0]:
             return whole
         return _Masked(elementwise(x.op, inner.scores, factor), elementwise(x.op, inner.mask, factor), inner.met)
@@ -158,12 +171,21 @@ def _require_no_mask_left(outputs: list[Node]) -> None:
     """Sends to the host what reads a mask that the device would refuse as an input, or that would round the scores."""
     order = walk(outputs, lambda node: () if node.op == "for_host" else node.inputs)
     readers = _readers(order, [x for x in order if x.op == "input" and _lowest_fill(x) <= -HALF_MAX])
-    for power in filter(_is_shifted_exp, order):
-        steps = walk(power.inputs, lambda x: x.inputs if x.op in _CARRYING_NODES and "is_mask" not in x.attrs else ())
-        readers += _readers(steps, [x for x in steps if _lowest_fill(x) <= -_COARSE])
+    steps = _last_steps(power.inputs[0] for power in filter(_is_shifted_exp, order))
+    readers += _readers(steps, [x for x in steps if _lowest_fill(x) <= -_COARSE])
+    # Masked scores may also leave the region on their way to a softmax. A mask has two values, unlike a layer's bias.
+    steps = _last_steps(outputs)
+    fills = [x for x in steps if _lowest_fill(x) <= -_COARSE and (x.op == "input" or len(np.unique(x.value)) <= 2)]
+    sums = (x for x in _readers(steps, fills) if x.op in ("add", "subtract") and not _is_known_beforehand(x))
+    readers += [x for x in sums if any(term.size > 1 and _is_known_beforehand(term) for term in x.inputs)]
     reason = "it holds a mask's large values, which half precision cannot"
     if culprits := {x.origin: reason for x in readers if x.origin and x.origin.name not in SEEDS}:
         raise Unsupported(reason, culprits)
+
+
+def _last_steps(values: Iterable[Node]) -> list[Node]:
+    """The arithmetic that ends in these values, back to the last dot, function or mask that is in range."""
+    return walk(values, lambda x: x.inputs if x.op in _CARRYING_NODES and "is_mask" not in x.attrs else ())
 
 
 def _readers(order: list[Node], masks: Iterable[Node]) -> list[Node]:
