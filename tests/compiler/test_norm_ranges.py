@@ -8,9 +8,9 @@ import optax
 import pytest
 from flax import linen
 from jax import lax
-from support import assert_close, check, counting, normal, on_cpu, on_npu
 
 import jax_npu
+from support import assert_close, check, counting, normal, on_cpu, on_npu
 
 WIDTH = 64
 W, X = normal(WIDTH, WIDTH, scale=0.125), normal(8, WIDTH)

@@ -18,17 +18,19 @@ from jax_npu.compiler.nodes import COMPARISONS, along, divide, elementwise, mult
 from jax_npu.compiler.passes.indices import trace
 from jax_npu.compiler.passes.norms import HALF_LEAST, HALF_NORMAL, centre_of, root_mean_square, squared
 from jax_npu.compiler.program import walk
+from jax_npu.compiler.types import Shape
 
 _SUMS = ("reduce_mean", "reduce_sum")
-_VIEWS = ("broadcast", "reshape", "transpose")
-_ON_THE_WAY_TO_A_ROOT = (*_VIEWS, "abs", "add", "maximum", "multiply", "select", "subtract")
+_VIEWS = ("broadcast", "reshape", "transpose", "upsample")
+_ON_THE_WAY_TO_A_ROOT = (*_VIEWS, "abs", "add", "maximum", "multiply", "relu", "select", "subtract")
 _LARGEST_FACTOR = 2.0**12  # Of a constant that is applied in one step.
 
 
 @dataclass(frozen=True)
 class _Unit:
     source: Node  # One positive number for each row.
-    rows: tuple[tuple[int, ...], bytes]  # Which of those each element has. Equal units may be different nodes.
+    shape: Shape  # In which it broadcasts to the value that it measures.
+    rows: bytes  # For each element of that shape, an index into `source`.
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,13 @@ class _Sweep:
         self.epsilons: dict[Node, float] = {}  # For each sum, in terms of a root mean square.
         self.floors, self.sums = floors, set(sums)
         self.statistics: dict[Node, _Measured] = {}
+        self.bases: dict[Node, _Measured] = {}  # For each sum, the value that it squares.
         measured_for = defaultdict(list)
         for total in sums:
             x = squared(total.inputs[0]) or total
             # A centred value is measured as soon as its source is there, since a gradient may read either.
             measured_for[centre_of(x, total.attrs["axes"]) or x].append(total)
         rows = {squared(total.inputs[0]): total for total in sums}
-        self.centred: dict[Node, _Measured] = {}
 
         for node in order:
             value = self._follow(node)
@@ -78,7 +80,7 @@ class _Sweep:
             for total in measured_for[node]:
                 value = self._measure(node, total)
             if node in rows:
-                value = self.centred.get(rows[node], value)
+                value = self.bases.get(rows[node], value)
             for fresh in walk([self.plain[node]], lambda x: () if x.origin else x.inputs):
                 fresh.origin = fresh.origin or node.origin
             if value and value.powers:
@@ -92,17 +94,29 @@ class _Sweep:
         size = root_mean_square(row, axes)
         source = elementwise("maximum", size, max(self.floors.get(total, HALF_NORMAL), HALF_LEAST), may_round=True)
         self.sum_of[source] = total
-        unit, ratio = self._unit(source), divide(size, source)
+        unit, ratio = self._unit(source, trace(source)[1], source), divide(size, source)
         count = x.size / total.size if total.op == "reduce_sum" else 1
         self.statistics[total] = _Measured(multiply(ratio, ratio), count, {unit: 2}, from_squares=True)
-        self.centred[total] = _Measured(divide(row, source), 1, {unit: 1})
+        self.bases[total] = _Measured(divide(row, source), 1, {unit: 1})
         return _Measured(divide(x, source), 1, {unit: 1})
 
-    def _unit(self, view: Node) -> _Unit:
-        source, rows = trace(view)
-        unit = _Unit(source, (rows.shape, rows.tobytes()))
+    def _unit(self, source: Node, rows: np.ndarray, view: Node) -> _Unit:
+        for axis in range(rows.ndim):
+            if (rows == (first := rows.take([0], axis))).all():
+                rows, view = first, nodes.narrow(view, axis, 0, 1)
+        unit = _Unit(source, rows.shape, rows.tobytes())
         self.views.setdefault(unit, view)
         return unit
+
+    def _moved(self, unit: _Unit, move: Node) -> _Unit:
+        def moved(x: Node) -> Node:
+            if move.op != "upsample":
+                return nodes.move_operand(x, move)
+            shape = tuple(n if had > 1 else 1 for n, had in zip(move.shape, x.shape, strict=True))
+            return x if shape == x.shape else move.on(x, shape=shape)
+
+        _, places = trace(moved(Node("input", (), unit.shape)))
+        return self._unit(unit.source, np.frombuffer(unit.rows, np.int32)[places], moved(self.views[unit]))
 
     def _follow(self, node: Node) -> _Measured | None:
         if node in self.sums:
@@ -118,13 +132,13 @@ class _Sweep:
         if node.op == "broadcast":
             return replace(x, number=node.on(x.number))
         if node.op in _VIEWS:
-            powers = {self._unit(nodes.move_operand(self.views[unit], node)): n for unit, n in x.powers.items()}
+            powers = {self._moved(unit, node): n for unit, n in x.powers.items()}
             return replace(x, number=node.on(x.number), powers=powers)
         if node.op in _SUMS and all(self.views[u].shape[axis] == 1 for u in x.powers for axis in node.attrs["axes"]):
             count = x.number.size / node.size if node.op == "reduce_sum" else 1
             mean = along("reduce_mean", x.number, node.attrs["axes"]) if x.number.size > node.size else x.number
             return replace(x, number=mean, factor=x.factor * count)
-        if node.op == "abs":
+        if node.op == "abs" or (node.op == "relu" and x.factor > 0):
             return replace(x, number=node.on(x.number), factor=abs(x.factor))
         if node.op == "sqrt" and x.factor > 0 and not any(n % 2 for n in x.powers.values()):
             root = elementwise("abs", base) if (base := squared(x.number)) else node.on(x.number)
@@ -166,6 +180,9 @@ class _Sweep:
         """The number that x has under the factor and the units of `lead`."""
         if x.powers == lead.powers:
             return _times(x.number, x.factor / lead.factor)
+        if user.op == "subtract" and not x.powers and not lead.from_squares and lead.number.size < x.number.size:
+            # A mean is taken from another view of the value that it is the mean of, as in a group norm.
+            return self._value(_Measured(x.number, 1 / lead.factor, {u: -n for u, n in lead.powers.items()}))
         constant = x.number.scalar
         if constant == 0:
             return x.number
