@@ -79,6 +79,8 @@ def test_without_an_epsilon_a_row_of_zeros_is_nan():
 
 GUARDED = {
     "mean pooling": lambda y, keep: (y * keep).sum(1) / jnp.clip(keep.sum(1), 1e-9),
+    "pooling by a count": lambda y, keep: (y * keep).sum(1) / jnp.maximum((keep > 0).sum(1), 1e-9),
+    "a count that is returned": lambda y, keep: ((y * keep).sum(1) / (count := keep.sum(1) + 1e-9), count),
     "sum of magnitudes": lambda y, keep: y / (jnp.abs(y).sum(1, keepdims=True) + 1e-10),
     "inverse of a peak": lambda y, keep: y * (1 / jnp.maximum(jnp.abs(y).max(1, keepdims=True), 1e-12)),
     "inverse root": lambda y, keep: y * lax.rsqrt(jnp.abs(y) + 1e-12),

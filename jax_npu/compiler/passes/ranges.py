@@ -9,7 +9,9 @@ from jax_npu.compiler.nodes import MOVEMENT, unbroadcast
 from jax_npu.compiler.passes.affine import LAYERS
 from jax_npu.compiler.passes.algebra import is_reduction
 from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import F32, HALF_MAX, HALF_TINY
+from jax_npu.compiler.types import F32, HALF_MAX, HALF_TINY, without_repeats
+
+_LEAST_EPSILON = 2.0**-20  # Half precision holds the usual 1e-6 to 1.3%, and 1e-7 only to 19%.
 
 
 def require_half_precision_suffices(outputs: list[Node]) -> None:
@@ -37,16 +39,21 @@ def _lost_epsilons(order: list[Node]) -> dict[Op | None, str]:
         for x in filter(at_zero.__contains__, node.inputs):
             path = [*paths[x], node]
             divides = node.op == "divide" and x is node.inputs[1]
-            if divides or node.op in ("log", "power", "sqrt") or at_zero[x] > HALF_MAX:
-                reason = f"an epsilon of {at_zero[path[0]]:g} would vanish in half precision"
-                faults.update({step.origin: reason for step in path})
+            is_guarded = divides or node.op in ("log", "power", "sqrt")
+            if (is_guarded and at_zero[path[0]] < _LEAST_EPSILON) or at_zero[x] > HALF_MAX:
+                reason = f"an epsilon of {at_zero[path[0]]:g} is too small for half precision"
+                faults.update({step.origin: reason for step in path if step.op != "input"})
             if (value := _passed_on(node, x, at_zero[x])) and not HALF_TINY <= value <= HALF_MAX:
                 at_zero[node], paths[node] = value, path
     return faults
 
 
 def _epsilon_of(node: Node) -> float | None:
-    if node.op == "clamp":
+    if node.op == "input":  # The host may have applied it already.
+        source = _unmoved(node.attrs["source"])
+        literals = (_unmoved(x).literal() for x in source.inputs if source.name in ("add", "clamp", "maximum"))
+        candidates = [float(np.abs(without_repeats(value)).max()) for value in literals if value is not None]
+    elif node.op == "clamp":
         candidates = [node.attrs["low"]]
     elif node.op in ("add", "maximum", "select") and not node.attrs.get("may_round"):
         constants = (x.value for x in node.inputs if x.op == "constant" and x.dtype == F32)
@@ -54,6 +61,10 @@ def _epsilon_of(node: Node) -> float | None:
     else:
         return None
     return next((value for value in candidates if 0 < value < HALF_TINY), None)
+
+
+def _unmoved(op: Op) -> Op:
+    return _unmoved(op.inputs[0]) if op.name in ("broadcast_in_dim", "convert", "reshape") else op
 
 
 def _is_at_least_one(node: Node) -> bool:
