@@ -11,7 +11,8 @@ from jax_npu.compiler.openvino_import import opset, ov
 from jax_npu.compiler.types import F32, HALF_MAX
 
 _EXACT = {"Broadcast", "Concat", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
-_EXPONENTS = np.arange(-14, 17)  # Below the first, the spacing of f16 numbers shrinks no further.
+_SMALLEST_NORMAL = 2.0**-14
+_OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
 
 
 def round_to_half(model: Any, saturate: bool) -> None:
@@ -24,7 +25,7 @@ def round_to_half(model: Any, saturate: bool) -> None:
         if kind == "Constant":  # Intel's compiler clamps these.
             rounded = _constant(node.data.clip(-HALF_MAX, HALF_MAX).astype(np.float16))
         else:
-            rounded = _rounded(node, saturate)
+            rounded = rounded_to_half(node, saturate)
         for user in users:
             user.replace_source_output(rounded.output(0))
     model.validate_nodes_and_infer_types()
@@ -34,13 +35,11 @@ def _constant(value: Any) -> Any:
     return ov.op.Constant(np.array(value, F32))
 
 
-def _rounded(x: Any, saturate: bool) -> Any:
-    magnitude = opset.clamp(opset.abs(x), 2.0 ** _EXPONENTS[0], 2.0 ** _EXPONENTS[-1])
-    # An inexact logarithm matters only next to a power of two, where both spacings give the same result.
-    exponent = opset.multiply(opset.log(magnitude), _constant(1 / np.log(2)))
-    row = opset.convert(opset.floor(opset.add(exponent, _constant(1 - _EXPONENTS[0]))), ov.Type.i32)
-    spacings = np.exp2(np.concatenate([_EXPONENTS[:1], _EXPONENTS]) - 10.0)
-    spacing = opset.gather(_constant(spacings), row, ov.op.Constant(np.array(0)))
-    near = opset.multiply(opset.round(opset.divide(x, spacing), "half_to_even"), spacing)
-    beyond = opset.multiply(opset.sign(x), _constant(HALF_MAX if saturate else np.inf))
-    return opset.select(opset.greater(opset.abs(near), _constant(HALF_MAX)), beyond, near)
+def rounded_to_half(x: Any, saturate: bool) -> Any:
+    """Adds a number whose last f32 bit is worth the last f16 bit of x, and takes it away again."""
+    magnitude = opset.abs(x)
+    is_subnormal = opset.less(magnitude, _constant(_SMALLEST_NORMAL))
+    total = opset.add(opset.select(is_subnormal, _constant(0.75), opset.multiply(x, _constant(2.0**13))), x)
+    near = opset.subtract(total, opset.subtract(total, x))
+    beyond = opset.clamp(x, -HALF_MAX, HALF_MAX) if saturate else opset.multiply(x, _constant(np.inf))
+    return opset.select(opset.greater_equal(magnitude, _constant(_OVERFLOWS)), beyond, near)

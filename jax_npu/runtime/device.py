@@ -30,7 +30,8 @@ CPU_PROPERTIES = {
     "LP_TRANSFORMS_MODE": "NO",  # Its int8 kernels saturate on processors without VNNI.
 }
 # Its fused attention gives wrong results beside a transpose of equal axes, as with 8 heads and 8 tokens. The same
-# switch turns off other fusions, which are worth 4%, so only models with such a transpose get it.
+# switch turns off other fusions, which are worth 4%, so only models with such a transpose get it. So do the
+# fp16 emulators, whose many small ops take twice as long to compile with fusions.
 UNFUSED_CPU_PROPERTIES = CPU_PROPERTIES | {"SNIPPETS_MODE": "DISABLE"}
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18
@@ -109,7 +110,7 @@ class Device:
             round_to_half(model, saturate=self.emulates_saturation)
             renumber(model)
             _serialize(model, xml := xml.with_stem("rounded"))
-        return xml, (_unfused_cpu() if _transposes_equal_axes(model) else self.handle).compile
+        return xml, (_unfused_cpu() if self.emulates_half or _transposes_equal_axes(model) else self.handle).compile
 
     def _key(self, models: Path) -> str:
         versions = ov.get_version(), metadata.version("jax-npu")

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_npu.compiler.blame import Blame, Finding, twin_key, why_unsafe
 from jax_npu.compiler.graph import Node
-from jax_npu.compiler.half_precision import _rounded
+from jax_npu.compiler.half_precision import rounded_to_half
 from jax_npu.compiler.nodes import MOVEMENT
 from jax_npu.compiler.openvino_import import opset, ov
 from jax_npu.compiler.openvino_model import build_named_model
@@ -68,7 +68,7 @@ class _Trial:
             x = by_name[names[node]]
             users = x.output(0).get_target_inputs()
             is_on = opset.greater(opset.gather(switches, np.array(number), np.array(0)), np.float32(0))
-            chosen = opset.select(is_on, _rounded(x, saturate or node.op == "constant"), x)
+            chosen = opset.select(is_on, rounded_to_half(x, saturate or node.op == "constant"), x)
             for user in users:
                 user.replace_source_output(chosen.output(0))
             flat = opset.abs(opset.reshape(x, np.array([-1]), False))
