@@ -158,3 +158,20 @@ def test_the_gradient_of_a_norm(name):
             actual = jax.block_until_ready(jitted(frozen, *on_npu(inputs)))
         assert grown["host_fallbacks"] == 0
         assert_close(actual, on_cpu(both_ways, params, *inputs), 1e-2)
+
+
+LOSSES = {
+    "integer labels": optax.softmax_cross_entropy_with_integer_labels,
+    "one-hot labels": lambda z, labels: optax.softmax_cross_entropy(z, jax.nn.one_hot(labels, z.shape[-1])),
+    "log_softmax": lambda z, labels: -jnp.take_along_axis(jax.nn.log_softmax(z), labels[..., None], -1),
+    "logsumexp": lambda z, labels: jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, labels[..., None], -1)[..., 0],
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_gradient_of_a_cross_entropy_over_many_classes(name):
+    def gradient(w, x, labels):
+        return jax.grad(lambda x: LOSSES[name](x @ w, labels).mean() / 256)(x)
+
+    w = normal(8, 8192, scale=0.5) + 1  # The offset cancels only if no small probability is lost.
+    check(gradient, w, normal(2, 8, 8), np.arange(16, dtype=np.int32).reshape(2, 8), tolerance=5e-3)

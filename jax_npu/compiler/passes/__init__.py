@@ -7,6 +7,7 @@ from jax_npu.compiler.passes import (
     affine,
     attention,
     compounds,
+    cross_entropy,
     heads,
     layout,
     masks,
@@ -53,7 +54,7 @@ def _recognise_functions(outputs: list[Node]) -> list[Node]:
     outputs = _apply(outputs, *softmax.RULES, *norms.RULES)
     outputs = rewrite(outputs, activations.recognise)
     outputs = _apply(outputs, compounds.spell_out, norms.variance_about_the_mean)  # What was no part of the above.
-    return _apply(squares.keep_in_range(outputs))
+    return _apply(squares.keep_in_range(outputs), *cross_entropy.RULES)
 
 
 def _arrange_attention(outputs: list[Node]) -> list[Node]:
