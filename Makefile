@@ -4,6 +4,8 @@
 #   make generate [PROMPT=...]  stream text from distilgpt2
 #   make embed                  rank sentences by meaning with MiniLM
 #   make test [ARGS='-k conv']  run the tests
+#   make test-models            the tests of real models, with all their layers
+#   make differential           compare 2,000 random models with the CPU backend
 #   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
 #   make overhead               time tiny calls only; a part of `make bench`
 #   make leaks                  watch memory and threads over many programs and calls
@@ -38,7 +40,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo generate embed test bench overhead leaks sanitize sanitized-test lint lint-workflows upstream bazel-test
+.PHONY: demo generate embed test test-models differential bench overhead leaks sanitize sanitized-test lint lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -57,6 +59,13 @@ embed: $(VENV)/demo.group $(VENV)/installed
 test: $(VENV)/test.group $(VENV)/installed
 	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
 	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-models: $(VENV)/test.group $(VENV)/installed
+	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest tests/test_language_and_speech.py tests/test_lora.py $(ARGS)
+
+PROGRAMS ?= 2000
+differential: $(VENV)/test.group $(VENV)/installed
+	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest --numprocesses 2 tests/test_differential.py $(ARGS)
 
 # Only the estimates get Intel's compiler: it would slow the emulator's first calls. If it cannot be set up, they try
 # this Python's own OpenVINO.

@@ -66,6 +66,19 @@ def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, handed
     return sum((Counter(region["ops"]) for region in plan["regions"]), Counter())
 
 
+def assert_a_cache_hit_is_exact(function, *args):
+    """For a test that has the `cache_folder` fixture. Returns the result, which a hit repeats bit for bit."""
+    runs = []
+    for _ in range(2):
+        jax.clear_caches()
+        with counting() as grown:
+            runs.append((jax.device_get(jax.jit(function)(*args)), grown))
+    (fresh, _), (again, second) = runs
+    assert second["cache_hits"] and second["device_flops"] and not second["device_compiles"]
+    jax.tree.map(np.testing.assert_array_equal, again, fresh)
+    return fresh
+
+
 def run_python(code, **environment):
     """Runs a program in a new process. A variable set to None is removed."""
     variables = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}

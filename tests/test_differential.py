@@ -50,10 +50,9 @@ def test_a_random_model(seed, monkeypatch):
         placed = jax_npu.freeze(params) if seed % 2 else on_npu(params)
         for call, x in enumerate(inputs):
             with counting() as grown:
-                actual = function(placed, x)
+                actual = function(placed, on_npu(x))
             case = f"{model} on {device}, call {call}: {grown}"
             if call == 0 and not model.jumps:  # An ordinary batch stays on the device.
-                assert not grown["host_fallbacks"], case
-                assert grown["device_flops"] or not jax_npu.explain(function, placed, x).to_dict()["total_flops"], case
+                assert grown["device_flops"] and not grown["host_fallbacks"], case
             if np.isfinite(expected[call]).all() and (off := error(actual, expected[call])) > tolerance:
                 assert off <= tolerance + 2 * sensitivity(call, rounding), case

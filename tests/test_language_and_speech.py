@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 import jax_npu
 from jax_npu.runtime.comparison import relative_error
 from models import llama, whisper
-from support import counting, normal, on_cpu, on_npu
+from support import assert_a_cache_hit_is_exact, counting, normal, on_cpu, on_npu
 
 IS_WHOLE = bool(os.environ.get("JAX_NPU_TEST_WHOLE_MODELS"))
 CHAT = "<|im_start|>user\nTell me a long story about a lighthouse keeper.<|im_end|>\n<|im_start|>assistant\n"
@@ -75,5 +75,15 @@ def test_a_chat_is_rarely_checked(smollm, prompt_length, monkeypatch):
     calls = chat(jax.jit(llama.step, donate_argnums=1), on_npu(params), prompt[:, :prompt_length], 100)
     first, *later = (grown for _, grown in calls)
     assert all(grown["device_flops"] for grown in (first, *later))
-    print([number for number, grown in enumerate(later) if grown["host_checks"]])
     assert first["host_checks"] == 1 and sum(grown["host_checks"] for grown in later) <= 3
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_smollm_from_the_cache(smollm, tokens, cache_folder):
+    params, prompt = smollm
+    cache = jax.tree.map(lambda x: normal(*x.shape).astype(x.dtype), llama.empty_cache(params, 64))
+    assert_a_cache_hit_is_exact(llama.step, *on_npu((params, cache, prompt[:, :tokens], 40)))
+
+
+def test_whisper_from_the_cache(cache_folder):
+    assert_a_cache_hit_is_exact(whisper.encode, *on_npu((first_layers(whisper.load(), 1), normal(1, 80, 200))))

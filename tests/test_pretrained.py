@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 import jax_npu
 from models import gpt2, minilm, resnet, t5
-from support import assert_close, counting, normal, on_cpu, on_npu
+from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu
 
 TEXTS = ["Half precision fails quietly in real models, and so every region is checked against the host.", "A cat."]
 
@@ -41,3 +41,9 @@ def test_in_half_precision(name, cost_model, monkeypatch, caplog):
     assert grown["device_flops"] >= 0.99 * plan["total_flops"]
     expected = on_cpu(function, *args)
     assert_close(actual, expected, 2e-2)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_from_the_cache(name, cost_model, cache_folder):
+    function, *args = MODELS[name]()
+    assert_a_cache_hit_is_exact(function, *on_npu(args))

@@ -98,3 +98,36 @@ def test_regions_show_by_name_in_a_profile(exact, tmp_path):
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     calls = [event for event in events if event.get("name") == "jit_model/region_0"]
     assert len(calls) == 2 and all(0 <= event["ts"] < 60e6 and event["dur"] > 0 for event in calls)
+
+
+TWINS = {
+    "attribute": lambda exact: lambda p, x: jnp.dot(x, p["w"], precision="highest" if exact else None) + p["b"],
+    "constant": lambda large: lambda p, x: jnp.tanh(x @ p["w"] + p["b"]) * (1e6 if large else 2.0),
+    "edge": lambda early: lambda p, x: (y := x @ p["w"] + p["b"], jnp.sort(y if early else x) @ p["w"]),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_twin_that_has_run_does_not_stand_in(name):
+    first, second = (jax.jit(TWINS[name](flag)) for flag in (False, True))
+    params = on_npu(PARAMS)
+    before = jax_npu.explain(second, params, X).to_dict()
+    first(params, X)
+    assert jax_npu.explain(second, params, X).to_dict() == before != jax_npu.explain(first, params, X).to_dict()
+
+
+def test_shapes_get_the_plan_that_arrays_get():
+    def layers(p, x):
+        for _ in range(2):
+            x = x + jax.nn.standardize(x @ p["w"]) @ p["w"]
+        return jax.nn.standardize(x) @ (p["q"].astype(jnp.float32) * p["scale"])
+
+    params = {
+        "w": normal(256, 256, scale=0.05),
+        "q": normal(256, 64, scale=30).astype("int8"),
+        "scale": normal(64) ** 2,
+    }
+    args = params, normal(8, 256)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+    plan = jax_npu.explain(layers, *shapes).to_dict()
+    assert plan == jax_npu.explain(layers, *args).to_dict() and plan["regions"][0]["weight_format"] == "int8"

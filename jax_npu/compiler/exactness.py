@@ -88,6 +88,14 @@ class Exactness:
         factors = (x for x in op.inputs if x.name == "broadcast_in_dim" and x.inputs[0].size < x.size)
         return op.name in _SCALINGS and any(x in self.after_a_dot for x in factors)
 
+    def roots_before(self, carried: Collection[Op]) -> list[Op]:
+        """An optimiser divides each change by the root of its mean square, which half precision cannot hold."""
+
+        def before(op: Op) -> list[Op]:
+            return [x for x in op.inputs if x in self.after_a_dot and x.size == op.size and x.name not in SEEDS]
+
+        return [op for op in walk(carried, before) if op.name in ("rsqrt", "sqrt")]
+
     def cancelling(self, quantising: Iterable[Op]) -> set[Op]:
         """The sums and differences of the user's data before any dot, and the arithmetic that follows them there.
 
@@ -120,6 +128,11 @@ class Exactness:
 def scalings_before(ops: Iterable[Op]) -> list[Op]:
     """These ops, and the learning rates and squares that lead to them. Their products are too small for f16."""
     return walk(ops, lambda op: filter(_scales, op.inputs))
+
+
+def moments_before(roots: Iterable[Op]) -> list[Op]:
+    """The roots, and the weighted sums of squares under them."""
+    return walk(roots, lambda op: (x for x in op.inputs if x.name == "add" or _scales(x)))
 
 
 def _scales(op: Op) -> bool:

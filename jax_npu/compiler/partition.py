@@ -51,9 +51,10 @@ def partition(
     block, own = exact.block, set(exact.block.ops)
     quantising = {x for recipe in recipes.values() for x in recipe.covers}
     cancelling, carried = exact.cancelling(quantising), exact.carried_sums()
+    roots = exact.roots_before(carried)
     reasons = dict.fromkeys(cancelling, exactness.CANCELS)
     reasons |= dict.fromkeys(exact.cheap_dots_before_steps(), exactness.FEEDS_A_STEP)
-    reasons |= dict.fromkeys(_roots_of(carried, block), exactness.CARRIED)
+    reasons |= dict.fromkeys(roots, exactness.CARRIED)
     reasons = {op: reason for op, reason in reasons.items() if op in recipes}
     recipes = {op: recipes[op] for op in block.ops if op in recipes and op not in reasons}
 
@@ -76,7 +77,9 @@ def partition(
         epilogue = _epilogue(result, recipes)
     result.reasons = reasons | unwanted
 
-    sums = exactness.scalings_before([*carried, *exact.restored_offsets(cancelling) & epilogue])
+    sums = exactness.scalings_before(
+        [*carried, *exactness.moments_before(roots), *exact.restored_offsets(cancelling) & epilogue]
+    )
     redone = dict.fromkeys(_before_steps(epilogue - quantising), exactness.FEEDS_A_STEP) | dict.fromkeys(
         sums, exactness.CARRIED
     )
@@ -87,15 +90,6 @@ def partition(
             result.reasons[op] = reason
     _grow_upstream(result, block, recipes, captures)
     return result
-
-
-def _roots_of(carried: set[Op], block: Block) -> list[Op]:
-    """An optimiser divides by the root of a running mean of squares, which half precision cannot hold."""
-
-    def is_carried(op: Op) -> bool:
-        return op in carried or (op.name in ("add", "divide", "multiply") and any(x in carried for x in op.inputs))
-
-    return [op for op in block.ops if op.name in ("rsqrt", "sqrt") and is_carried(op.inputs[0])]
 
 
 def _before_steps(epilogue: set[Op]) -> list[Op]:

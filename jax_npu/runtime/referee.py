@@ -48,7 +48,6 @@ class Referee:
         self.inputs, self.operands, self.results = region.inputs, region.operands, region.results
         self.weights = [weights[op.index] for op in region.weights]
         self.quantised, self.is_calibrated = form.quantised, form.is_calibrated
-        self.has_told_of_compression = False
         self.diagnosed: dict[Doubt, Finding] = {}  # A diagnosis is slow, so it is kept while its calls keep failing.
         self.failures, self.last_failure, self.accepted_calls, self.is_proven = 0, 0, 0, False
 
@@ -110,11 +109,10 @@ class Referee:
         return max(map(worst_ratio, actual, target, map(np.add, allowed, leeway))) <= 1
 
     def _tell_of_compression(self, error: float) -> None:
-        if error > _LARGE_COMPRESSION_ERROR and not self.has_told_of_compression:
-            self.has_told_of_compression = True
+        if error > _LARGE_COMPRESSION_ERROR:
             warn_once(
-                f"compressed weights change the results of the region at {source_line(self.blame.seeds[0])} by "
-                f"{error:.0%}. A wider `compress` would be more exact."
+                f"compressed weights change the results of the region at {source_line(self.blame.seeds[0])} by more "
+                f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
     def _evident(self, doubt: Doubt, error: str, arguments: Arrays) -> Finding | None:

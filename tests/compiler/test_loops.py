@@ -8,7 +8,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler import loops
-from support import assert_close, check, counting, normal, on_npu
+from support import assert_close, check, counting, normal, on_cpu, on_npu
 
 STACK = {"w": normal(3, 16, 16, scale=0.25), "b": normal(3, 16)}
 X = normal(4, 16)
@@ -26,6 +26,37 @@ def indexed(params, x):
 def test_a_stack_of_layers_is_unrolled_and_bound(function):
     assert check(function, STACK, X, host_ops=[])["matmul"] == 3
     assert jax_npu.explain(function, STACK, X).to_dict()["regions"][0]["input_bytes"] == X.nbytes
+
+
+def recurrence(h, row):
+    return 0.9 * h + row[:, None] * row, (h @ row).sum()
+
+
+def sgd(w, batch):
+    return w - 0.01 * jax.grad(lambda w: jnp.tanh(batch @ w).sum())(w), None
+
+
+OVER_TIME = {
+    "vectors": (lambda w, xs: lax.scan(recurrence, w, xs[:, 0]), 5),
+    "projected": (lambda w, xs: lax.scan(lambda h, y: (jnp.tanh(h @ y.T @ y / 16), None), xs[0], xs @ w), 5),
+    "for-each-sample": (
+        lambda w, xs: lax.scan(lambda h, y: (h * jnp.einsum("bd,bd->b", h, y)[:, None] / 16, None), xs[0], xs),
+        5,
+    ),
+    "minibatches": (lambda w, xs: lax.scan(sgd, w, xs), 5),
+    "many-matrices": (lambda w, xs: lax.scan(lambda h, a: (jnp.tanh(h @ a / 4), None), w[0, :4], xs[..., :4]), 200),
+}
+
+
+@pytest.mark.parametrize("name", OVER_TIME)
+def test_a_scan_over_time_or_data_keeps_its_loop(name):
+    function, steps = OVER_TIME[name]
+    args = STACK["w"][0], normal(steps, 4, 16)
+    assert steps in [region["calls"] for region in jax_npu.explain(function, *args).to_dict()["regions"]]
+    with counting() as grown:
+        actual = jax.jit(function)(*on_npu(args))
+    assert grown["region_calls"] >= steps
+    assert_close(actual, on_cpu(function, *args), 2e-2)
 
 
 def test_a_stack_beyond_the_budget_keeps_its_loop(monkeypatch):

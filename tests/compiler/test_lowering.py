@@ -4,7 +4,7 @@ import pytest
 import jax_npu
 from jax_npu.cases import CASES, run_on
 from jax_npu.compiler.lowering import RULES
-from support import assert_close, check, counting, on_npu
+from support import assert_a_cache_hit_is_exact, assert_close, check, counting, on_npu
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -14,7 +14,7 @@ def test_every_rule_has_a_case():
 
 
 @every_case
-def test_with_bound_weights(case, npu):
+def test_with_bound_weights(case, npu, cache_folder):
     weights, x = case.arguments()
     if jax.__version_info__ >= case.since:
         assert f".{case.op}" in jax.jit(case.function).lower(on_npu(weights), x).as_text()
@@ -25,6 +25,7 @@ def test_with_bound_weights(case, npu):
         actual = run_on(npu, case)
     assert grown["device_flops"] == plan["total_flops"]
     assert_close(actual, run_on(jax.devices("cpu")[0], case))
+    assert_close(assert_a_cache_hit_is_exact(case.function, jax_npu.freeze(weights), on_npu(x)), actual, 0)
 
 
 @pytest.mark.parametrize(

@@ -334,3 +334,4 @@ def test_a_transfer_guard_sees_no_transfer_of_ours(dtype):
 def test_dlpack_export_says_what_to_do_instead():
     with pytest.raises(RuntimeError, match=r"DLPack.*numpy\.asarray"):
         np.from_dlpack(on_npu(np.ones(4, np.float32)))
+    np.testing.assert_array_equal(np.from_dlpack(on_npu(X), device="cpu"), X)

@@ -239,3 +239,18 @@ def test_estimates(compiler, tmp_path):
         intel_compiler.estimate_ir(xml, "4000")
     with pytest.raises(ValueError, match="use one of '3720', '4000', '5010'"):
         intel_compiler.estimate_ir(xml, "Lunar Lake")
+
+
+def test_a_function_returns_to_the_device_when_the_compiler_works_again(compiler, tmp_path):
+    function, args = jax.jit(layer), on_npu((normal(16, 16), normal(4, 16)))
+
+    def device_flops():
+        with counting() as grown:
+            function(*args)
+        return grown["device_flops"]
+
+    compiler(FAULTS["is killed"][0])
+    assert not any(device_flops() for _ in range(5))
+    assert len(started(tmp_path)) == 2  # Each retry waits longer than the last.
+    compiler("work()")
+    assert device_flops()
