@@ -64,6 +64,7 @@ class Region:
     name: str
     accepted_calls: int
     function_calls: int
+    retired: bool
     def retire(self) -> None: ...
 
 def create_region(

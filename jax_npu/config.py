@@ -59,6 +59,13 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _fraction(text: str) -> float:
+    fraction = _positive(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if fraction > 1:
+        raise ValueError(text)
+    return fraction
+
+
 def _command(text: str) -> tuple[str, ...]:
     if os.path.isfile(text):
         return (text,)
@@ -102,8 +109,8 @@ VERIFY = Option(
 TOLERANCE = Option(
     "JAX_NPU_TOLERANCE",
     0.02,
-    "a fraction above 0, such as 0.05, or a percentage, such as 5%",
-    lambda text: _positive(text.removesuffix("%")) / (100 if text.endswith("%") else 1),
+    "a fraction between 0 and 1, such as 0.05, or a percentage, such as 5%",
+    _fraction,
     "The error that a comparison with the host allows in each sample of a result.",
 )
 DUMP_DIR: Option[Path | None] = Option(

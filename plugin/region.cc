@@ -18,7 +18,7 @@ constexpr float kMarginBelow = 2.0f;
 constexpr float kWideMarginAbove = 8.0f;
 constexpr float kWideMarginBelow = 64.0f;
 constexpr float kOffsetMargin = 2.0f;
-// A call that passes may merely lack what made the one before it fail.
+// One pass after a failure may be luck, so this many passes do not widen the range.
 constexpr int kPassesOwedAfterAFailure = 2;
 constexpr float kHalfMax = 65504.0f;
 constexpr float kHalfTiny = 0x1p-17f;

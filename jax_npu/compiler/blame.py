@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,14 +18,10 @@ class Finding:
     where: Op
     reason: str
     ops: tuple[Op, ...]  # Those to move to the host if it keeps happening.
-    is_guess: bool = False  # Good enough for a warning. Ops move only after a diagnosis.
 
     @property
     def blames_a_dot(self) -> bool:
         return any(op.name in SEEDS for op in self.ops)
-
-    def as_guess(self) -> "Finding":
-        return replace(self, is_guess=True)
 
 
 def twin_key(op: Op) -> Hashable:
@@ -35,7 +31,7 @@ def twin_key(op: Op) -> Hashable:
 
 
 def with_twins(ops: Iterable[Op], among: Iterable[Op]) -> list[Op]:
-    """Dots have no twins here: each one on the host is costly, so it must have failed itself."""
+    """Returns the ops and their copies in other layers. Dots get no copies, since each is costly on the host."""
     ops = list(ops)
     keys, names = {twin_key(op) for op in ops}, {op.name for op in ops} - set(SEEDS)
     return [*ops, *(op for op in among if op.name in names and twin_key(op) in keys)]
@@ -51,7 +47,7 @@ def why_unsafe(magnitude: float) -> str | None:
 
 
 class Blame:
-    """For the faults that show in a region's operands."""
+    """Finds the ops to blame when a region's operands show the fault."""
 
     def __init__(self, region: Region) -> None:
         self.inside, self.seeds, self.assumed = set(region.ops), region.seeds, region.conditions
@@ -73,7 +69,7 @@ class Blame:
         if np.isnan(list(largest.values())).any():  # No op is at fault.
             return Finding(self.seeds[0], "an input has NaN, or a mask has a row of nothing but -inf", ())
         unsafe = [op for op in largest if largest[op] >= limit] or [op for op in largest if 0 < largest[op] < HALF_TINY]
-        return self.values(unsafe, str(why_unsafe(largest[unsafe[0]]))).as_guess()
+        return self.values(unsafe, str(why_unsafe(largest[unsafe[0]])))
 
     def values(self, values: Iterable[Op], reason: str) -> Finding:
         """The host must both compute these values and read them."""

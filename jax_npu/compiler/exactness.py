@@ -8,58 +8,105 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from jax_npu.compiler.cost import SEEDS, terms
-from jax_npu.compiler.program import Block, Op, walk
+from jax_npu.compiler.program import VIEWS, Block, Op, downstream, viewed, walk
 from jax_npu.compiler.types import F32, Shape
 
-CARRIED = "it adds a change to a value that is carried on, and half precision would round a small change away"
-CANCELS = "its input is exact on the host, and may have an offset that cancels"
-FEEDS_A_STEP = "its result is exact on the host, and a sine or a step would magnify its rounding"
+_CARRIED = "it adds a change to a value that is carried on, and half precision would round a small change away"
+_CANCELS = "its input is exact on the host, and may have an offset that cancels"
+_MAGNIFIED = "its result is exact on the host, and a sine, a logarithm or a jump would magnify its rounding"
 
-VIEWS = ("broadcast_in_dim", "reshape", "transpose")
-STEPS = ("ceil", "floor", "round_nearest_afz", "round_nearest_even", "sign")
-SUMS = ("add", "subtract")
+JUMPS = ("ceil", "floor", "round_nearest_even", "sign")
+_SUMS = ("add", "subtract")
 _PARTS = ("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "reverse", "slice")
 _SCALINGS = ("divide", "multiply", "negate")
 # The result of these still holds every digit of an operand, at least in some elements.
-_KEEPING = (*SUMS, *_SCALINGS, *VIEWS, *_PARTS, "clamp", "convert", "fma", "maximum", "minimum", "select")
+_KEEPING = (*_SUMS, *_SCALINGS, *VIEWS, *_PARTS, "clamp", "convert", "fma", "maximum", "minimum", "select")
+_SQUASHING = ("erf", "erfc", "exponential", "tanh")  # Their tails are too flat for half precision to tell apart.
+_MAGNIFYING = ("atan2", "log", "log_plus_one", "power", "remainder", "rsqrt", "sqrt", "tan", *JUMPS)
 _LONGEST_CHEAP_SUM = 4  # A dot that sums so few terms costs the host about as much as an elementwise op.
 
 
 class Exactness:
-    """What one block's structure says."""
+    """Finds the ops of one block that must be computed in f32."""
 
-    def __init__(self, block: Block, fixed: Collection[Op]) -> None:
+    def __init__(self, block: Block, fixed: Collection[Op], quantising: set[Op]) -> None:
+        """The `quantising` ops are those that the device does as one rounding to int8."""
         self.block, self.fixed, own = block, fixed, set(block.ops)
         self.ops = [op for op in block.ops if op not in fixed]
         outside = [x for op in block.ops for x in op.inputs if x not in own]
         loop_results = [op for op in block.ops if op.blocks or op.name == "result"]
-        self.given = {op for op in (*outside, *loop_results) if op.dtype == F32 and op.name != "constant"}
-        self.after_a_dot = _downstream(self.ops, (op for op in self.ops if op.name in SEEDS))
+        self.f32_inputs = {op for op in (*outside, *loop_results) if op.dtype == F32 and op.name != "constant"}
+        self.after_a_dot = downstream(self.ops, (op for op in self.ops if op.name in SEEDS))
+        self.quantising, self.carried, self.cheap_dots = (
+            quantising,
+            self._carried_sums(),
+            self._cheap_dots_before_jumps(),
+        )
+        self.roots, self.cancelling = self._roots_before(self.carried), self._cancelling()
 
-    def carried_sums(self) -> set[Op]:
+    def only_on_host(self) -> dict[Op, str]:
+        """The ops that no region may have, each with its reason."""
+        reasons = dict.fromkeys(self.cancelling, _CANCELS) | dict.fromkeys(self.cheap_dots, _MAGNIFIED)
+        return reasons | dict.fromkeys(self.roots, _CARRIED)
+
+    def never_returned(self, members: Collection[Op], epilogue: set[Op]) -> dict[Op, str]:
+        """The `members` of regions that a region may compute only for its own use. `epilogue` leads to no dot there."""
+        factors = (x for op in self.carried if op.name == "multiply" for x in op.inputs if self._is_near_one(x))
+        restored = self._restored_offsets(self.cancelling) & epilogue
+        sums = _scalings_before([*self.carried, *factors, *_moments_before(self.roots), *restored])
+        return dict.fromkeys(self._magnified(members, epilogue), _MAGNIFIED) | dict.fromkeys(sums, _CARRIED)
+
+    def _magnified(self, members: Collection[Op], epilogue: set[Op]) -> list[Op]:
+        """The ops from a region's last dots to a jump, or to a logarithm or the like that the host takes.
+
+        Half precision would round `index + flow` before a `floor`, and flush a small probability before its logarithm.
+        """
+        ends = epilogue - self.quantising
+        squashed = downstream(self.ops, (op for op in ends if op.name in _SQUASHING))
+        magnified = [op for op in ends if op.name in JUMPS]
+        for op in self.ops:
+            if op.name == "compare" and not epilogue.isdisjoint(op.inputs) and op.inputs[0] is not op.inputs[1]:
+                magnified += squashed.intersection(op.inputs)
+            elif op not in members and op not in self.quantising:
+                is_truncation = op.name == "convert" and op.dtype.kind in "iu"
+                magnified += op.inputs if is_truncation or op.name in _MAGNIFYING else ()
+                magnified += op.inputs[1:] if op.name == "divide" else ()
+
+        def before(op: Op) -> tuple[Op, ...]:
+            is_passed = op in ends or (op in self.after_a_dot and op not in members and op.name not in SEEDS)
+            return op.inputs if is_passed and op.dtype is not None else ()
+
+        return [op for op in walk(magnified, before) if op in ends]
+
+    def _is_near_one(self, op: Op) -> bool:
+        """Whether it may be a factor such as `1 + h * f` or `exp(h * f)`, which applies a change to what it scales."""
+        is_shift = op.name in _SUMS and any(viewed(x).size == 1 for x in op.inputs)
+        return op in self.after_a_dot and op not in self.f32_inputs and (is_shift or op.name == "exponential")
+
+    def _carried_sums(self) -> set[Op]:
         """The ops by which a given f32 value has a change added, and becomes a result of its own shape.
 
         That is how a parameter is updated, an ODE is stepped and a running mean is kept, with or without a loop.
         """
-        shapes = defaultdict(
-            frozenset, {op: frozenset([op.shape]) for op in self.given}
-        )  # Of the values that it holds.
+        # For each op, the shapes of the f32 inputs whose digits it still carries.
+        shapes = defaultdict(frozenset, {op: frozenset([op.shape]) for op in self.f32_inputs})
         for op in self.block.ops:
-            if op.dtype == F32 and op not in self.given:
+            if op.dtype == F32 and op not in self.f32_inputs:
                 is_kept = op.name in _KEEPING and not self._normalises(op)
                 held = [shapes[x] for x in op.inputs if x.size == op.size or op.name in _PARTS]
                 shapes[op] = frozenset().union(*held) if is_kept else frozenset()
 
         def before(op: Op) -> list[Op]:
-            is_passed = op.name not in SEEDS and op not in self.given
+            is_passed = op.name not in SEEDS and op not in self.f32_inputs
             return [x for x in op.inputs if is_passed and (x.size == op.size or op.name in _PARTS)]
 
         results: dict[Shape, list[Op]] = defaultdict(list)
         for op in self.block.results:
             results[op.shape] += [op] if op.dtype == F32 else []
         on_path = {op for shape in results for op in walk(results[shape], before) if shape in shapes[op]}
-        changes = (op for op in on_path if op.name in (*SUMS, "fma") and op in self.after_a_dot)
-        changed = _downstream([op for op in self.ops if op in on_path], changes)
+        changes = [op for op in on_path if op.name in (*_SUMS, "fma") and op in self.after_a_dot]
+        changes += [op for op in on_path if op.name == "multiply" and any(map(self._is_near_one, op.inputs))]
+        changed = downstream([op for op in self.ops if op in on_path], changes)
         return {op for chain in _connected(changed) if not self._is_a_stack(chain) for op in chain}
 
     def _is_a_stack(self, chain: set[Op]) -> bool:
@@ -67,7 +114,7 @@ class Exactness:
 
         Its layers read the sum. Unlike the steps of an integrator, they have their own weights, or end in a norm.
         """
-        changes = [x for op in chain if op.name in SUMS for x in op.inputs if x not in chain and x in self.after_a_dot]
+        changes = [x for op in chain if op.name in _SUMS for x in op.inputs if x not in chain and x in self.after_a_dot]
         weights, reads_a_sum = list[Op](), False
         for change in (x for x in changes if viewed(x).size == x.size):
             last = walk([change], lambda op: () if op.name in SEEDS or op in chain else op.inputs)
@@ -84,11 +131,11 @@ class Exactness:
         )
 
     def _normalises(self, op: Op) -> bool:
-        """A norm's factor rescales a whole row in each layer, so no change builds up across it."""
+        """True if the op scales rows by a computed factor, as a norm does. A carried sum ends there."""
         factors = (x for x in op.inputs if x.name == "broadcast_in_dim" and x.inputs[0].size < x.size)
         return op.name in _SCALINGS and any(x in self.after_a_dot for x in factors)
 
-    def roots_before(self, carried: Collection[Op]) -> list[Op]:
+    def _roots_before(self, carried: Collection[Op]) -> list[Op]:
         """An optimiser divides each change by the root of its mean square, which half precision cannot hold."""
 
         def before(op: Op) -> list[Op]:
@@ -96,41 +143,41 @@ class Exactness:
 
         return [op for op in walk(carried, before) if op.name in ("rsqrt", "sqrt")]
 
-    def cancelling(self, quantising: Iterable[Op]) -> set[Op]:
+    def _cancelling(self) -> set[Op]:
         """The sums and differences of the user's data before any dot, and the arithmetic that follows them there.
 
-        A mean or a baseline may be far larger than what is left after it is subtracted. The `quantising` ops
-        round far more coarsely than f16 does, so what follows them is not exact.
+        A mean or a baseline may be far larger than what is left after it is subtracted. What follows a rounding to
+        int8 is no longer exact.
         """
         counts = (op for op in self.ops if op.name == "convert" and op.dtype == F32 and _is_wide(op.inputs[0]))
-        sources = (*(op for op in self.given if op not in self.fixed), *counts)
-        rounded = self.after_a_dot | _downstream(self.ops, quantising)
+        sources = (*(op for op in self.f32_inputs if op not in self.fixed), *counts)
+        rounded = self.after_a_dot | downstream(self.ops, self.quantising)
         early = [op for op in self.ops if op not in rounded]
         with_epsilon = {op.inputs[0] for op in early if op.name in ("power", "rsqrt", "sqrt")}
-        data = _downstream([op for op in early if not _is_look_up(op)], sources)
-        sums = (op for op in early if op in data and op.dtype == F32 and op.name in (*SUMS, "fma"))
+        data = downstream(early, sources)
+        sums = (op for op in early if op in data and op.dtype == F32 and op.name in (*_SUMS, "fma"))
         sums = (op for op in sums if op.name == "subtract" or op not in with_epsilon)
-        return {op for op in _downstream(early, sums) if op.name not in (*VIEWS, *_PARTS)}
+        return {op for op in downstream(early, sums) if op.name not in (*VIEWS, *_PARTS)}
 
-    def restored_offsets(self, cancelling: Collection[Op]) -> set[Op]:
+    def _restored_offsets(self, cancelling: Collection[Op]) -> set[Op]:
         """The sums that add back to a dot's result what was subtracted from the input, as a forecaster does."""
         offsets = {viewed(x) for op in cancelling if op.name == "subtract" for x in op.inputs[1:]}
         return {op for op in self.after_a_dot if op.name == "add" and not offsets.isdisjoint(map(viewed, op.inputs))}
 
-    def cheap_dots_before_steps(self) -> set[Op]:
-        """Such as the outer product of positions and frequencies, whose angles reach thousands."""
+    def _cheap_dots_before_jumps(self) -> set[Op]:
+        """The small first dots that feed a sine or a rounding, such as the outer product that makes rotary angles."""
         first = {op for op in self.ops if op.name == "dot_general" and self.after_a_dot.isdisjoint(op.inputs)}
-        magnifying = (op for op in self.ops if op.name in ("cosine", "sine", *STEPS))
+        magnifying = (op for op in self.ops if op.name in ("cosine", "sine", *JUMPS))
         sources = walk(magnifying, lambda op: op.inputs if op in self.after_a_dot and op.name not in SEEDS else ())
         return {op for op in sources if op in first and terms(op) <= _LONGEST_CHEAP_SUM}
 
 
-def scalings_before(ops: Iterable[Op]) -> list[Op]:
+def _scalings_before(ops: Iterable[Op]) -> list[Op]:
     """These ops, and the learning rates and squares that lead to them. Their products are too small for f16."""
     return walk(ops, lambda op: filter(_scales, op.inputs))
 
 
-def moments_before(roots: Iterable[Op]) -> list[Op]:
+def _moments_before(roots: Iterable[Op]) -> list[Op]:
     """The roots, and the weighted sums of squares under them."""
     return walk(roots, lambda op: (x for x in op.inputs if x.name == "add" or _scales(x)))
 
@@ -160,23 +207,5 @@ def _connected(ops: set[Op]) -> list[set[Op]]:
     return groups
 
 
-def viewed(op: Op) -> Op:
-    return viewed(op.inputs[0]) if op.name in VIEWS else op
-
-
-def _downstream(ops: Iterable[Op], roots: Iterable[Op]) -> set[Op]:
-    """The roots, and those of `ops`, which are in program order, that depend on them."""
-    found = set(roots)
-    for op in ops:
-        if not found.isdisjoint(op.inputs):
-            found.add(op)
-    return found
-
-
 def _is_wide(op: Op) -> bool:
     return op.dtype.kind in "iuf" and op.dtype.itemsize > 1 and op.dtype != "float16"
-
-
-def _is_look_up(op: Op) -> bool:
-    """An embedding table holds weights, even if it is not compiled in."""
-    return op.name == "gather" and op.inputs[0].name == "argument" and op.size < op.inputs[0].size

@@ -19,10 +19,10 @@ from jax_npu.log import warn_once
 class Unsupported(Exception):
     """Why an op stays on the host. The report prints the message."""
 
-    def __init__(self, reason: str, culprits: Mapping[Any, str] | None = None, may_pass: bool = False) -> None:
-        """`culprits` are the ops that must go to the host, each with its reason. `may_pass` asks for a later retry."""
+    def __init__(self, reason: str, culprits: Mapping[Any, str] | None = None, is_temporary: bool = False) -> None:
+        """`culprits` are the ops that must go to the host, each with its reason. `is_temporary` asks for a retry."""
         super().__init__(reason)
-        self.culprits, self.may_pass = culprits or {}, may_pass
+        self.culprits, self.is_temporary = culprits or {}, is_temporary
 
 
 @contextmanager

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.openvino_import import opset, ov
-from jax_npu.compiler.types import F32, HALF_MAX
+from jax_npu.compiler.types import F32, HALF_MAX, HALF_NORMAL
 
 _EXACT = {"Broadcast", "Concat", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
-_SMALLEST_NORMAL = 2.0**-14
 _OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
 
 
@@ -38,7 +37,7 @@ def _constant(value: Any) -> Any:
 def rounded_to_half(x: Any, saturate: bool) -> Any:
     """Adds a number whose last f32 bit is worth the last f16 bit of x, and takes it away again."""
     magnitude = opset.abs(x)
-    is_subnormal = opset.less(magnitude, _constant(_SMALLEST_NORMAL))
+    is_subnormal = opset.less(magnitude, _constant(HALF_NORMAL))
     total = opset.add(opset.select(is_subnormal, _constant(0.75), opset.multiply(x, _constant(2.0**13))), x)
     near = opset.subtract(total, opset.subtract(total, x))
     beyond = opset.clamp(x, -HALF_MAX, HALF_MAX) if saturate else opset.multiply(x, _constant(np.inf))

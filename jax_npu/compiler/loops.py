@@ -6,11 +6,11 @@ from dataclasses import replace
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.cost import SEEDS, terms
-from jax_npu.compiler.program import Block, Op
+from jax_npu.compiler.program import VIEWS, Block, Op, viewed
 
 UNROLL_BUDGET = 50_000  # Ops that unrolling may add to one program.
 _MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.
-_VIEWS = ("broadcast_in_dim", "convert", "reshape", "transpose")
+_VIEWS = (*VIEWS, "convert")
 
 
 def trip_count(loop: Op) -> int | None:
@@ -71,12 +71,8 @@ def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
 
     dots = [op for op in body.all_ops() if op.name in SEEDS and not by_carry.isdisjoint(op.inputs)]
     # A training step reads its batch twice: once forwards, and once for the gradient of the carried weights.
-    reads = Counter(_viewed(x) for op in dots for x in op.inputs)
-    return any(x in of_weights and reads[_viewed(x)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs)
-
-
-def _viewed(op: Op) -> Op:
-    return _viewed(op.inputs[0]) if op.name in _VIEWS else op
+    reads = Counter(viewed(x, _VIEWS) for op in dots for x in op.inputs)
+    return any(x in of_weights and reads[viewed(x, _VIEWS)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs)
 
 
 def _is_layer(dot: Op, weights: Op) -> bool:

@@ -7,27 +7,29 @@ model on the host for every few tokens.
 
 from collections.abc import Collection
 
-from jax_npu.compiler.program import Op, Program, walk, with_sources
+from jax_npu.compiler.cost import SEEDS
+from jax_npu.compiler.program import VIEWS, Op, Program, downstream, walk, with_sources
 from jax_npu.compiler.region import Region
 from jax_npu.compiler.types import FLOATS
 
 _WRITES = ("dynamic_update_slice", "scatter")
-_VIEWS = ("broadcast_in_dim", "convert", "dynamic_slice", "reshape", "slice", "transpose")
+_PARTS = (*VIEWS, "convert", "dynamic_slice", "slice")
 
 
 class Margins:
     def __init__(self, program: Program, fixed: Collection[Op], state: Collection[int]) -> None:
         ops = list(program.main.all_ops())
-        written = [x for op in ops if op.name in _WRITES for x in op.inputs if x.dtype in FLOATS]
-        self.cached = set(walk(written, lambda op: op.inputs[:1] if op.name in _VIEWS else ()))
+        after_a_dot = downstream(ops, (op for op in ops if op.name in SEEDS))
+        writes = (op for op in ops if op.name in _WRITES and not after_a_dot.isdisjoint(op.inputs[1:]))
+        written = (x for op in writes for x in op.inputs if x.dtype in FLOATS)
+        self.cached = set(walk(written, lambda op: op.inputs[:1] if op.name in _PARTS else ()))
+
         arguments = [op for op in program.main.arguments if op.index not in state]
         arguments += [x for op in ops for block in op.blocks for x in block.arguments]
-        self.data = {op for op in arguments if op.dtype in FLOATS and op not in fixed and op not in self.cached}
-        for op in ops:
-            if op.blocks or (op.name != "gather" and not self.data.isdisjoint(op.inputs)):
-                self.data.add(op)
-            elif op.name == "gather" and op.inputs[0] in self.data and op.inputs[0].name != "argument":
-                self.data.add(op)  # An argument that is only looked up in is a table of embeddings.
+        floats = [op for op in arguments if op.dtype in FLOATS and op not in fixed and op not in self.cached]
+        # Integers with more than two axes are images or counts, where fewer axes make token ids, masks or positions.
+        counts = [op for op in arguments if len(op.shape) > 2 and op.dtype and op.dtype.kind in "iu"]
+        self.data = downstream(ops, [*floats, *counts, *(op for op in ops if op.blocks)])
 
     def are_wide(self, region: Region) -> list[bool]:
         """For each input, and then each result."""

@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from jax_npu.compiler import exactness
 from jax_npu.compiler.cost import SEEDS
-from jax_npu.compiler.exactness import Exactness
+from jax_npu.compiler.exactness import JUMPS, Exactness
 from jax_npu.compiler.lowering import Recipe
-from jax_npu.compiler.program import Block, Op, walk
+from jax_npu.compiler.program import VIEWS, Block, Op, walk
 from jax_npu.compiler.types import BOOL, FLOATS
 
 HOST = -1
@@ -21,11 +20,10 @@ OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one regio
 # A region never takes or returns these. It does them again for its own use, as the host does for its own.
 _ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice", "scatter")
 # These magnify the rounding of their input, so they run on the device only if it has rounded that input already.
-_SENSITIVE = ("ceil", "cosine", "floor", "round_nearest_even", "sign", "sine")
+_SENSITIVE = ("cosine", "sine", *JUMPS)
 _SHRINKING = ("dynamic_slice", "gather", "reduce", "slice")
-_MOVING = ("broadcast_in_dim", "reshape", "transpose")
 # A mask crosses before these have spread it over all heads.
-_SPREADING = (*_MOVING, "and", "not", "or")
+_SPREADING = (*VIEWS, "and", "not", "or")
 
 
 @dataclass
@@ -34,14 +32,14 @@ class Partition:
     members: dict[Op, int] = field(default_factory=dict)  # The stage of each op that runs on the device.
     repeated: set[Op] = field(default_factory=set)
     # Members that no region returns. The host computes them again in f32 if it, or another region, needs them.
-    unreturned: set[Op] = field(default_factory=set)
+    recomputed: set[Op] = field(default_factory=set)
     host_stage: dict[Op, int] = field(default_factory=dict)
     needed_by: defaultdict[Op, set[int]] = field(default_factory=lambda: defaultdict(set))  # Stages, or HOST.
     reasons: dict[Op, str] = field(default_factory=dict)  # Why ops that have a recipe stay on the host.
 
     def is_on_host(self, op: Op) -> bool:
         """Whether the host computes the op, if it needs it."""
-        return op not in self.members or op in self.unreturned
+        return op not in self.members or op in self.recomputed
 
 
 def partition(
@@ -49,13 +47,7 @@ def partition(
 ) -> Partition:
     """`captures` is what each loop or branch reads from outside. `state` is the arguments that the block updates."""
     block, own = exact.block, set(exact.block.ops)
-    quantising = {x for recipe in recipes.values() for x in recipe.covers}
-    cancelling, carried = exact.cancelling(quantising), exact.carried_sums()
-    roots = exact.roots_before(carried)
-    reasons = dict.fromkeys(cancelling, exactness.CANCELS)
-    reasons |= dict.fromkeys(exact.cheap_dots_before_steps(), exactness.FEEDS_A_STEP)
-    reasons |= dict.fromkeys(roots, exactness.CARRIED)
-    reasons = {op: reason for op, reason in reasons.items() if op in recipes}
+    reasons = {op: reason for op, reason in exact.only_on_host().items() if op in recipes}
     recipes = {op: recipes[op] for op in block.ops if op in recipes and op not in reasons}
 
     def needs(op: Op) -> list[Op]:
@@ -77,26 +69,21 @@ def partition(
         epilogue = _epilogue(result, recipes)
     result.reasons = reasons | unwanted
 
-    sums = exactness.scalings_before(
-        [*carried, *exactness.moments_before(roots), *exact.restored_offsets(cancelling) & epilogue]
-    )
-    redone = dict.fromkeys(_before_steps(epilogue - quantising), exactness.FEEDS_A_STEP) | dict.fromkeys(
-        sums, exactness.CARRIED
-    )
-    for op in filter(result.members.__contains__, result.order):
-        cause = next((x for x in op.inputs if op in epilogue and x in result.unreturned), None)
-        if reason := redone.get(op) or (cause and result.reasons[cause]):
-            result.unreturned.add(op)
-            result.reasons[op] = reason
+    _mark_recomputed(result, exact.never_returned(result.members, epilogue), epilogue)
     _grow_upstream(result, block, recipes, captures)
     return result
 
 
-def _before_steps(epilogue: set[Op]) -> list[Op]:
-    """The steps that end a region, and the offsets and scales before them. A pixel's index plus a flow is such."""
-    steps = (op for op in epilogue if op.name in exactness.STEPS)
-    arithmetic = (*exactness.SUMS, *_MOVING, "clamp", "divide", "maximum", "minimum", "multiply", "slice")
-    return walk(steps, lambda op: [x for x in op.inputs if x in epilogue and x.name in arithmetic])
+def _mark_recomputed(result: Partition, reasons: dict[Op, str], epilogue: set[Op]) -> None:
+    """What follows such an op and leads to no dot is computed by the host too, from the host's more exact value."""
+    for op in result.order:
+        if op in epilogue or op in result.repeated:
+            reasons.update((op, reasons[x]) for x in op.inputs if x in reasons and op not in reasons)
+        if op in result.members and op in reasons:
+            result.recomputed.add(op)
+            result.reasons[op] = reasons[op]
+        elif op not in result.repeated:
+            reasons.pop(op, None)
 
 
 def _needs_on_device(op: Op, recipe: Recipe) -> tuple[Op, ...]:
@@ -132,12 +119,13 @@ def _grow_downstream(order: list[Op], recipes: Mapping[Op, Recipe], captures: Ma
 
 def _epilogue(result: Partition, recipes: Mapping[Op, Recipe]) -> set[Op]:
     """The members that are no dot or convolution, and lead to none in their region."""
-    leads_on: set[Op] = set()
+    stages: dict[Op, set[int]] = defaultdict(set)  # Those in which each op leads to a dot.
     for op in reversed(result.order):
-        if op in recipes and (op.name in SEEDS or op in leads_on):
-            stage = result.members.get(op)
-            leads_on.update(x for x in recipes[op].reads if stage is None or result.members.get(x, stage) == stage)
-    return {op for op in result.members if op.name not in SEEDS and op not in leads_on}
+        if op in result.members:
+            stages[op] = {result.members[op]} if op.name in SEEDS else stages[op] & {result.members[op]}
+        for x in recipes[op].reads if op in result.members or op in result.repeated else ():
+            stages[x] |= stages[op]
+    return {op for op in result.members if not stages[op]}
 
 
 def _state_updates(result: Partition, epilogue: set[Op], state: Collection[Op]) -> set[Op]:
@@ -148,8 +136,8 @@ def _state_updates(result: Partition, epilogue: set[Op], state: Collection[Op]) 
             holds_state.add(op)
     updates = epilogue & holds_state
     for op in reversed(result.order):
-        if op in updates and op.name not in _MOVING:
-            updates.update(x for x in op.inputs if x in epilogue and x.name not in _SHRINKING + _MOVING)
+        if op in updates and op.name not in VIEWS:
+            updates.update(x for x in op.inputs if x in epilogue and x.name not in _SHRINKING + VIEWS)
     return updates
 
 
@@ -160,7 +148,7 @@ def _expanding(result: Partition, epilogue: set[Op], recipes: Mapping[Op, Recipe
         produced[op] = sum(x.size if x in result.members else produced[x] for x in op.inputs)
     computed_on: set[Op] = set()
     for op in reversed(result.order):
-        if op in computed_on or (op in result.members and op.name not in (*_MOVING, "concatenate", "pad")):
+        if op in computed_on or (op in result.members and op.name not in (*VIEWS, "concatenate", "pad")):
             computed_on.update((op, *op.inputs))
     return {op for op in epilogue - computed_on if op.size > 2 * produced[op]}
 
@@ -188,7 +176,7 @@ def _grow_upstream(
                 (result.members[op],) = needed_by[op]
 
         places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
-        if op in result.unreturned:
+        if op in result.recomputed:
             places = {place if place in places else HOST for place in needed_by[op]}
             if places == {HOST}:
                 del result.members[op]

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler import cost, integers
 from jax_npu.compiler.duplicates import merge_index_arithmetic
-from jax_npu.compiler.exactness import FEEDS_A_STEP, Exactness
+from jax_npu.compiler.exactness import Exactness
 from jax_npu.compiler.fold import Evaluate, fixed_ops, fold
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
 from jax_npu.compiler.loops import trip_count, unroll_layers
@@ -32,6 +32,7 @@ class Plan:
     schedules: Schedules = field(default_factory=dict)
     reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
     arguments: set[Op] = field(default_factory=set)  # Those that the host program reads.
+    cheap_dots: set[Op] = field(default_factory=set)  # They are on the host by design, as for rotary angles.
 
     def steps(self, block: Block | None = None, trips: int = 1) -> Iterator[tuple[Op | Region, int]]:
         """Every host op and region in the order that they run, with how often that is, as far as is known."""
@@ -50,7 +51,7 @@ class Plan:
     def seeds_on_host(self) -> list[Op]:
         """Not those that only the weights decide, nor the few products that make angles and the like."""
         seeds = [op for op, _ in self.steps() if isinstance(op, Op) and op.name in cost.SEEDS and op not in self.fixed]
-        return [op for op in seeds if self.reasons.get(op) != FEEDS_A_STEP]
+        return [op for op in seeds if op not in self.cheap_dots]
 
 
 def prepare(module: ir.Module) -> Program:
@@ -129,7 +130,9 @@ class Planner:
             for op in block.ops
             if op.blocks
         }
-        exact = Exactness(block, self.fixed)
+        quantising = {x for op in block.ops if op in self.recipes for x in self.recipes[op].covers}
+        exact = Exactness(block, self.fixed, quantising)
+        plan.cheap_dots |= exact.cheap_dots
         while True:
             recipes = {op: self.recipes[op] for op in block.ops if op not in plan.reasons and op not in self.fixed}
             parts = partition(exact, recipes, captures, state)

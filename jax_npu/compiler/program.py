@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from jax_npu.compiler.types import Shape
+
+VIEWS = ("broadcast_in_dim", "reshape", "transpose")  # The ops that only show their input in another shape.
 
 Vertex = TypeVar("Vertex")
 
@@ -86,6 +88,20 @@ class Program:
 def with_sources(op: Op) -> tuple[Op, ...]:
     """The op and, if it is a helper that we added, the program's own ops that it reads."""
     return (op, *op.inputs) if op.build else (op,)
+
+
+def viewed(op: Op, through: Collection[str] = VIEWS) -> Op:
+    """The op that this one is a view of, or else itself."""
+    return viewed(op.inputs[0], through) if op.name in through else op
+
+
+def downstream(ops: Iterable[Op], roots: Iterable[Op]) -> set[Op]:
+    """The roots, and those of `ops`, which are in program order, that depend on them."""
+    found = set(roots)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.add(op)
+    return found
 
 
 def walk(roots: Iterable[Vertex], inputs: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:

@@ -13,6 +13,8 @@ F32, I32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)
 F16, BF16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FLOATS = (F32, F16, BF16)  # Those that a region takes.
 HALF_MAX = 65504.0
+HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
+HALF_LEAST = 2.0**-24  # The least f16 above zero.
 HALF_TINY = 2.0**-17  # Below this, half precision has fewer than seven bits left.
 
 _IRREGULAR = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}

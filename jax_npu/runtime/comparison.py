@@ -3,8 +3,12 @@
 Most functions here take matrices with one row for each sample.
 """
 
+from collections import Counter
+from collections.abc import Sequence
+
 import numpy as np
 
+_MANY_RESULTS = 8
 _NEAR_ZERO = 0.01  # Of the largest sample's norm.
 
 
@@ -30,6 +34,18 @@ def sizes(expected: np.ndarray) -> np.ndarray:
     if not own.any():
         return own
     return np.maximum(own, max(np.quantile(own[own > 0], 0.75, method="higher"), _NEAR_ZERO * own.max()))
+
+
+def sizes_together(results: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The `sizes` of each result. Many results of one shape, such as one for each layer, are neighbours."""
+    found = [sizes(value) for value in results]
+    for shape, count in Counter(value.shape for value in results).items():
+        if count >= _MANY_RESULTS:
+            alike = [number for number, value in enumerate(results) if value.shape == shape]
+            together = sizes(np.concatenate([found[number] for number in alike])[:, None])
+            for number, part in zip(alike, np.split(together, count), strict=True):
+                found[number] = part
+    return found
 
 
 def worst_ratio(actual: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -> float:

@@ -90,7 +90,7 @@ class Device:
             except worker.CompilerError as error:
                 if key:
                     refusals.remember(key, error)
-                raise Unsupported(str(error), may_pass=not error.lasts) from error
+                raise Unsupported(str(error), is_temporary=not error.lasts) from error
             blob = blob_file.read_bytes() if self.is_npu else _emulator_blob(own_xml)
         try:
             model = load(blob)
@@ -187,7 +187,9 @@ def _serialize(model: Any, xml: Path) -> None:
         ov.serialize(model, xml, xml.with_suffix(".bin"))
     except RuntimeError as error:
         cause = worker.last_line(str(error))
-        raise Unsupported(f"its region cannot be written to {tempfile.gettempdir()}: {cause}", may_pass=True) from error
+        raise Unsupported(
+            f"its region cannot be written to {tempfile.gettempdir()}: {cause}", is_temporary=True
+        ) from error
 
 
 def _dump(xml: Path, name: str) -> None:

@@ -127,7 +127,7 @@ def _fewest_unrounded(
     for x in trial.values:
         named = (node.origin for node in (x, *trial.readers[x]))
         twins[x.op, x.shape, touches_a_dot(x), twin_key(op) if (op := next(filter(None, named), None)) else x].append(x)
-    # What is tried first is rounded if at all possible, and dots matter most.
+    # The values beside dots are the first to be rounded, so that dots stay on the device if possible.
     groups = sorted(twins.values(), key=lambda group: not touches_a_dot(group[0]))
     if not error(groups) <= goal:
         return []

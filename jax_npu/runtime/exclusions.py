@@ -9,7 +9,7 @@ _MOST_BACK_OFFS = 5
 
 
 class Exclusions:
-    """Those of one function with one set of weights. Other weights start afresh."""
+    """The ops excluded for one function and one set of weights. Other weights start afresh."""
 
     def __init__(self) -> None:
         self.reasons: dict[Op, str] = {}
@@ -20,12 +20,13 @@ class Exclusions:
     def add(self, ops: Iterable[Op], reason: str, retry_after: int = 0) -> None:
         """With `retry_after`, a number of calls, the cause may pass. Without it, it lasts as long as the weights."""
         ops = list(ops)
-        self.reasons |= dict.fromkeys(ops, reason)
-        self._waits |= dict.fromkeys(ops if retry_after else (), retry_after)
+        self.reasons = self.reasons | dict.fromkeys(ops, reason)  # A new dict, as another thread may be planning.
+        self._waits |= dict.fromkeys(ops, retry_after)
+        self._waits = {op: wait for op, wait in self._waits.items() if wait}
         self._is_planned = False
 
     def before_planning(self) -> None:
-        """If no new failure asks for this plan, the last one has served its calls, and it is time to retry."""
+        """Lifts the temporary exclusions if the last plan expired without a new failure."""
         if self._is_planned and self._waits:
             self.reasons = {op: reason for op, reason in self.reasons.items() if op not in self._waits}
             self._waits, self._retries = {}, min(self._retries + 1, _MOST_BACK_OFFS)

@@ -113,11 +113,9 @@ class Offload:
                 return Compiled(plan, self._runnable(device, plan, loaded, weights), exclusions.after_planning())
 
     def _exclusions_for(self, weights: Weights) -> Exclusions:
-        key = _serials(weights)
-        self._exclusions[key] = self._exclusions.pop(key, Exclusions())
-        if len(self._exclusions) > _SETS_OF_EXCLUSIONS:
-            del self._exclusions[next(iter(self._exclusions))]
-        return self._exclusions[key]
+        if len(self._exclusions) > _SETS_OF_EXCLUSIONS and _serials(weights) not in self._exclusions:
+            self._exclusions.pop(next(iter(self._exclusions)))
+        return self._exclusions.setdefault(_serials(weights), Exclusions())
 
     def _values(self, weights: Weights) -> dict[int, np.ndarray]:
         return {index: value_of(handle, self.signature.arguments[index]) for index, handle in weights.items()}
@@ -132,7 +130,7 @@ class Offload:
                 where = f"{seeds[0].name} at {source_line(seeds[0])}"
                 if form.is_plain:
                     warn_once(f"{where} runs on the host: {reason}")
-                    exclusions.add(seeds, str(reason), _RETRY_A_COMPILE if reason.may_pass else 0)
+                    exclusions.add(seeds, str(reason), _RETRY_A_COMPILE if reason.is_temporary else 0)
                 else:
                     warn_once(f"{where} cannot have {form.name}, and falls back to a wider form: {reason}")
         return None

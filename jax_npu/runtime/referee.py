@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,22 +10,24 @@ import numpy as np
 from jax_npu import _plugin, config
 from jax_npu._plugin import Doubt
 from jax_npu.compiler.blame import Blame, Finding
+from jax_npu.compiler.graph import Unsupported
 from jax_npu.compiler.locations import source_line
 from jax_npu.compiler.plan import Plan
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.region import Region
 from jax_npu.log import warn_once
-from jax_npu.runtime.comparison import distances, relative_error, sizes, worst_ratio
+from jax_npu.runtime.comparison import distances, relative_error, sizes_together, worst_ratio
 from jax_npu.runtime.compression import run_in_f32
 from jax_npu.runtime.device import Device
 from jax_npu.runtime.diagnosis import diagnose
+from jax_npu.runtime.failures import Failures
 from jax_npu.runtime.forms import Form
 from jax_npu.runtime.reference import Reference
 
-_FAILURES_IN_A_ROW = 3  # One odd input must not move an op to the host.
-_FAILURES_OF_A_PROVEN_DOT = 16  # If a dot has worked before, the cause is in the data, which may soon change.
+_OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, and not just to word a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually costs half of this.
-_WORST_CALIBRATED_ERROR = 1 / 3  # Inputs far outside the calibrated range give more, and nobody asked for that.
+_WORST_CALIBRATED_ERROR = 1 / 3  # Inputs far outside the calibrated range give more, so more is rejected.
+_DIFFERS = "its result differs from the host's"
 
 Arrays = Sequence[np.ndarray]
 
@@ -48,8 +51,8 @@ class Referee:
         self.inputs, self.operands, self.results = region.inputs, region.operands, region.results
         self.weights = [weights[op.index] for op in region.weights]
         self.quantised, self.is_calibrated = form.quantised, form.is_calibrated
-        self.diagnosed: dict[Doubt, Finding] = {}  # A diagnosis is slow, so it is kept while its calls keep failing.
-        self.failures, self.last_failure, self.accepted_calls, self.is_proven = 0, 0, 0, False
+        self.failures = Failures()
+        self.findings: dict[Doubt, Finding] = {}  # The latest for each kind of doubt, for the warning and the report.
 
     def __call__(
         self, region: _plugin.Region, doubt: Doubt, error: str, operands: list[int], results: list[int]
@@ -65,31 +68,34 @@ class Referee:
         for address, value in zip(results, answers, strict=True):
             ctypes.memmove(address, value.tobytes(), value.nbytes)
 
-        self._count_failure(region)
-        finding = self._evident(doubt, error, arguments) or self.diagnosed.get(doubt)
-        if finding is None or (self.failures == _FAILURES_IN_A_ROW and finding.is_guess and finding.ops):
-            finding = self.diagnosed[doubt] = self._diagnose(arguments, expected)
-        elif self.failures > _FAILURES_IN_A_ROW and finding.is_guess:
-            finding = self.diagnosed.get(doubt, finding)
+        self.failures.add(region)
+        finding = self._explain(doubt, error, arguments, expected)
         self.listener.tell(finding)
-        patience = _FAILURES_OF_A_PROVEN_DOT if self.is_proven and finding.blames_a_dot else _FAILURES_IN_A_ROW
-        if self.failures >= patience and finding.ops:
+        if self.failures.justify_moving(finding) and not region.retired:
             self.listener.exclude(finding)
             region.retire()
         return False
 
-    def _count_failure(self, region: _plugin.Region) -> None:
-        """Counts calls of the function that fail in a row. One of them may fail in many trips of a loop."""
-        call = region.function_calls
-        if call > self.last_failure + 1 and region.accepted_calls > self.accepted_calls:
-            self.failures, self.is_proven = 0, True
-            self.diagnosed = {doubt: finding.as_guess() for doubt, finding in self.diagnosed.items()}
-        self.failures += call != self.last_failure
-        self.last_failure, self.accepted_calls = call, region.accepted_calls
+    def _explain(self, doubt: Doubt, error: str, arguments: Arrays, expected: Arrays) -> Finding:
+        """Ops move only after a diagnosis. Until then, a quicker answer will do."""
+        operands = dict(zip(self.operands, arguments, strict=False))
+        if doubt == Doubt.DEVICE_ERROR:
+            return self.blame.whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
+        if doubt == Doubt.BROKEN_CONDITION:
+            return self.blame.conditions(operands)
+        quick = self.findings.get(doubt)
+        if doubt == Doubt.UNSAFE_INPUT:
+            quick = self.blame.inputs(operands, self.device.limit)
+        elif len(self.blame.inside) > _OPS_OF_A_QUICK_DIAGNOSIS:
+            quick = quick or self.blame.whole_region(_DIFFERS)
+        if quick and not (self.failures.persist and quick.ops):
+            return quick
+        self.failures.diagnosis = self.findings[doubt] = self.failures.diagnosis or self._diagnose(arguments, expected)
+        return self.findings[doubt]
 
     def _accepts(self, actual: Arrays, expected: Arrays, arguments: Arrays) -> bool:
         tolerance = config.TOLERANCE.get()
-        allowed = [tolerance * sizes(value) for value in expected]
+        allowed = [tolerance * size for size in sizes_together(expected)]
         target = expected
         if self.quantised:
             outputs = run_in_f32(self.quantised, arguments[: len(self.inputs)])
@@ -102,7 +108,7 @@ class Referee:
                 ]
             else:
                 self._tell_of_compression(max(map(relative_error, meant, expected)))
-                target, allowed = meant, [tolerance * sizes(value) for value in meant]
+                target, allowed = meant, [tolerance * size for size in sizes_together(meant)]
         if max(map(worst_ratio, actual, target, allowed)) <= 1:
             return True
         leeway = self.reference.leeway(arguments, expected, tolerance)
@@ -115,28 +121,18 @@ class Referee:
                 f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
-    def _evident(self, doubt: Doubt, error: str, arguments: Arrays) -> Finding | None:
-        """The cause, if it shows without running the region again."""
-        operands = dict(zip(self.operands, arguments, strict=False))
-        match doubt:
-            case Doubt.DEVICE_ERROR:
-                return self.blame.whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
-            case Doubt.BROKEN_CONDITION:
-                return self.blame.conditions(operands)
-            case Doubt.UNSAFE_INPUT:
-                return self.blame.inputs(operands, self.device.limit)
-        return None
-
     def _diagnose(self, arguments: Arrays, expected: Arrays) -> Finding:
         tolerance = config.TOLERANCE.get()
         leeway = self.reference.leeway(arguments, expected, tolerance)
-        allowed = [tolerance * sizes(value) + more for value, more in zip(expected, leeway, strict=True)]
+        allowed = [tolerance * size + more for size, more in zip(sizes_together(expected), leeway, strict=True)]
 
         def error_of(outputs: Arrays) -> float:
             return max(map(worst_ratio, self.reference.samples(outputs), expected, allowed))
 
-        found = diagnose(self.listener.plan_again(), arguments[: len(self.inputs)], error_of, self.device)
-        return found or self.blame.whole_region("its result differs from the host's")
+        with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failed diagnosis must not fail it.
+            if found := diagnose(self.listener.plan_again(), arguments[: len(self.inputs)], error_of, self.device):
+                return found
+        return self.blame.whole_region(_DIFFERS)
 
 
 def _copy_from(address: int, op: Op) -> np.ndarray:

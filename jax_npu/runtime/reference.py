@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from jax_npu.compiler.plan import Plan
-from jax_npu.compiler.reference import nudged_module, reference_module, sample_axes, steps_of
+from jax_npu.compiler.reference_module import jumps_of, nudged_module, reference_module
 from jax_npu.compiler.region import Region
+from jax_npu.compiler.samples import sample_axes
 from jax_npu.jax_bridge.host import HostExecutable
 from jax_npu.runtime.comparison import as_samples, distances, norms, sizes
 
@@ -18,16 +19,16 @@ class Reference:
     """Runs a region's original ops on the host, in f32. Its arguments are the operands, then the bound weights."""
 
     def __init__(self, plan: Plan, region: Region) -> None:
-        self.program, self.fixed, self.steps = plan.program, plan.fixed, steps_of(region)
+        self.program, self.fixed, self.jumps = plan.program, plan.fixed, jumps_of(region)
         self.arguments, self.results = [*region.operands, *region.weights], region.results
-        self.axes = sample_axes(region)
+        self.operands = region.operands
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._plain(arguments)
 
     def samples(self, results: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Each result as a matrix with a row for each sample. Further outputs of a model are left out."""
-        described = zip(results, self.results, self.axes, strict=False)
+        described = zip(results, self.results, self._axes, strict=False)
         return [as_samples(value.reshape(op.shape), axis) for value, op, axis in described]
 
     def leeway(
@@ -35,7 +36,7 @@ class Reference:
     ) -> list[np.ndarray]:
         """For each sample of each result, the error beyond the tolerance that is no fault of the device.
 
-        Rounding tips a step that is near its threshold, so a sample may move as far as all such steps together move
+        Rounding tips a jump that is near its threshold, so a sample may move as far as all such jumps together move
         it. And a result that is zero but for rounding, such as the gradient of a bias that a norm cancels, is noise.
         """
 
@@ -43,7 +44,7 @@ class Reference:
             return self.samples(self._nudged([*arguments, np.array(nudge, np.float32)]))
 
         jittered = run(0)
-        tipped = [run(tolerance / 2), run(-tolerance / 2)] if self.steps else [jittered] * 2
+        tipped = [run(tolerance / 2), run(-tolerance / 2)] if self.jumps else [jittered] * 2
         leeway = []
         for exact, noisy, above, below in zip(expected, jittered, *tipped, strict=True):
             moved = np.nan_to_num(np.hypot(distances(above, noisy), distances(below, noisy)), posinf=0)
@@ -54,11 +55,15 @@ class Reference:
         return leeway
 
     @cached_property
+    def _axes(self) -> list[int | None]:
+        return sample_axes(self.operands, self.results)
+
+    @cached_property
     def _plain(self) -> HostExecutable:
         module = reference_module(self.program, self.arguments, self.results, self.fixed)
         return HostExecutable(module, self.arguments, self.results)
 
     @cached_property
     def _nudged(self) -> HostExecutable:
-        module, arguments = nudged_module(self.program, self.arguments, self.results, self.fixed, self.steps)
+        module, arguments = nudged_module(self.program, self.arguments, self.results, self.fixed, self.jumps)
         return HostExecutable(module, arguments, self.results)

@@ -74,6 +74,7 @@ void BindRegions(nb::module_& module) {
       .def_rw("name", &Region::name)
       .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
       .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
+      .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 
   module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "wide_margins"_a,

@@ -64,6 +64,9 @@ UPDATES = {
     "adam": two_adam_steps,
     "euler": lambda h, x: h + 1e-5 * jnp.tanh(h @ W),
     "euler-without-a-rate": lambda h, x: (h := h + h @ (W / 1e4)) + h @ (W / 1e4),
+    "as-a-factor": lambda h, x: h * (1 + 1e-4 * jnp.tanh(h @ W)),
+    "as-an-exponential": lambda h, x: h * jnp.exp(1e-4 * jnp.tanh(h @ W)),
+    "as-a-gate": lambda h, x: (1 - (z := 2e-4 * jax.nn.sigmoid(h @ W))) * h + z * W,
     "runge-kutta": runge_kutta,
     "packed-state": lambda h, x: jnp.concatenate([h[:8] + 1e-5 * (h[8:] @ W), h[8:] - 1e-5 * (h[:8] @ W)]),
     "running-mean": lambda mean, x: mean + (x.T @ x / 8 - mean) / 1e4,
@@ -152,3 +155,30 @@ def test_a_step_after_a_network_sees_its_offset_in_f32(step):
         return place - step(place)
 
     assert relative_error(wholly_on_the_device(fraction, PARAMS, X), np.asarray(on_cpu(fraction, PARAMS, X))) < 0.01
+
+
+TAILS = {
+    "log-of-softmax": lambda y: jnp.log(jax.nn.softmax(5 * y) + 1e-12),
+    "clipped": lambda y: jnp.log(jnp.clip(jax.nn.softmax(5 * y), 1e-10, 1)),
+    "complement": lambda y: jnp.log(1 - jax.nn.sigmoid(2 * y) + 1e-7),
+    "threshold": lambda y: jnp.where(jax.nn.sigmoid(y + 9) > 0.9999, y + 0.25, 0),
+    "truncated": lambda y: (y * 100 + 30000).astype(jnp.int32) - 30000.0,
+    "remainder": lambda y: (y / 16 + 3000.5) % 1,
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_the_host_magnifies_no_rounding_but_that_of_the_last_dot(name):
+    def model(p, x):
+        return TAILS[name](x @ p["w"] + p["b"])
+
+    assert relative_error(wholly_on_the_device(model, PARAMS, X), np.asarray(on_cpu(model, PARAMS, X))) < 0.01
+
+
+def test_the_gradient_of_a_guarded_logarithm_is_right_on_every_call():
+    labels = np.eye(16, dtype=np.float32)[:8]
+    gradient = jax.jit(jax.grad(lambda w, x: -(labels * jnp.log(jax.nn.softmax(6 * x @ w) + 1e-10)).sum()))
+    with counting() as grown:
+        for x in (normal(8, 16, seed=seed) for seed in range(3)):
+            assert relative_error(np.asarray(gradient(*on_npu((W, x)))), np.asarray(gradient(W, x))) < 0.02
+    assert grown["device_flops"]

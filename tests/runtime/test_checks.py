@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import jax_npu
-from jax_npu.runtime.comparison import relative_error
+from jax_npu.compiler.samples import sample_axes
+from jax_npu.runtime.comparison import relative_error, sizes_together
 from support import assert_close, counting, normal, on_cpu, on_npu
 
 W, X = normal(16, 16, scale=0.25), normal(8, 16)
@@ -39,6 +40,11 @@ def test_the_rule():
     assert relative_error(one_element, expected, 0) < 0.02 < relative_error(one_sample, expected, 0)
     expected[5], near_zero[5] = 1e-6, 1e-3
     assert relative_error(near_zero, expected, 0) < 0.02
+
+
+def test_many_results_of_one_shape_are_neighbours():
+    layers = [np.full((1, 4), size, np.float32) for size in (0.01, *[1] * 7)]
+    assert (sizes_together(layers)[0], sizes_together(layers[:2])[0]) == pytest.approx((2, 0.02))
 
 
 ACTIVATIONS = {"none": lambda y: y, "selu": jax.nn.selu, "log1p": lambda y: jnp.log1p(y * y), "erfc": lax.erfc}
@@ -178,3 +184,31 @@ def test_an_exclusion_ends_with_the_weights_that_caused_it():
     assert [call(function, bad, X)["host_fallbacks"] for _ in range(4)] == [1, 1, 1, 0]
     assert call(function, good, X)["region_calls"] == 1
     assert evicted(function, bad, X) and not evicted(function, good, X)
+
+
+def attend(w, x):
+    return jax.nn.softmax(x @ w @ x.swapaxes(-1, -2)) @ x
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "axis"),
+    [
+        (attend, (8, 8, 16), 0),
+        (attend, (8, 16), None),
+        (lambda w, x: (x.reshape(-1, 16) @ w).reshape(x.shape).swapaxes(0, 1), (4, 8, 16), 1),
+        (lambda w, x: (x @ w).sum(-1), (8, 16), 0),
+        (lambda w, x: x @ w, (16,), None),
+        (jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), (16, 16), None),
+    ],
+)
+def test_samples_lie_along_the_batch(function, shape, axis):
+    (region,) = jax_npu.explain(function, jax_npu.freeze(W), normal(*shape))._plan.regions
+    assert sample_axes(region.operands, region.results) == [axis]
+
+
+def test_a_loop_is_diagnosed_once(monkeypatch):
+    diagnoses = []
+    monkeypatch.setattr("jax_npu.runtime.referee.diagnose", lambda *args: diagnoses.append(1))
+    function, params = jax.jit(lambda p, xs: lax.map(lambda x: x @ p["w"] + p["b"], xs)), on_npu(PARAMS)
+    assert [call(function, params, normal(12, 4, 16) * 1e6)["host_fallbacks"] for _ in range(4)] == [12, 12, 12, 0]
+    assert diagnoses == [1]

@@ -1,6 +1,7 @@
 """Dots and convolutions."""
 
 import math
+import re
 
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
@@ -10,29 +11,26 @@ from jax_npu.compiler.graph import Node, Unsupported
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 from jax_npu.compiler.program import Op
 from jax_npu.compiler.read import asks_for_the_host
-from jax_npu.compiler.types import BF16, F16, F32
+from jax_npu.compiler.types import F32
 
 Pairs = list[tuple[int, int]]
 _SMALLEST_PATCH = 8
-_NARROW = {BF16: "bf16", F16: "f16"}
 
 
 def _require_default_precision(op: Op) -> None:
     require_floats(op, *op.inputs)
     if "HIGHEST" in str(op.attribute("precision_config")) and any(x.dtype == F32 for x in op.inputs):
         raise Unsupported("it asks for the highest precision")
-    if (algorithm := op.attribute("algorithm")) is not None and not _is_one_narrow_pass(op, algorithm):
+    if (algorithm := op.attribute("algorithm")) is not None and not _is_one_narrow_pass(algorithm):
         raise Unsupported("it asks for a particular algorithm")
     if asks_for_the_host(op.operation):
         raise Unsupported("it asks to be computed on the host")
 
 
-def _is_one_narrow_pass(op: Op, algorithm: object) -> bool:
-    """16-bit operands as they are, which is what the device does. `jax.nn.dot_product_attention` asks for it."""
-    wanted = (
-        f"{side}_precision_type = {_NARROW.get(x.dtype)}," for side, x in zip(("lhs", "rhs"), op.inputs, strict=True)
-    )
-    return all(part in str(algorithm) for part in (*wanted, "num_primitive_operations = 1,"))
+def _is_one_narrow_pass(algorithm: object) -> bool:
+    """One pass over operands rounded to 16 bits, as the device does. `jax.nn.dot_product_attention` asks for it."""
+    is_narrow = len(re.findall(r"hs_precision_type = b?f16,", str(algorithm))) == 2
+    return is_narrow and "num_primitive_operations = 1," in str(algorithm)
 
 
 @lowers("dot_general")

@@ -121,7 +121,8 @@ def _evaluate(x: Node, ops: list[Node], value: Any) -> Any:
     for node in ops:
         operands = (values[y] if y in values else np.float64(y.scalar) for y in node.inputs)
         result = _MEANING[node.op](*operands, **(node.attrs if len(node.inputs) == 1 else {}))
-        values[node] = np.float64(result) if isinstance(result, int | float) else result  # Python's raise on 1 / 0.
+        # NumPy's floats are used, because Python's raise an error on a division by zero.
+        values[node] = np.float64(result) if isinstance(result, int | float) else result
     return values[ops[-1]]
 
 

@@ -57,3 +57,10 @@ def offset(node: Node) -> tuple[float, Node]:
 
 def is_reduction(node: Node, kind: str, x: Node, axes: tuple[int, ...] | None = None) -> bool:
     return node.op == f"reduce_{kind}" and node.inputs[0] is x and axes in (None, node.attrs["axes"])
+
+
+def is_shifted_exp(node: Node, axes: tuple[int, ...] | None = None) -> bool:
+    """Whether it is exp(x - max(x)), with the maximum along these axes, or along any."""
+    if node.op != "exp" or (shifted := node.inputs[0]).op != "subtract":
+        return False
+    return is_reduction(shifted.inputs[1], "max", shifted.inputs[0], axes)

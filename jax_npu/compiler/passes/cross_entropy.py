@@ -9,7 +9,7 @@ from functools import reduce
 
 from jax_npu.compiler.graph import Node
 from jax_npu.compiler.nodes import add, along, broadcast, divide, elementwise, multiply, reshape
-from jax_npu.compiler.passes.algebra import Factor, factors, is_reduction, product, terms, without
+from jax_npu.compiler.passes.algebra import Factor, factors, is_shifted_exp, product, terms, without
 
 _MANY_CLASSES = 1024
 _ROW_TOTAL = 2.0**8  # What the magnitudes in an enlarged row add up to. It leaves room for weights of up to 255.
@@ -57,9 +57,8 @@ def _weighted(term: Node) -> tuple[Node, list[Factor]] | None:
 
 def _is_probabilities(x: Node) -> bool:
     """They may still lack the division by their sum."""
-    if x.op == "exp" and (shifted := x.inputs[0]).op == "subtract":
-        return is_reduction(shifted.inputs[1], "max", shifted.inputs[0], (x.rank - 1,))
-    return x.op == "softmax" and x.attrs["axes"] == (x.rank - 1,)
+    last = (x.rank - 1,)
+    return is_shifted_exp(x, last) or (x.op == "softmax" and x.attrs["axes"] == last)
 
 
 def _times(term: Node, gain: Node) -> Node:

@@ -16,7 +16,7 @@ from jax_npu.compiler.cost import SEEDS
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of, rewrite
 from jax_npu.compiler.host_helpers import HOST_OPS, for_host
 from jax_npu.compiler.nodes import along, elementwise, multiply, subtract
-from jax_npu.compiler.passes.algebra import is_reduction
+from jax_npu.compiler.passes.algebra import is_shifted_exp
 from jax_npu.compiler.passes.simplify import identity
 from jax_npu.compiler.program import Op, walk
 from jax_npu.compiler.types import BOOL, FLOATS, HALF_MAX, without_repeats
@@ -40,7 +40,7 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
         return for_host(elementwise("maximum", _minus_peak(mask, axes), lowest))
 
     def rule(node: Node) -> Node | None:
-        if not _is_shifted_exp(node):
+        if not is_shifted_exp(node):
             return None
         x, peak = (shifted := node.inputs[0]).inputs
         axes = peak.attrs["axes"]
@@ -48,10 +48,10 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
             return None
         if _is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
             return elementwise("exp", _minus_peak(in_range(x, axes), axes))
-        scores, mask, met = _split(x)
+        scores, mask, unscaled = _split(x)
         if scores is x or (mask.op == "constant" and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS):
             return None
-        keep = elementwise("greater", _ABSORBING, elementwise("abs", along("reduce_max", met, axes)))
+        keep = elementwise("greater", _ABSORBING, elementwise("abs", along("reduce_max", unscaled, axes)))
         kept = multiply(scores, for_host(elementwise("to_float", keep)))
         masked = nodes.broadcast(elementwise("add", kept, in_range(mask, axes), is_mask=True), x.shape)
         return elementwise("exp", _minus_peak(masked, axes))
@@ -63,13 +63,6 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
 
 def _minus_peak(x: Node, axes: tuple[int, ...]) -> Node:
     return subtract(x, along("reduce_max", x, axes))
-
-
-def _is_shifted_exp(node: Node) -> bool:
-    """Whether it is exp(x - max(x))."""
-    if node.op != "exp" or (shifted := node.inputs[0]).op != "subtract":
-        return False
-    return is_reduction(shifted.inputs[1], "max", shifted.inputs[0])
 
 
 def _is_known_beforehand(node: Node) -> bool:
@@ -86,13 +79,14 @@ def _fill_empty_rows(outputs: list[Node]) -> list[Node]:
         if total.op != "reduce_sum" or (terms := total.inputs[0]).op != "select":
             continue
         (where, power, zero), axes = terms.inputs, total.attrs["axes"]
-        if zero.scalar != 0 or not _is_shifted_exp(power) or not _is_known_beforehand(where):
+        if zero.scalar != 0 or not is_shifted_exp(power) or not _is_known_beforehand(where):
             continue
         x, peak = power.inputs[0].inputs
         is_masked = x.op == "select" and x.inputs[0] is where and x.inputs[2].scalar == -np.inf
         if is_masked and peak.attrs["axes"] == axes and _are_discarded({x, terms}, where, axes, order, outputs):
             flags = elementwise("to_float", where)
-            changed[x] = elementwise("equal", flags, along("reduce_max", flags, axes))  # Or else the row is empty.
+            # The new condition holds where the mask does, and throughout an empty row.
+            changed[x] = elementwise("equal", flags, along("reduce_max", flags, axes))
             changed[terms] = nodes.constant(np.ones((1,) * x.rank), BOOL)
     copies: dict[Node, Node] = {}
     for node in order:
@@ -119,11 +113,14 @@ class _Masked(NamedTuple):
 
     scores: Node
     mask: Node
-    met: Node  # What each score is added to, before any scaling. It is -inf where a score has yet to be dropped.
+    unscaled: Node  # The mask before any scaling. It is -inf where a score has yet to be dropped.
 
 
 def _split(x: Node, scale: float = 1, is_alone: bool = True, steps: int = _MOST_STEPS) -> _Masked:
-    """On its way to the softmax, `x` shrinks at most by the factor `scale`, and meets nothing else if `is_alone`."""
+    """Splits x into scores and a mask.
+
+    `scale` is the smallest factor that is applied after x, and `is_alone` means that nothing else is added to it.
+    """
     zero = nodes.constant(np.zeros((1,) * x.rank))
     if _is_known_beforehand(x):
         return _Masked(zero, x, x)
@@ -140,7 +137,7 @@ def _split(x: Node, scale: float = 1, is_alone: bool = True, steps: int = _MOST_
         inner = _split(x.inputs[0], scale * least, is_alone, steps - 1)
         if inner.scores is x.inputs[0]:
             return whole
-        return _Masked(elementwise(x.op, inner.scores, factor), elementwise(x.op, inner.mask, factor), inner.met)
+        return _Masked(elementwise(x.op, inner.scores, factor), elementwise(x.op, inner.mask, factor), inner.unscaled)
 
     is_choice = x.op == "select" and _is_known_beforehand(x.inputs[0])
     if not is_choice and (x.op not in ("add", "subtract") or x.attrs.get("is_mask")):
@@ -149,29 +146,29 @@ def _split(x: Node, scale: float = 1, is_alone: bool = True, steps: int = _MOST_
     left, right = parts = [_split(y, scale, False, steps - 1) for y in operands]
     if (left.scores, right.scores) == operands:
         return whole
-    scores, mask, met = (elementwise(x.op, *x.inputs[:-2], *pair) for pair in zip(left, right, strict=True))
+    scores, mask, unscaled = (elementwise(x.op, *x.inputs[:-2], *pair) for pair in zip(left, right, strict=True))
     rest, other = (0, 1) if right.mask is operands[1] else (1, 0)
     if parts[other].mask is not operands[other]:  # Both have scores, and only the sum of the masks absorbs them all.
         return _Masked(scores, mask, mask)
     if not is_choice:
-        return _Masked(scores if (x.op, rest) == ("subtract", 1) else parts[rest].scores, mask, met)
+        return _Masked(scores if (x.op, rest) == ("subtract", 1) else parts[rest].scores, mask, unscaled)
 
     fill, is_plain = operands[other].scalar, parts[rest].scores is operands[rest]
     if is_plain and fill is not None and abs(fill) < _LARGEST_PLAIN_BIAS:
         return whole
-    # Scores may stay under a fill that counts only in rows whose scores are all dropped. The NPU's attention op can
-    # drop whole rows, but not single scores. Another mask could bring a score down to the level of a milder fill.
+    # The scores stay under a fill that is low enough to hide them, because the NPU's attention op can drop only whole
+    # rows. A milder fill must really replace them, since another mask could bring a score down to its level.
     if fill is not None and fill * scale < -(HALF_MAX if is_alone and is_plain else _ABSORBING):
-        choices = (parts[rest].met, -np.inf)
+        choices = (parts[rest].unscaled, -np.inf)
         return _Masked(parts[rest].scores, mask, elementwise("select", x.inputs[0], *choices[:: 1 if other else -1]))
-    return _Masked(scores, mask, met)
+    return _Masked(scores, mask, unscaled)
 
 
 def _require_no_mask_left(outputs: list[Node]) -> None:
     """Sends to the host what reads a mask that the device would refuse as an input, or that would round the scores."""
     order = walk(outputs, lambda node: () if node.op == "for_host" else node.inputs)
     readers = _readers(order, [x for x in order if x.op == "input" and _lowest_fill(x) <= -HALF_MAX])
-    steps = _last_steps(power.inputs[0] for power in filter(_is_shifted_exp, order))
+    steps = _last_steps(power.inputs[0] for power in filter(is_shifted_exp, order))
     readers += _readers(steps, [x for x in steps if _lowest_fill(x) <= -_COARSE])
     # Masked scores may also leave the region on their way to a softmax. A mask has two values, unlike a layer's bias.
     steps = _last_steps(outputs)

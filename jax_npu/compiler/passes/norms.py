@@ -11,9 +11,8 @@ from jax_npu.compiler.graph import Node, nodes_of, rewrite
 from jax_npu.compiler.nodes import add, along, divide, elementwise, multiply, reshape, subtract, transpose
 from jax_npu.compiler.passes.algebra import factors, is_reduction, offset, product, scaled, terms, without
 from jax_npu.compiler.passes.indices import trace
+from jax_npu.compiler.types import HALF_LEAST, HALF_NORMAL
 
-HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
-HALF_LEAST = 2.0**-24  # The least f16 above zero.
 _NO_EPSILON = 1e-37  # About the least that f32 holds. It keeps the direction of a zero vector finite.
 
 
@@ -47,7 +46,7 @@ class Spread:
             return multiply(_direction(row, self.axes), divide(peak, peak))
         size = root_mean_square(row, self.axes)
         lift = 2.0 ** max(0, math.ceil(math.log2(HALF_NORMAL / self.epsilon)))
-        if lift > 1:  # The epsilon is lifted into range. It is lost beside any size that this cuts off.
+        if lift > 1:  # Both are scaled up until f16 holds the epsilon. A size that is capped dwarfs it anyway.
             size = multiply(elementwise("minimum", size, 2**15 / lift), lift)
         guarded = elementwise("maximum" if self.mode == "floor" else "add", size, self.epsilon * lift)
         return multiply(_direction(row, self.axes), divide(size, guarded))
@@ -62,7 +61,7 @@ def _peak(x: Node, axes: tuple[int, ...]) -> Node:
 
 
 def root_mean_square(x: Node, axes: tuple[int, ...]) -> Node:
-    """It is the mean of x times its own direction, which takes no square. Over its peak, x cannot overflow there."""
+    """Computes it as mean(x * rms_norm(x)), which needs no square. Dividing x by its peak prevents an overflow."""
     peak = elementwise("maximum", _peak(x, axes), HALF_NORMAL)
     mean = along("reduce_mean", multiply(divide(x, peak), _direction(x, axes)), axes)
     return multiply(elementwise("abs", mean), peak)

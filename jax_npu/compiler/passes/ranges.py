@@ -7,10 +7,11 @@ import numpy as np
 from jax_npu.compiler.graph import Node, Unsupported, nodes_of
 from jax_npu.compiler.nodes import MOVEMENT, unbroadcast
 from jax_npu.compiler.passes.affine import LAYERS
-from jax_npu.compiler.passes.algebra import is_reduction
-from jax_npu.compiler.program import Op
+from jax_npu.compiler.passes.algebra import is_shifted_exp
+from jax_npu.compiler.program import VIEWS, Op, viewed
 from jax_npu.compiler.types import F32, HALF_MAX, HALF_TINY, without_repeats
 
+_VIEWS = (*VIEWS, "convert")
 _LEAST_EPSILON = 2.0**-20  # Half precision holds the usual 1e-6 to 1.3%, and 1e-7 only to 19%.
 
 
@@ -50,8 +51,8 @@ def _lost_epsilons(order: list[Node]) -> dict[Op | None, str]:
 
 def _epsilon_of(node: Node) -> float | None:
     if node.op == "input":  # The host may have applied it already.
-        source = _unmoved(node.attrs["source"])
-        literals = (_unmoved(x).literal() for x in source.inputs if source.name in ("add", "clamp", "maximum"))
+        source = viewed(node.attrs["source"], _VIEWS)
+        literals = (viewed(x, _VIEWS).literal() for x in source.inputs if source.name in ("add", "clamp", "maximum"))
         candidates = [float(np.abs(without_repeats(value)).max()) for value in literals if value is not None]
     elif node.op == "clamp":
         candidates = [node.attrs["low"]]
@@ -63,15 +64,9 @@ def _epsilon_of(node: Node) -> float | None:
     return next((value for value in candidates if 0 < value < HALF_TINY), None)
 
 
-def _unmoved(op: Op) -> Op:
-    return _unmoved(op.inputs[0]) if op.name in ("broadcast_in_dim", "convert", "reshape") else op
-
-
 def _is_at_least_one(node: Node) -> bool:
     """As the denominator of a softmax is, so that an epsilon beside it changes nothing."""
-    if node.op != "reduce_sum" or node.inputs[0].op != "exp" or (shifted := node.inputs[0].inputs[0]).op != "subtract":
-        return False
-    return is_reduction(shifted.inputs[1], "max", shifted.inputs[0], node.attrs["axes"])
+    return node.op == "reduce_sum" and is_shifted_exp(node.inputs[0], node.attrs["axes"])
 
 
 def _passed_on(node: Node, x: Node, value: float) -> float | None:

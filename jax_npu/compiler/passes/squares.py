@@ -16,9 +16,9 @@ from jax_npu.compiler import nodes
 from jax_npu.compiler.graph import Node, nodes_of
 from jax_npu.compiler.nodes import COMPARISONS, along, divide, elementwise, multiply
 from jax_npu.compiler.passes.indices import trace
-from jax_npu.compiler.passes.norms import HALF_LEAST, HALF_NORMAL, centre_of, root_mean_square, squared
+from jax_npu.compiler.passes.norms import centre_of, root_mean_square, squared
 from jax_npu.compiler.program import walk
-from jax_npu.compiler.types import Shape
+from jax_npu.compiler.types import HALF_LEAST, HALF_NORMAL, Shape
 
 _SUMS = ("reduce_mean", "reduce_sum")
 _VIEWS = ("broadcast", "reshape", "transpose", "upsample")
@@ -40,7 +40,7 @@ class _Measured:
     number: Node
     factor: float
     powers: dict[_Unit, int]
-    from_squares: bool = False  # If not, the program's own way to compute the value is safe too.
+    from_squares: bool = False  # True if it comes from a sum of squares, and so must be computed in units.
 
 
 def keep_in_range(outputs: list[Node]) -> list[Node]:

@@ -7,16 +7,17 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.exactness import JUMPS
 from jax_npu.compiler.outline import Writer, part_module
 from jax_npu.compiler.program import Op, Program, walk
 from jax_npu.compiler.region import Region
 from jax_npu.compiler.types import F32, FLOATS
 
-ROUNDINGS = ("ceil", "floor", "round_nearest_even")
+_LARGEST_TYPICAL = 25
 _LAST_BITS = 1 + 2.0**-21  # A factor that changes only the last bits of an f32 value.
 
 
-def steps_of(region: Region) -> set[Op]:
+def jumps_of(region: Region) -> set[Op]:
     """The user's own ops that jump at some value, where the device's rounding may tip them to the other side."""
     operands = set(region.operands)
     original = walk(region.results, lambda op: () if op in operands else op.inputs)
@@ -24,30 +25,10 @@ def steps_of(region: Region) -> set[Op]:
     for op in original:
         if not rounded.isdisjoint(op.inputs) or (op in operands and op.dtype in FLOATS):
             rounded.add(op)
-    jumps = (op for op in original if op.name in ("compare", "sign", *ROUNDINGS) and op not in operands)
+    jumps = (op for op in original if op.name in ("compare", *JUMPS) and op not in operands)
     return {
         op for op in jumps if op in rounded and op.inputs[0].dtype in FLOATS and len({*op.inputs}) == len(op.inputs)
     }
-
-
-def sample_axes(region: Region) -> list[int | None]:
-    """The axis that counts each result's samples: its first long one, but not its last. None for a single sample.
-
-    Attention mixes the tokens of a sequence, so they are parts of one sample. A vector is a batch if an input is one.
-    """
-    inside = set(region.ops)
-    before_dots = walk(region.seeds, lambda op: op.inputs if op in inside else ())
-    scores = (op for op in before_dots if op.name == "exponential" and op.inputs[0].name == "subtract")
-    sequences = {
-        length for op in scores for length in op.shape[-2:] if op.shape[-1:] == op.shape[-2:-1] or len(op.shape) > 2
-    }
-    batches = {op.shape[:1] for op in region.inputs if len(op.shape) > 1}
-
-    def axis_of(op: Op) -> int | None:
-        lengths = op.shape if op.shape in batches else op.shape[:-1]
-        return next((axis for axis, length in enumerate(lengths) if length > 1 and length not in sequences), None)
-
-    return [axis_of(op) for op in region.results]
 
 
 def reference_module(program: Program, arguments: Sequence[Op], results: Sequence[Op], fixed: set[Op]) -> ir.Module:
@@ -56,15 +37,15 @@ def reference_module(program: Program, arguments: Sequence[Op], results: Sequenc
 
 
 def nudged_module(
-    program: Program, arguments: Sequence[Op], results: Sequence[Op], fixed: set[Op], steps: Collection[Op]
+    program: Program, arguments: Sequence[Op], results: Sequence[Op], fixed: set[Op], jumps: Collection[Op]
 ) -> tuple[ir.Module, list[Op]]:
-    """The same with the last bits of its inputs changed, and its arguments. It shows how far rounding moves a result.
+    """Returns the reference module with the last bits of each dot's first operand changed, and its arguments.
 
-    Its last argument moves the threshold of each step, by that fraction of the typical distance from it.
+    Its last argument moves the threshold of each jump, by that fraction of the typical distance from it.
     """
     with program.module.context, ir.Location.unknown():
         nudge = Op("argument", (), (_f32(()),), (), F32)
-    return part_module(program, [*arguments, nudge], results, _Nudged(fixed, steps, nudge)), [*arguments, nudge]
+    return part_module(program, [*arguments, nudge], results, _Nudged(fixed, jumps, nudge)), [*arguments, nudge]
 
 
 class _InF32(Writer):
@@ -85,20 +66,22 @@ class _InF32(Writer):
 
 
 class _Nudged(_InF32):
-    def __init__(self, fixed: set[Op], steps: Collection[Op], nudge: Op) -> None:
+    def __init__(self, fixed: set[Op], jumps: Collection[Op], nudge: Op) -> None:
         super().__init__(fixed)
-        self.steps, self.nudge = steps, nudge
+        self.jumps, self.nudge = jumps, nudge
 
     def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
         if op.name in ("convolution", "dot_general") and op not in self.fixed:
             first = _as(_widened(operands[0].type), operands[0])
             operands = [hlo.multiply(first, _like(first, _constant(_LAST_BITS))), *operands[1:]]
-        if op not in self.steps:
+        if op not in self.jumps:
             return super().write_op(op, operands)
 
         x, *others = (_as(_widened(value.type), value) for value in operands)
         distance = hlo.abs(hlo.subtract(x, others[0]) if others else x)
         typical = _mean(hlo.select(hlo.is_finite(distance), distance, _like(x, _constant(0))))
+        if op.name not in ("compare", "sign"):  # A rounding jumps at every whole number, however large.
+            typical = hlo.minimum(typical, _constant(_LARGEST_TYPICAL))
         shift = _like(x, hlo.multiply(typical, self.values_of([self.nudge])[0]))
         if others and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in ("EQ", "NE"):
             # Rounding makes near values equal, as in the gradient of a maximum.
