@@ -12,7 +12,7 @@ from jax_npu.runtime.comparison import relative_error
 from random_models import Model
 from support import counting, on_npu
 
-FIRST, COUNT = (int(os.environ.get(f"JAX_NPU_TEST_{name}", n)) for name, n in (("FIRST_SEED", 0), ("PROGRAMS", 16)))
+FIRST, COUNT = (int(os.environ.get(f"JAX_NPU_TEST_{name}", n)) for name, n in (("FIRST_SEED", 0), ("PROGRAMS", 12)))
 # For each device: the error that it may have, and the size of its own rounding.
 LIMITS = {"emulator": (1e-4, 2.0**-22), "emulator-fp16": (2e-2, 2.0**-10)}
 

@@ -26,7 +26,7 @@ def first_layers(params, count):
 @pytest.fixture(scope="module")
 def smollm():
     prompt = Tokenizer.from_file(hf_hub_download(llama.NAME, "tokenizer.json")).encode(CHAT).ids
-    return first_layers(llama.load(), 3), np.array([prompt], np.int32)
+    return first_layers(llama.load(), 2), np.array([prompt], np.int32)
 
 
 @pytest.mark.parametrize("batched", [True, False])

@@ -23,7 +23,7 @@ _SCALINGS = ("divide", "multiply", "negate")
 _KEEPING = (*_SUMS, *_SCALINGS, *VIEWS, *_PARTS, "clamp", "convert", "fma", "maximum", "minimum", "select")
 _SQUASHING = ("erf", "erfc", "exponential", "tanh")  # Their tails are too flat for half precision to tell apart.
 _MAGNIFYING = ("atan2", "log", "log_plus_one", "power", "remainder", "rsqrt", "sqrt", "tan", *JUMPS)
-_LONGEST_CHEAP_SUM = 4  # A dot that sums so few terms costs the host about as much as an elementwise op.
+_LONGEST_CHEAP_SUM = 3  # A dot that sums so few terms costs the host about as much as an elementwise op.
 
 
 class Exactness:

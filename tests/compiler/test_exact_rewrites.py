@@ -89,7 +89,8 @@ TIES = {
 
 @each(TIES)
 def test_fake_quantisation_keeps_its_ties(function):
-    after_a_dot(function, np.arange(-128, 128, dtype=np.float32).reshape(16, 16), host_ops=[])
+    # A second dot keeps the rounding on the device.
+    after_a_dot(lambda y: function(y) @ EYE, np.arange(-128, 128, dtype=np.float32).reshape(16, 16), host_ops=[])
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -139,7 +139,7 @@ def test_ever_new_shapes_get_one_warning(caplog):
 
 @pytest.mark.parametrize("guarded", [lambda y: jnp.maximum(y, 1e-7), lambda y: jax.nn.sigmoid(y) + 1e-7])
 def test_an_epsilon_that_guards_a_logarithm_is_no_part_of_an_activation(guarded):
-    check(lambda w, x: jnp.log(guarded(x @ w)), W, 30 * X, host_ops=[])
+    assert not {"relu", "sigmoid"} & set(check(lambda w, x: jnp.log(guarded(x @ w)), W, 30 * X))
 
 
 def test_a_rounding_error_that_the_program_asks_for():

@@ -25,11 +25,11 @@ class Placement:
         original = Offload.compile
 
         def compile_and_note(offload, *args, **kwargs):
-            plan, regions = original(offload, *args, **kwargs)
+            compiled = original(offload, *args, **kwargs)
             if offload not in self.seen:
                 self.seen.add(offload)
-                self.plans.append((plan, regions))
-            return plan, regions
+                self.plans.append((compiled.plan, compiled.regions))
+            return compiled
 
         monkeypatch.setattr(Offload, "compile", compile_and_note)
 
