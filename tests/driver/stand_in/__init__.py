@@ -1,0 +1,31 @@
+"""A stand-in for the NPU's driver: a `libze_loader.so.1` that computes on OpenVINO's CPU device, in f32.
+
+`make stand-in` builds it. Put its folder on LD_LIBRARY_PATH, and OpenVINO's NPU plugin takes it for an NPU.
+It reads these environment variables, the first two when it starts and the others on every use:
+
+STAND_IN_PLATFORM      3720, 4000 (the default) or 5010
+STAND_IN_EXTENSIONS    0 turns off the optional ones: queue options, mutable command lists and importing memory
+STAND_IN_QUEUES        how many command queues may exist, by default 127
+STAND_IN_BLOB_VERSION  one character; a blob that was compiled under another is refused
+STAND_IN_REPORT        if set, the launches are printed at exit
+STAND_IN_FAULT         "no compiler", "refusal", "compiler hangs", "compiler out of memory", "out of memory", "lost",
+                       "job hangs" or "narrow ports"
+"""
+
+import ctypes
+
+LIBRARY = "libze_loader.so.1"
+
+
+def is_in_use():
+    try:
+        return hasattr(ctypes.CDLL(LIBRARY), "stand_in_count")
+    except OSError:
+        return False
+
+
+def count(name):
+    """Alive now: "allocations", "bytes", "graphs" and "queues". So far: "contexts", "imports", "launches", "loads"."""
+    function = ctypes.CDLL(LIBRARY).stand_in_count
+    function.restype = ctypes.c_long
+    return function(name.encode())
