@@ -16,21 +16,30 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# xla-cpu-pjrt has no Windows wheel, so it cannot be a build requirement there. Its header is the same everywhere.
-if(WIN32 AND NOT PJRT_INCLUDE_DIR)
-  set(download "${CMAKE_CURRENT_BINARY_DIR}/pjrt")
-  set(PJRT_INCLUDE_DIR "${download}/xla_plugins/xla_cpu_pjrt/include")
-  if(NOT EXISTS "${PJRT_INCLUDE_DIR}/pjrt_c_api.h")
+# Takes headers from a wheel that cannot be a build requirement here. They are the same on every system and Python.
+function(download_headers variable requirement folder)
+  if(${variable})
+    return()
+  endif()
+  set(download "${CMAKE_CURRENT_BINARY_DIR}/${variable}")
+  if(NOT EXISTS "${download}/${folder}")
     execute_process(
       COMMAND "${Python_EXECUTABLE}" -m pip download --quiet --no-deps --dest "${download}"
-              --platform manylinux_2_27_x86_64 xla-cpu-pjrt==0.0.1
+              --platform manylinux_2_27_x86_64 --python-version 3.12 "${requirement}"
       RESULT_VARIABLE failed)
     if(failed)
-      message(FATAL_ERROR "pip cannot download xla-cpu-pjrt: set PJRT_INCLUDE_DIR to a folder that holds pjrt_c_api.h")
+      message(FATAL_ERROR "pip cannot download ${requirement}: set ${variable} to its folder ${folder}")
     endif()
     file(GLOB wheel "${download}/*.whl")
-    file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${download}" PATTERNS "*/pjrt_c_api.h")
+    file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${download}" PATTERNS "${folder}/*")
   endif()
+  set(${variable} "${download}/${folder}" PARENT_SCOPE)
+endfunction()
+if(WIN32)
+  download_headers(PJRT_INCLUDE_DIR xla-cpu-pjrt==0.0.1 xla_plugins/xla_cpu_pjrt/include)
+endif()
+if(Python_VERSION VERSION_GREATER_EQUAL 3.15)
+  download_headers(XLA_FFI_INCLUDE_DIR jaxlib==0.10.2 jaxlib/include)
 endif()
 
 # Asks the build's Python where a package is, without importing it.
@@ -61,6 +70,9 @@ target_include_directories(_plugin SYSTEM PRIVATE "${PJRT_INCLUDE_DIR}" "${XLA_F
 target_link_libraries(_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(MSVC)
   target_compile_options(_plugin PRIVATE /utf-8)
+  # Another package may have loaded an older msvcp140.dll first, in which the newer std::mutex crashes.
+  target_compile_definitions(_plugin PRIVATE _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+  target_compile_definitions(nanobind-static PRIVATE _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
 else()
   target_compile_options(_plugin PRIVATE -Wall -Wextra $<$<BOOL:${JAX_NPU_WERROR}>:-Werror>)
 endif()

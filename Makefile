@@ -4,6 +4,8 @@
 #   make generate [PROMPT=...]  stream text from distilgpt2
 #   make embed                  rank sentences by meaning with MiniLM
 #   make test [ARGS='-k conv']  run the tests
+#   make test-driver [ARGS=tests]  only the tests that run on the stand-in for the NPU's driver, or any others
+#   make stand-in               build that stand-in, and print the settings that use it
 #   make test-models            the tests of real models, with all their layers
 #   make differential           compare 2,000 random models with the CPU backend
 #   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
@@ -11,6 +13,7 @@
 #   make leaks                  watch memory and threads over many programs and calls
 #   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
 #   make lint                   ruff, mypy, import-linter and clang-format
+#   make lint-includes          check the C++ includes with clang-tidy, and compile against libc++
 #   make lint-workflows         actionlint
 #   make upstream UPSTREAM=...  install the oldest, newest or nightly JAX and OpenVINO, and print their versions
 #   make bazel-test             build the plugin with Bazel and test its PJRT table
@@ -28,6 +31,9 @@ VENV := .venv-$(VERSION)$(UPSTREAM:%=-%)
 BIN := $(VENV)/bin
 CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(folder)/*.h))
 ACTIONLINT := build/actionlint/bin/actionlint
+STAND_IN := $(CURDIR)/$(VENV)/stand-in
+ON_THE_STAND_IN := LD_LIBRARY_PATH="$(STAND_IN)" $(BIN)/pytest --device npu --numprocesses 2
+DRIVER_TESTS := tests/driver tests/runtime/test_lifetimes.py
 SANITIZED_TESTS := $(addprefix tests/runtime/test_,binding.py buffers.py exit.py lifetimes.py)
 
 # For a recipe: the Python that has Intel's compiler, set up on first use.
@@ -40,7 +46,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo generate embed test test-models differential bench overhead leaks sanitize sanitized-test lint lint-workflows upstream bazel-test
+.PHONY: demo generate embed test test-driver stand-in test-models differential bench overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -55,10 +61,19 @@ generate: $(VENV)/demo.group $(VENV)/installed
 embed: $(VENV)/demo.group $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py $(ARGS)
 
-# Without Intel's compiler, the tests that need it skip. CI must not pass that way.
+# Without Intel's compiler or the stand-in driver, the tests that need them are left out. CI must not pass that way.
 test: $(VENV)/test.group $(VENV)/installed
 	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
 	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(if $(ARGS),,if $(MAKE) --silent stand-in; then $(ON_THE_STAND_IN) $(DRIVER_TESTS); else [ "$$CI" != true ]; fi)
+
+test-driver: $(VENV)/test.group stand-in
+	$(ON_THE_STAND_IN) $(or $(ARGS),$(DRIVER_TESTS))
+
+# It is built every time, since it links to whichever OpenVINO is installed.
+stand-in: $(VENV)/installed
+	@CXX="$(CXX)" $(BIN)/python tests/driver/stand_in/build.py "$$(tools/level_zero_headers.sh)" "$(STAND_IN)"
+	@echo 'export LD_LIBRARY_PATH="$(STAND_IN)" JAX_NPU_DEVICE=npu'
 
 test-models: $(VENV)/test.group $(VENV)/installed
 	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest tests/test_language_and_speech.py tests/test_lora.py $(ARGS)
@@ -95,7 +110,10 @@ lint: $(VENV)/lint.group $(VENV)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc tests/driver/stand_in/*.cc tests/driver/stand_in/*.h
+
+lint-includes: $(VENV)/lint.group
+	BIN=$(BIN) tools/check_includes.sh $(CXX_FILES)
 
 lint-workflows: $(ACTIONLINT)
 	$(ACTIONLINT) .github/workflows/*.yml

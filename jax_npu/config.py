@@ -31,11 +31,17 @@ class Option(Generic[T]):
         OPTIONS.append(self)
 
     def get(self) -> T:
-        text = os.environ.get(self.variable, "").strip()
+        text = _unquoted(os.environ.get(self.variable, "").strip())
         try:
             return self.parse(text) if text else self.default
         except (KeyError, ValueError, RuntimeError):  # The last is for `~name`, if there is no such user.
             raise OptionError(f"{self.variable}={text!r} is not valid: use {self.valid}") from None
+
+
+def _unquoted(text: str) -> str:
+    """Windows' `set` and many env files keep the quotes around a value."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]
+    return text[1:-1].strip() if is_quoted else text
 
 
 def _one_of(values: Mapping[str, T]) -> tuple[str, Callable[[str], T]]:
@@ -73,9 +79,18 @@ def _command(text: str) -> tuple[str, ...]:
     return tuple(map(os.path.expanduser, words))
 
 
-_SWITCH = _one_of(
-    {"1": True, "on": True, "true": True, "yes": True, "0": False, "off": False, "false": False, "no": False}
-)
+def _properties(text: str) -> dict[str, str]:
+    properties = {}
+    for pair in filter(str.strip, text.split(",")):
+        name, value = (_unquoted(part.strip()) for part in pair.split("=", 1))
+        if not name.isidentifier() or not value:
+            raise ValueError(pair)
+        properties[name.upper()] = value.upper() if value.lower() in ("yes", "no") else value
+    return properties
+
+
+_ON_OR_OFF = {"1": True, "on": True, "true": True, "yes": True, "0": False, "off": False, "false": False, "no": False}
+_SWITCH = _one_of(_ON_OR_OFF)
 _FOLDER = "the path of a folder", lambda text: Path(text).expanduser()
 
 DEVICE = Option(
@@ -102,7 +117,7 @@ BIND = Option(
 VERIFY = Option(
     "JAX_NPU_VERIFY",
     "auto",
-    *_words("auto", "on", "off"),
+    *_one_of({"auto": "auto"} | {word: "on" if is_on else "off" for word, is_on in _ON_OR_OFF.items()}),
     "Whether regions are compared with the host. "
     "`auto` compares where the device computes in half precision, and quantised regions.",
 )
@@ -127,6 +142,13 @@ COMPILER: Option[tuple[str, ...] | None] = Option(
     "Starts the Python in which Intel's compiler runs, in place of this one, such as `wine python.exe`. "
     "With an emulator, a region must then pass that compiler before it runs.",
 )
+PROPERTIES: Option[dict[str, str]] = Option(
+    "JAX_NPU_PROPERTIES",
+    {},
+    "NAME=VALUE pairs with commas between them",
+    _properties,
+    "OpenVINO's properties for the NPU and its compiler, such as `NPU_TURBO=YES`. An emulator does not check them.",
+)
 COMPILE_SECONDS: Option[float] = Option(
     "JAX_NPU_COMPILE_SECONDS",
     600,
@@ -139,7 +161,7 @@ COMPILE_MB: Option[float | None] = Option(
     None,
     "a number above 0",
     _positive,
-    "How much memory Intel's compiler may take for a region, in place of half of the machine's.",
+    "How much memory Intel's compiler may take for a region, in place of three quarters of the machine's.",
 )
 CACHE_DIR: Option[Path | None] = Option(
     "JAX_NPU_CACHE_DIR",

@@ -24,6 +24,10 @@ def _start() -> Any:
     config.check_all()
     for name, closest in config.misspelt():
         warn_once(f"{name} is not an option, and is ignored. The closest is {closest}.")
+    if config.DEVICE.get() == "npu" and hardware.what_is_missing():
+        from jax_npu.runtime.device import current_device
+
+        current_device()  # The user demands an NPU, so OpenVINO is asked now. It raises if it sees none either.
     version = f"jax-npu {metadata.version('jax-npu')}"
     _plugin.configure(version, hardware.device_kind(), jax_bridge.stablehlo_version(), _compile)
     profiling.watch(_plugin.set_tracing)

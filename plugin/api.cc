@@ -1,5 +1,6 @@
 #include "api.h"
 
+#include <cstddef>
 #include <cstring>
 
 namespace jax_npu {

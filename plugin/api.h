@@ -1,6 +1,8 @@
 // The PJRT function table. Each PJRT object's file fills in its own entries.
 #pragma once
 
+#include <cstddef>
+
 #include "error.h"
 #include "pjrt_c_api.h"
 

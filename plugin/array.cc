@@ -1,7 +1,14 @@
 #include "array.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <utility>
 
 #include "program.h"
 

@@ -1,6 +1,13 @@
 #include "buffer.h"
 
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
 
 #include "api.h"
 #include "client.h"

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
+#include <utility>
 
 #include "array.h"
 #include "device.h"

@@ -1,5 +1,8 @@
 #include "client.h"
 
+#include <string>
+#include <string_view>
+
 #include "api.h"
 
 namespace jax_npu {

@@ -1,5 +1,8 @@
 #include "custom_call.h"
 
+#include <cstddef>
+#include <cstdint>
+
 #include "error.h"
 #include "region.h"
 #include "xla/ffi/api/ffi.h"

@@ -1,5 +1,8 @@
 #include "device.h"
 
+#include <string>
+#include <string_view>
+
 #include "api.h"
 
 PJRT_Memory* PJRT_Device::MemoryOfKind(std::string_view kind) {

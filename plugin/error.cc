@@ -1,5 +1,8 @@
 #include "error.h"
 
+#include <exception>
+#include <new>
+
 #include "api.h"
 
 namespace jax_npu {

@@ -1,5 +1,13 @@
 #include <algorithm>
+#include <atomic>
+#include <cstdint>
 #include <cstring>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "api.h"
 #include "buffer.h"

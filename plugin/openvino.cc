@@ -1,14 +1,20 @@
 #include "openvino.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
 
 #include "os.h"
 
 namespace jax_npu::openvino {
 namespace {
 
-constexpr int kU8 = 16;  // In ov_element_type_e.
+constexpr int kBoolean = 1, kF16 = 3, kF32 = 4, kI32 = 9, kU8 = 16;  // In ov_element_type_e.
 
 struct Dims {  // ov_shape_t
   int64_t rank;
@@ -28,6 +34,7 @@ struct Functions {
   OV_FUNCTION(int, core_create, void**);
   OV_FUNCTION(void, core_free, void*);
   OV_FUNCTION(int, core_set_property, void*, const char*, ...);
+  OV_FUNCTION(int, core_get_property, void*, const char*, const char*, char**);
   OV_FUNCTION(int, core_read_model_from_memory_buffer, void*, const char*, size_t, void*, void**);
   OV_FUNCTION(int, core_compile_model, void*, void*, const char*, size_t, void**, ...);
   OV_FUNCTION(void, model_free, void*);
@@ -69,24 +76,33 @@ struct Functions {
 
 namespace {
 
+PJRT_Buffer_Type BufferType(int type) {
+  if (type == kF32) return PJRT_Buffer_Type_F32;
+  if (type == kF16) return PJRT_Buffer_Type_F16;
+  if (type == kI32) return PJRT_Buffer_Type_S32;
+  // The NPU's driver has no boolean ports, and reports them as bytes.
+  return type == kBoolean || type == kU8 ? PJRT_Buffer_Type_PRED : PJRT_Buffer_Type_INVALID;
+}
+
 // The NPU's own tensors are page-aligned driver memory, which every generation reads in place. Others are replaced.
-Bytes AlignedTensor(const Functions& ov, void* request, size_t index, int (*get)(void*, size_t, void**),
-                    int (*set)(void*, size_t, void*)) {
+Port AlignedTensor(const Functions& ov, void* request, size_t index, int (*get)(void*, size_t, void**),
+                   int (*set)(void*, size_t, void*)) {
   const Handle given = ov.Own(ov.tensor_free, get, request, index);
   void* data = nullptr;
-  ov.Check(ov.tensor_data(given.get(), &data));
-  if (reinterpret_cast<uintptr_t>(data) % kPageBytes == 0) return {given, static_cast<std::byte*>(data)};
-
   int type = 0;
   size_t size = 0;
-  Dims dims{};
+  ov.Check(ov.tensor_data(given.get(), &data));
   ov.Check(ov.tensor_get_element_type(given.get(), &type));
   ov.Check(ov.tensor_get_byte_size(given.get(), &size));
+  if (reinterpret_cast<uintptr_t>(data) % kPageBytes == 0)
+    return {{given, static_cast<std::byte*>(data)}, size, BufferType(type)};
+
+  Dims dims{};
   ov.Check(ov.tensor_get_shape(given.get(), &dims));
   const std::unique_ptr<Dims, int (*)(Dims*)> release_dims(&dims, ov.shape_free);
   Bytes pages = Allocate(size, kPageBytes);
   ov.Check(set(request, index, ov.Own(ov.tensor_free, ov.tensor_create_from_host_ptr, type, dims, pages.get()).get()));
-  return pages;
+  return {pages, size, BufferType(type)};
 }
 
 }  // namespace
@@ -111,14 +127,20 @@ Request CompiledModel::NewRequest() const {
   return request;
 }
 
-Device::Device(const std::string& library, std::string name, const std::map<std::string, std::string>& properties)
-    : name_(std::move(name)) {
+Device::Device(const std::string& library, std::string name) : name_(std::move(name)) {
   static const Functions ov{OpenLibrary(library)};
   functions_ = &ov;
   core_ = ov.Own(ov.core_free, ov.core_create);
-  for (const auto& [key, value] : properties) {
-    ov.Check(ov.core_set_property(core_.get(), name_.c_str(), key.c_str(), value.c_str()));
-  }
+}
+
+std::string Device::Get(const std::string& property) const {
+  char* value = nullptr;
+  functions_->Check(functions_->core_get_property(core_.get(), name_.c_str(), property.c_str(), &value));
+  return std::unique_ptr<const char, void (*)(const char*)>(value, functions_->free).get();
+}
+
+void Device::Set(const std::string& property, const std::string& value) const {
+  functions_->Check(functions_->core_set_property(core_.get(), name_.c_str(), property.c_str(), value.c_str()));
 }
 
 CompiledModel Device::Compile(std::string_view files) const {
@@ -136,14 +158,15 @@ CompiledModel Device::Compile(std::string_view files) const {
           ov.Own(ov.compiled_model_free, ov.core_compile_model, core_.get(), model.get(), name_.c_str(), size_t{0})};
 }
 
-CompiledModel Device::Import(std::string_view blob) const {
+CompiledModel Device::Import(const std::string& path) const {
   const Functions& ov = *functions_;
-  // OpenVINO reads the weights where they lie, for as long as the model lives.
-  const Bytes pages = Allocate(blob.size(), kPageBytes);
-  char* const copy = reinterpret_cast<char*>(pages.get());
-  blob.copy(copy, blob.size());
-  return {functions_, core_, pages,
-          ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), copy, blob.size(), name_.c_str())};
+  // The blob must last as long as the model, since a driver that can import memory reads the weights where they lie.
+  size_t size = 0;
+  const Bytes blob = MapFile(path, size);
+  const char* content = reinterpret_cast<char*>(blob.get());
+  const Handle model = ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), content, size, name_.c_str());
+  ReleasePages(blob.get(), size);
+  return {functions_, core_, blob, model};
 }
 
 }  // namespace jax_npu::openvino

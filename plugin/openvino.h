@@ -1,10 +1,12 @@
 // OpenVINO, through the C library of the installed wheel. It is opened at run time, so one build serves many releases.
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "array.h"
@@ -14,12 +16,18 @@ namespace jax_npu::openvino {
 struct Functions;
 using Handle = std::shared_ptr<void>;
 
+struct Port {
+  Bytes data;
+  size_t size;
+  PJRT_Buffer_Type type;  // INVALID if no region has ports of this type.
+};
+
 // An infer request on page-aligned tensors that last as long as it does. It serves one call at a time.
 struct Request {
   void Infer() const;
 
   const Functions* functions;
-  std::vector<Bytes> inputs, outputs;
+  std::vector<Port> inputs, outputs;
   Handle handle;
 };
 
@@ -34,11 +42,17 @@ struct CompiledModel {
 
 class Device {
  public:
-  Device(const std::string& library, std::string name, const std::map<std::string, std::string>& properties);
+  Device(const std::string& library, std::string name);
+
+  std::string Get(const std::string& property) const;
+  void Set(const std::string& property, const std::string& value) const;
+  // Lets go of OpenVINO's core, and returns it. Every later use of the device throws.
+  Handle Close() { return std::move(core_); }
+  bool IsClosed() const { return !core_; }
 
   // `files` is a model's XML, a zero byte, and its weights.
   CompiledModel Compile(std::string_view files) const;
-  CompiledModel Import(std::string_view blob) const;
+  CompiledModel Import(const std::string& path) const;
 
  private:
   const Functions* functions_;

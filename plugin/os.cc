@@ -1,12 +1,18 @@
 #include "os.h"
 
+#include <cstddef>
+#include <memory>
 #include <stdexcept>
+#include <string>
 
 #ifdef _WIN32
 
 #include <windows.h>
 
 #include <filesystem>
+#include <fstream>
+
+#include "array.h"
 
 void* jax_npu::OpenLibrary(const std::string& path) {
   HMODULE library = LoadLibraryExW(std::filesystem::u8path(path).c_str(), nullptr, LOAD_WITH_ALTERED_SEARCH_PATH);
@@ -19,6 +25,17 @@ void* jax_npu::FindSymbol(void* library, const char* name) {
   throw std::runtime_error(std::string("the library has no symbol ") + name);
 }
 
+// Windows cannot delete a file while it is mapped, so the file is read.
+std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& size) {
+  size = std::filesystem::file_size(std::filesystem::u8path(path));
+  Bytes pages = Allocate(size, kPageBytes);
+  std::ifstream file(std::filesystem::u8path(path), std::ios::binary);
+  if (!file.read(reinterpret_cast<char*>(pages.get()), size)) throw std::runtime_error("cannot read " + path);
+  return pages;
+}
+
+void jax_npu::ReleasePages(std::byte*, size_t) {}
+
 void jax_npu::TrimHeap() {}
 
 void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before it runs them.
@@ -27,9 +44,13 @@ void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before i
 
 #include <dlfcn.h>
 #include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 
 void* jax_npu::OpenLibrary(const std::string& path) {
   if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
@@ -40,6 +61,16 @@ void* jax_npu::FindSymbol(void* library, const char* name) {
   if (void* symbol = dlsym(library, name)) return symbol;
   throw std::runtime_error(dlerror());
 }
+
+std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& size) {
+  size = std::filesystem::file_size(path);
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  void* pages = file ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, fileno(file.get()), 0) : MAP_FAILED;
+  if (pages == MAP_FAILED) throw std::runtime_error("cannot map " + path);
+  return {static_cast<std::byte*>(pages), [size](std::byte* mapped) { munmap(mapped, size); }};
+}
+
+void jax_npu::ReleasePages(std::byte* mapped, size_t size) { madvise(mapped, size, MADV_DONTNEED); }
 
 void jax_npu::TrimHeap() { malloc_trim(0); }
 

@@ -1,6 +1,8 @@
 // The operating system's differences.
 #pragma once
 
+#include <cstddef>
+#include <memory>
 #include <string>
 
 namespace jax_npu {
@@ -8,6 +10,11 @@ namespace jax_npu {
 // The library stays loaded for good. Both throw if what they look for is missing. Paths are UTF-8.
 void* OpenLibrary(const std::string& path);
 void* FindSymbol(void* library, const char* name);
+
+// A file's bytes, which outlast the file. Where the system allows, they take memory only while they are read.
+std::shared_ptr<std::byte> MapFile(const std::string& path, size_t& size);
+// Lets the system take back the pages of such a file. Reading them again is still right.
+void ReleasePages(std::byte* mapped, size_t size);
 
 // Gives freed heap memory back to the system, where the allocator would keep it.
 void TrimHeap();

@@ -1,12 +1,26 @@
 #include "program.h"
 
 #include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
 
 namespace jax_npu {
 namespace {
 
+constexpr std::chrono::seconds kTimeThatCountsAsACall{10};  // So that a rarely called function is retried too.
+
 bool IsRetired(const Variant& variant) {
-  if (variant.lifetime && variant.calls >= variant.lifetime) return true;
+  if (variant.lifetime) {
+    const uint64_t waited = (std::chrono::steady_clock::now() - variant.made) / kTimeThatCountsAsACall;
+    if (std::max(variant.calls, waited) >= variant.lifetime) return true;
+  }
   return std::any_of(variant.regions.begin(), variant.regions.end(),
                      [](const auto& region) { return region->retired.load(); });
 }

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "array.h"
@@ -21,9 +25,10 @@ struct Variant {
   std::vector<uint64_t> bound;
   std::vector<std::shared_ptr<Region>> regions;
   Run run;
-  // The calls that it serves before the program is planned anew, or 0 for no limit.
+  // The calls that it serves before the program is planned anew, or 0 for no limit. Time that passes counts too.
   uint64_t lifetime;
   uint64_t calls = 0;  // Guarded by the program's mutex.
+  std::chrono::steady_clock::time_point made = std::chrono::steady_clock::now();
 };
 
 // The `run` of a program that is one region and nothing else: no XLA, no Python.

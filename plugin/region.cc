@@ -1,10 +1,18 @@
 #include "region.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <cstdint>
 #include <cstring>
+#include <memory>
+#include <mutex>
 #include <optional>
+#include <stdexcept>
+#include <string>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "error.h"
 #include "staging.h"
@@ -31,6 +39,18 @@ Registry& registry = *new Registry();  // Never destroyed: regions may outlive s
 std::atomic<int64_t> last_id{0};
 std::atomic<int> launches_until_error{0};
 
+// Copies go by the region's shapes, so a port that a driver has changed would let them overrun the heap.
+void RequirePorts(const std::vector<openvino::Port>& ports, std::vector<Shape> shapes, size_t count) {
+  shapes.resize(count, Shape{PJRT_Buffer_Type_F32, {}});
+  const auto fits = [](const openvino::Port& port, Shape shape) {
+    if (shape.type == PJRT_Buffer_Type_BF16) shape.type = PJRT_Buffer_Type_F32;
+    return port.type == shape.type && port.size == shape.Bytes();
+  };
+  if (!std::equal(ports.begin(), ports.end(), shapes.begin(), shapes.end(), fits)) {
+    throw std::runtime_error("the compiled model has other ports than the region that it was compiled from");
+  }
+}
+
 }  // namespace
 
 void InjectDeviceError(int launches) { launches_until_error = launches; }
@@ -46,7 +66,10 @@ void Region::CheckedRange::Widen(float magnitude) {
 }
 
 Region::Region(openvino::CompiledModel model, Signature signature, Referee referee)
-    : id(++last_id), model_(std::move(model)), signature_(std::move(signature)), referee_(std::move(referee)) {
+    : id(++last_id),
+      signature_(std::move(signature)),
+      referee_(std::move(referee)),
+      model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {
   for (const bool is_wide : signature_.wide_margins) {
     checked_.push_back(is_wide ? CheckedRange{kWideMarginAbove, kWideMarginBelow}
                                : CheckedRange{kMarginAbove, kMarginBelow});
@@ -74,6 +97,22 @@ std::shared_ptr<Region> Region::WithId(int64_t id) {
   throw Error(PJRT_Error_Code_NOT_FOUND, "jax-npu has no region " + std::to_string(id));
 }
 
+void Region::UnloadAll(const openvino::Handle& core) {
+  std::vector<std::shared_ptr<Region>> alive;  // Destroyed after the registry's lock is released.
+  {
+    std::lock_guard lock(registry.mutex);
+    for (const auto& [id, region] : registry.regions) alive.push_back(region.lock());
+  }
+  for (const auto& region : alive) {
+    if (!region) continue;
+    std::lock_guard lock(region->mutex_);
+    if (!region->model_ || region->model_->core != core) continue;
+    region->idle_requests_.clear();
+    region->model_.reset();
+    region->retired = true;
+  }
+}
+
 void Region::Run(const Call& call) {
   const std::shared_ptr<void> span = tracing ? open_span(name) : nullptr;
   std::vector<float> magnitudes;
@@ -97,15 +136,23 @@ void Region::Run(const Call& call) {
 }
 
 Region::Doubt Region::Launch(const Call& call, std::vector<float>& magnitudes) {
+  std::unique_lock lock(mutex_);
+  const auto model = model_;
+  if (!model) throw std::runtime_error("it was lost");
   std::optional<openvino::Request> request;
-  if (std::lock_guard lock(mutex_); !idle_requests_.empty()) {
+  if (!idle_requests_.empty()) {
     request = std::move(idle_requests_.back());
     idle_requests_.pop_back();
   }
-  if (!request) request = model_.NewRequest();
+  lock.unlock();
+  if (!request) {
+    request = model->NewRequest();
+    RequirePorts(request->inputs, signature_.inputs, signature_.inputs.size());
+    RequirePorts(request->outputs, signature_.results, std::max(signature_.results.size(), request->outputs.size()));
+  }
   const Doubt doubt = LaunchOn(*request, call, magnitudes);  // A request that fails is not used again.
-  std::lock_guard lock(mutex_);
-  idle_requests_.push_back(std::move(*request));
+  lock.lock();
+  if (model_) idle_requests_.push_back(std::move(*request));
   return doubt;
 }
 
@@ -120,7 +167,7 @@ Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& cal
     if (std::memchr(call.operands[inputs.size() + i], 0, conditions[i].Bytes())) return Doubt::kBrokenCondition;
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    magnitudes.push_back(StageIn(inputs[i], call.operands[i], request.inputs[i].get()));
+    magnitudes.push_back(StageIn(inputs[i], call.operands[i], request.inputs[i].data.get()));
     if (!is_safe(magnitudes.back())) return Doubt::kUnsafeInput;
   }
 
@@ -129,10 +176,10 @@ Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& cal
   request.Infer();
 
   for (size_t i = results.size(); i < request.outputs.size(); ++i) {
-    if (!std::isfinite(*reinterpret_cast<const float*>(request.outputs[i].get()))) return Doubt::kUnsafeResult;
+    if (!std::isfinite(*reinterpret_cast<const float*>(request.outputs[i].data.get()))) return Doubt::kUnsafeResult;
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    magnitudes.push_back(StageOut(results[i], request.outputs[i].get(), call.results[i]));
+    magnitudes.push_back(StageOut(results[i], request.outputs[i].data.get(), call.results[i]));
     if (!is_safe(magnitudes.back())) return Doubt::kUnsafeResult;
   }
   for (size_t i = 0; verify && i < inputs.size(); ++i) {

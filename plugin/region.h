@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -23,7 +24,7 @@ inline Counters counters;
 inline std::atomic<bool> tracing{false};
 inline std::shared_ptr<void> (*open_span)(const std::string& name) = nullptr;
 
-class Region : Census<Region> {
+class Region : public std::enable_shared_from_this<Region>, Census<Region> {
  public:
   struct Signature {
     // The operands of a call are the model's inputs, then the conditions, then any that only the referee reads.
@@ -49,6 +50,8 @@ class Region : Census<Region> {
   static std::shared_ptr<Region> Create(openvino::CompiledModel model, Signature signature, Referee referee);
   // The host program names regions by id.
   static std::shared_ptr<Region> WithId(int64_t id);
+  // Retires every region of a device that was lost, and frees its model. Calls that are under way go to the referee.
+  static void UnloadAll(const openvino::Handle& core);
   ~Region();
 
   // Many threads may call this at once, without the GIL.
@@ -78,10 +81,10 @@ class Region : Census<Region> {
   bool WasChecked(const std::vector<float>& magnitudes);
   void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 
-  const openvino::CompiledModel model_;
   const Signature signature_;
   const Referee referee_;
   std::mutex mutex_;
+  std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
   std::vector<openvino::Request> idle_requests_;
   std::vector<CheckedRange> checked_;  // The magnitude of each input and result, then the offset of each input.
   int passes_owed_ = 0;                // Comparisons that must pass before the ranges grow again.

@@ -1,7 +1,10 @@
 #include "shape.h"
 
+#include <cstddef>
 #include <functional>
 #include <numeric>
+#include <string>
+#include <string_view>
 
 #include "error.h"
 

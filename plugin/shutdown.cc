@@ -9,10 +9,8 @@
 namespace jax_npu {
 namespace {
 
-using namespace std::chrono_literals;
-
 // Bounded, because a program may loop for ever.
-constexpr auto kLongestWait = 30s;
+constexpr auto kLongestWait = std::chrono::seconds(30);
 
 std::atomic<int> in_flight{0};
 std::atomic<bool> stopping{false};
@@ -21,7 +19,7 @@ thread_local int depth = 0;  // A callback may call another program.
 
 [[noreturn]] void Park() {
   --in_flight;
-  for (;;) std::this_thread::sleep_for(1h);
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
 }  // namespace
@@ -39,14 +37,15 @@ CallInFlight::~CallInFlight() {
 }
 
 void ParkUnlessExiting() {
-  while (stopping && !is_exiting_thread) std::this_thread::sleep_for(1h);
+  while (stopping && !is_exiting_thread) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
 void StopOtherThreads() {
   is_exiting_thread = true;
   stopping = true;
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
-  while (in_flight > 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(1ms);
+  while (in_flight > 0 && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   // Static destructors would take XLA and OpenVINO from under whatever still runs.
   if (in_flight > 0 || detached_tasks > 0) SkipDestructorsAtExit();
 }

@@ -3,6 +3,8 @@ import tempfile
 
 import pytest
 
+import stand_in
+
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
 
@@ -45,6 +47,13 @@ def require_an_npu():
         raise pytest.UsageError(f"--device npu needs a working NPU, so run `jax-npu doctor`: {error}") from None
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The tests of the driver's faults need a driver that can play them."""
+    if collection_path.name == "driver" and not (config.getoption("--device") == "npu" and stand_in.is_in_use()):
+        return True
+    return None
+
+
 def pytest_report_header(config):
     return f"jax-npu: regions run on the {config.getoption('--device')}"
 
@@ -56,12 +65,14 @@ def chosen_device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def fresh_programs():
+def fresh_programs(monkeypatch):
     """Options are read when a program compiles, and each warning is given once."""
     import jax
 
     from jax_npu.log import warn_once
 
+    # A compile may be slow, and tests count warnings. The test of the progress line sets its own time.
+    monkeypatch.setattr("jax_npu.runtime.progress.QUIET_SECONDS", 3600)
     jax.clear_caches()
     warn_once.cache_clear()
 

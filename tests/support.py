@@ -84,3 +84,8 @@ def run_python(code, **environment):
     variables = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300, check=False)
+
+
+def warnings_of(process):
+    """What it printed as warnings, but for the notice of a slow compile."""
+    return [line for line in process.stderr.splitlines() if "which may take a while" not in line]

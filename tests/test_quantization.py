@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,8 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler.graph import Unsupported
-from jax_npu.runtime import device
+from jax_npu.runtime import loading
+from jax_npu.runtime.nncf_import import import_nncf
 from support import assert_close, check, counting, normal, on_cpu, on_npu, run_python
 
 PARAMS = {"up": normal(256, 384, scale=0.06), "bias": normal(384), "down": normal(384, 64, scale=0.05)}
@@ -66,14 +69,14 @@ def test_a_fault_is_told_from_the_intended_error(monkeypatch):
 
 
 def test_a_refused_form_falls_back_to_the_next_wider(monkeypatch, caplog):
-    compile_region = device.Device.compile
+    compile_region = loading.load_region
 
-    def refusing_int4(self, form, name):
+    def refusing_int4(device, form, name):
         if any(op.get_output_element_type(0).bitwidth == 4 for op in form.model().get_ops()):
             raise Unsupported("Intel's compiler crashed")
-        return compile_region(self, form, name)
+        return compile_region(device, form, name)
 
-    monkeypatch.setattr(device.Device, "compile", refusing_int4)
+    monkeypatch.setattr(loading, "load_region", refusing_int4)
     assert 1e-3 < error(jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int4"), X), on_cpu(mlp, PARAMS, X)) < 2e-2
     (warning,) = caplog.messages
     assert "int4" in warning and "crashed" in warning
@@ -188,3 +191,11 @@ def test_integers_that_wrap_are_no_such_pair():
 def test_a_true_int8_dot_stays_exact():
     q = integers(np.int8, 2048, 8)
     check(lambda a, b: lax.dot(a, b, preferred_element_type=jnp.int32), q.T, q, regions=0)
+
+
+def test_other_threads_can_print_while_nncf_runs(monkeypatch, capsys):
+    nncf, stdout, seen = import_nncf(), sys.stdout, []
+    compress = nncf.compress_weights
+    monkeypatch.setattr(nncf, "compress_weights", lambda *a, **k: seen.append(sys.stdout) or compress(*a, **k))
+    jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int8"), X)
+    assert (seen, capsys.readouterr().out) == ([stdout], "")

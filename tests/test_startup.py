@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from jax_npu import _plugin, cli
-from support import run_python
+from support import run_python, warnings_of
 
 USE_THE_NPU = """
     import jax, jax.numpy as jnp
@@ -32,13 +32,14 @@ def test_jax_platforms_makes_it_the_default(platforms):
 
 
 def without_hardware(code):
-    return f"\n    from jax_npu.runtime import hardware; hardware.find_npu = lambda: None{code}"
+    patches = "hardware.find_npu = lambda: None; device._open_npu = lambda properties: None"
+    return f"\n    from jax_npu.runtime import device, hardware; {patches}{code}"
 
 
 def test_without_an_npu_there_is_one_warning():
     result = run_python(without_hardware(USE_THE_NPU), JAX_NPU_DEVICE=None)
     assert result.stdout == "8.0 9.0\n"
-    (warning,) = result.stderr.splitlines()
+    (warning,) = warnings_of(result)
     assert "emulator" in warning
 
 
@@ -57,7 +58,7 @@ def test_a_misspelt_option_lists_the_valid_values():
 
 def test_a_misspelt_name_gets_one_warning():
     development = dict.fromkeys(["JAX_NPU_TEST_GRAPHS", "JAX_NPU_WERROR", "JAX_NPU_SANITIZE", "JAX_NPU_TOOLS"], "1")
-    (warning,) = run_python(USE_THE_NPU, JAX_NPU_CACHEDIR="x", **development).stderr.splitlines()
+    (warning,) = warnings_of(run_python(USE_THE_NPU, JAX_NPU_CACHEDIR="x", **development))
     assert "JAX_NPU_CACHEDIR is not an option" in warning and "closest is JAX_NPU_CACHE_DIR" in warning
 
 

@@ -38,7 +38,7 @@ def options() -> str:
 
     rows = [f"| `{o.variable}` | {o.help} | {o.valid} | {default(o.default)} |" for o in config.OPTIONS]
     introduction = (
-        "Options are environment variables. Set them before the program starts. Letter case and surrounding spaces\n"
+        "Options are environment variables. Set them before the program starts. Letter case, surrounding spaces and quotes\n"
         'do not matter, and a value that is not valid gets an error from `jax.devices("npu")`.\n'
         "A misspelt name gets a warning."
     )

@@ -3,13 +3,16 @@
 #
 # Only OpenVINO's Windows wheel holds the compiler, so this installs Windows Python and that wheel under Wine.
 # Needs micromamba and pip (set PYTHON to choose whose). Safe to run again; JAX_NPU_TOOLS moves the installation.
+# An argument names another release of OpenVINO, which gets an installation of its own.
 set -euo pipefail
 
 # Pinned, because latency estimates differ between releases of the compiler.
-openvino_version=2026.5.1
+pinned=2026.5.1
+openvino_version=${1:-$pinned}
 python_version=3.12
 
 root=$(realpath -m "${JAX_NPU_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/jax-npu-tools}/npu-compiler")
+[[ $openvino_version == "$pinned" ]] || root+=-$openvino_version
 host_python=${PYTHON:-python3}
 
 fail() {

@@ -38,7 +38,7 @@ jobs:
         with:
           name: sdist
       # From the sdist, which proves that it is complete.
-      - run: pipx run --spec 'cibuildwheel>=3,<4' cibuildwheel jax_npu-*.tar.gz
+      - run: pipx run --spec 'cibuildwheel>=4,<5' cibuildwheel jax_npu-*.tar.gz
         shell: bash
       - uses: actions/upload-artifact@v4
         with:

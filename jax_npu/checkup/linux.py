@@ -11,6 +11,7 @@ from jax_npu.runtime.hardware import MODULE
 
 _RELEASES = "from https://github.com/intel/linux-npu-driver/releases"
 _COMPILER = ("libopenvino_intel_npu_compiler.so", "libopenvino_intel_npu_compiler_loader.so")
+_NEEDED_FUNCTION = "zeCommandListHostSynchronize"
 _OLDER_COMPILER = ("libnpu_driver_compiler.so",)
 
 
@@ -19,12 +20,7 @@ def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
     yield from _kernel(npu)
     yield _node(npu)
     folders = hardware.library_folders()
-    yield library(
-        "Level Zero",
-        folders,
-        [[hardware.LEVEL_ZERO]],
-        "install the Level Zero loader: the package libze1 or level-zero",
-    )
+    yield _loader(folders)
     drivers = [[name] for name in hardware.USER_MODE_DRIVERS]
     yield library("user-mode driver", folders, drivers, f"install intel-level-zero-npu {_RELEASES}")
     yield library(
@@ -33,6 +29,16 @@ def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
         [_COMPILER, _OLDER_COMPILER],
         f"install intel-driver-compiler-npu, of the same release as the driver, {_RELEASES}",
     )
+
+
+def _loader(folders: list[Path]) -> Link:
+    """OpenVINO lists no NPU if the loader lacks a function that it needs, as Debian 12's does."""
+    fix = "install the Level Zero loader: the package libze1 or level-zero"
+    with suppress(OSError):
+        if (file := _find(folders, hardware.LEVEL_ZERO)) and _NEEDED_FUNCTION.encode() not in file.read_bytes():
+            newer = "install a newer loader, from https://github.com/oneapi-src/level-zero/releases"
+            return Link("Level Zero", False, f"{file} is too old: it lacks {_NEEDED_FUNCTION}", newer)
+    return library("Level Zero", folders, [[hardware.LEVEL_ZERO]], fix)
 
 
 def _kernel(npu: hardware.Npu) -> Iterator[Link]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_npu import freeze, stats
 from jax_npu.checkup.forcing import forced, last_warning
+from jax_npu.compiler import cost
 from jax_npu.compiler.types import HALF_MAX
 
 _ROOT, _SCALE = 300, 1024  # The square is beyond f16, and the scale brings it back.
@@ -18,12 +19,15 @@ OVERFLOWS = {
     "in a product": lambda x, one, small: ((x @ one) * x) @ small,
 }
 CALLS = {"64 B in and out": 1, "4 MB in and out": 2**16}  # Rows of 16 floats.
+SUSPENDS_AFTER = 0.15  # Seconds. The kernel waits 10 ms on platform 3720, and 100 ms on later ones.
 
 
-def seconds(function: Callable[..., Any], *args: Any, calls: int) -> float:
-    """The median time of a call."""
+def seconds(function: Callable[..., Any], *args: Any, calls: int, pause: float = 0) -> float:
+    """The median time of a call, each after a pause of so many seconds."""
     times = []
     for _ in range(calls):
+        if pause:
+            time.sleep(pause)
         start = time.perf_counter()
         jax.block_until_ready(function(*args))
         times.append(time.perf_counter() - start)
@@ -49,12 +53,26 @@ def overflow(function: Callable[..., Any]) -> str:
 
 def call_cost(rows: int) -> str:
     """Of a region with next to no work."""
+    crossing = 2 * rows * 16 * 4
+    assumed = cost.PLUGIN_SECONDS + cost.DRIVER_SECONDS + crossing / cost.BYTES_PER_SECOND
+    on_device, on_cpu = _small_calls(rows, 21)
+    others = f"the cost model assumes {assumed * 1e6:.0f}; JAX on the CPU: {on_cpu * 1e6:.0f}"
+    return f"takes {on_device * 1e6:.0f} us ({others})"
+
+
+def wake_cost(pause: float) -> str:
+    """What a call takes longer after a pause. The CPU, too, is slower then, so that part is left out."""
+    (rested, cpu_rested), (busy, cpu_busy) = _small_calls(1, 5, pause), _small_calls(1, 21)
+    longer = max(0, (rested - busy) - (cpu_rested - cpu_busy))
+    return f"takes {longer * 1e6:.0f} us (the cost model assumes {cost.WAKE_SECONDS * 1e6:.0f})"
+
+
+def _small_calls(rows: int, calls: int, pause: float = 0) -> tuple[float, float]:
+    """The time of a call on the device, and on the CPU. Raises RuntimeError if the device did not take them."""
     w, x = np.full((16, 16), 0.5, np.float32), np.ones((rows, 16), np.float32)
-    function, calls = jax.jit(lambda w, x: x @ w), 21
-    before = stats()
+    function, before = jax.jit(lambda w, x: x @ w), stats()
     with forced() as warnings:
-        on_device = seconds(function, freeze(w), jax.device_put(x, jax.devices("npu")[0]), calls=calls)
+        on_device = seconds(function, freeze(w), jax.device_put(x, jax.devices("npu")[0]), calls=calls, pause=pause)
     if stats()["device_flops"] - before["device_flops"] != calls * 2 * rows * w.size:
-        return f"was not measured: {last_warning(warnings)}"
-    on_cpu = seconds(function, *jax.device_put((w, x), jax.devices("cpu")[0]), calls=calls)
-    return f"takes {on_device * 1e6:.0f} us (JAX on the CPU: {on_cpu * 1e6:.0f} us)"
+        raise RuntimeError(last_warning(warnings))
+    return on_device, seconds(function, *jax.device_put((w, x), jax.devices("cpu")[0]), calls=calls, pause=pause)

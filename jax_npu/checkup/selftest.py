@@ -77,6 +77,7 @@ def _run_all(cases: Sequence[Case], say: Callable[..., None]) -> int:
         say(f"On the {where}, an overflow {name} {_measured(measurements.overflow, function)}")
     for name, rows in measurements.CALLS.items():
         say(f"On the {where}, a call with {name} {_measured(measurements.call_cost, rows)}")
+    say(f"On the {where}, a wake from suspend {_measured(measurements.wake_cost, measurements.SUSPENDS_AFTER)}")
     say(f"\n{len(cases) - failures} of {len(cases)} cases passed on the {where}, to an error of {tolerance:g}.")
     return failures
 

@@ -18,6 +18,7 @@ class Finding:
     where: Op
     reason: str
     ops: tuple[Op, ...]  # Those to move to the host if it keeps happening.
+    is_device_fault: bool = False  # Then the program is not at fault, and the cause may soon pass.
 
     @property
     def blames_a_dot(self) -> bool:
@@ -60,6 +61,9 @@ class Blame:
 
     def whole_region(self, reason: str) -> Finding:
         return Finding(self.seeds[0], reason, tuple(self.seeds))
+
+    def device(self, reason: str) -> Finding:
+        return Finding(self.seeds[0], f"the device failed: {reason}", tuple(self.seeds), is_device_fault=True)
 
     def conditions(self, operands: Mapping[Op, np.ndarray]) -> Finding:
         return self.values((op for op in self.assumed if not operands[op].all()), "an index is out of range")

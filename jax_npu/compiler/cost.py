@@ -9,7 +9,11 @@ from jax_npu.compiler.program import Op
 SEEDS = ("dot_general", "convolution")  # The ops that regions grow from.
 
 # docs/performance.md gives the source of each figure.
-CALL_SECONDS = 100e-6
+PLUGIN_SECONDS = 100e-6
+DRIVER_SECONDS = 150e-6
+WAKE_SECONDS = 1e-3  # The kernel suspends an NPU that has been idle for 10 or 100 ms.
+SHARE_OF_CALLS_THAT_WAKE = 0.1
+CALL_SECONDS = PLUGIN_SECONDS + DRIVER_SECONDS + SHARE_OF_CALLS_THAT_WAKE * WAKE_SECONDS
 HOST_FLOPS_PER_SECOND = 100e9
 DEVICE_FLOPS_PER_SECOND = 3000e9
 BYTES_PER_SECOND = 10e9

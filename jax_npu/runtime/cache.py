@@ -37,7 +37,7 @@ def folder() -> Path:
 
 def capacity() -> int:
     """In bytes. 0 means that the cache is off."""
-    return int(config.CACHE_MB.get() * 2**20)
+    return int(min(config.CACHE_MB.get() * 2**20, sys.maxsize))
 
 
 def key_of(*parts: str | Path) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -20,6 +21,8 @@ from jax_npu.runtime.nncf_import import import_nncf
 from jax_npu.runtime.progress import progress
 
 Samples = Sequence[Sequence[np.ndarray]]  # The region's inputs, in each batch of a calibration.
+
+_console_lock = threading.RLock()
 
 _SMALLEST_WEIGHT = 1024
 _INT4_GROUP = 128
@@ -81,11 +84,20 @@ def calibrated(region: Region, samples: Samples) -> Any:
 
 @contextlib.contextmanager
 def _running_nncf(output: TextIO) -> Iterator[None]:
-    try:
-        with contextlib.redirect_stdout(output):
+    """NNCF draws its progress bars on rich's global console. Swapping `sys.stdout` would silence every thread."""
+    import rich.console  # It comes with NNCF.
+
+    console = rich.get_console()
+    with _console_lock:
+        before = console.__dict__
+        # If it took its file for a terminal, rich itself would swap `sys.stdout`.
+        console.__dict__ = rich.console.Console(file=output, force_terminal=False, force_jupyter=False).__dict__
+        try:
             yield
-    except Exception as error:  # It has no one base class for them.
-        raise Unsupported(f"NNCF failed: {error}") from error
+        except Exception as error:  # It has no one base class for them.
+            raise Unsupported(f"NNCF failed: {error}") from error
+        finally:
+            console.__dict__ = before
 
 
 def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

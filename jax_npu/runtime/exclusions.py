@@ -25,6 +25,10 @@ class Exclusions:
         self._waits = {op: wait for op, wait in self._waits.items() if wait}
         self._is_planned = False
 
+    def forget_retries(self) -> None:
+        """For a fault that is new, and not the last one going on."""
+        self._retries = 0
+
     def before_planning(self) -> None:
         """Lifts the temporary exclusions if the last plan expired without a new failure."""
         if self._is_planned and self._waits:

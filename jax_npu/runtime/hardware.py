@@ -17,6 +17,7 @@ WINDOWS_PCI = r"SYSTEM\CurrentControlSet\Enum\PCI"
 LEVEL_ZERO = "libze_loader.so.1"
 USER_MODE_DRIVERS = ("libze_intel_npu.so.1", "libze_intel_vpu.so.1")  # The second is its name before 1.16.
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib", "usr/local/lib64")
+_EMULATED = "emulated NPU (OpenVINO's CPU device)"
 _INTEL = 0x8086
 
 
@@ -118,7 +119,7 @@ def _has_library(*names: str) -> bool:
 
 
 def what_is_missing() -> str | None:
-    """Why the NPU cannot be used, as far as that shows without OpenVINO. `jax-npu doctor` looks further."""
+    """What may explain why OpenVINO sees no NPU. It is never a veto. `jax-npu doctor` looks further."""
     if (npu := find_npu()) is None:
         return "this machine has no Intel NPU on its PCI bus"
     if sys.platform == "win32":
@@ -135,10 +136,13 @@ def what_is_missing() -> str | None:
 
 
 def device_kind() -> str:
-    choice = config.DEVICE.get()
-    missing = what_is_missing() if choice in ("auto", "npu") else None
-    if missing and choice == "npu":
-        raise RuntimeError(f"JAX_NPU_DEVICE=npu, but {missing}")
-    if not missing and choice in ("auto", "npu") and (npu := find_npu()):
+    """As far as it shows without OpenVINO, which has the last word when the first region is compiled."""
+    if config.DEVICE.get() not in ("auto", "npu"):
+        return _EMULATED
+    if not what_is_missing() and (npu := find_npu()):
         return npu.name
-    return "emulated NPU (OpenVINO's CPU device)"
+    if config.DEVICE.get() == "npu":
+        return "Intel NPU"
+    windows = Path(os.environ.get("SYSTEMROOT", ""), "System32", "ze_loader.dll")
+    loaders = [windows] if sys.platform == "win32" else [folder / LEVEL_ZERO for folder in library_folders()]
+    return f"Intel NPU if OpenVINO finds one, else {_EMULATED}" if any(map(os.path.isfile, loaders)) else _EMULATED

@@ -2,11 +2,12 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path
 
+from jax_npu import config
 from jax_npu.runtime import hardware, worker
 from jax_npu.runtime.forms import Form
+from jax_npu.runtime.scratch import scratch_folder
 
 PLATFORMS = sorted({npu.platform for npu in hardware.NPUS.values()})
 
@@ -15,14 +16,14 @@ def properties_for(platform: str) -> dict[str, str]:
     """Chooses the compiler in OpenVINO's wheel, since the driver's needs the device."""
     if platform not in PLATFORMS:
         raise ValueError(f"{platform!r} is not an NPU platform: use one of {', '.join(map(repr, PLATFORMS))}")
-    return {"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform}
+    return {"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform} | config.PROPERTIES.get()
 
 
 def estimate(form: Form, platform: str) -> float:
     """The compiler's estimate of one call, in microseconds. Raises CompilerError, a RuntimeError, if it gives none."""
     from jax_npu.compiler.openvino_import import ov
 
-    with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         xml = Path(folder, "region.xml")
         ov.serialize(form.model(), xml, xml.with_suffix(".bin"))
         return estimate_ir(xml, platform)
@@ -31,7 +32,7 @@ def estimate(form: Form, platform: str) -> float:
 def estimate_ir(xml_path: str | os.PathLike[str], platform: str) -> float:
     """The same for a model in OpenVINO's IR files."""
     properties = properties_for(platform) | {"LOG_LEVEL": "LOG_INFO"}
-    with tempfile.TemporaryDirectory(prefix="jax-npu-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         output = worker.compile_blob(Path(xml_path).resolve(strict=True), Path(folder, "region.blob"), properties)
     if not (found := re.findall(r"Estimated inference latency\W+([\d.e+]+) *us", output)):
         raise worker.CompilerError("Intel's compiler took the model, but printed no estimate")

@@ -37,7 +37,7 @@ Loaded = tuple[Form, _plugin.CompiledModel]
 _SHAPES_WITHOUT_A_WARNING = 8
 _SETS_OF_EXCLUSIONS = 8
 # Calls until ops are first tried on the device again. A dot that failed is costly on the host, and data may change.
-_RETRY_A_COMPILE, _RETRY_A_DOT = 1, 32
+_RETRY_THE_DEVICE, _RETRY_A_DOT = 1, 32
 _shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
 
 
@@ -56,6 +56,7 @@ class Offload:
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
         self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
+        self._told: set[bool] = set()
         self._exclusions: dict[Hashable, Exclusions] = {}
         seeds = {op: cost.flops(op) for op in program.main.all_ops() if op.name in cost.SEEDS}
 
@@ -122,17 +123,20 @@ class Offload:
 
     def _load(self, device: "Device", forms: Iterable[Form], exclusions: Exclusions) -> Loaded | None:
         """A region in the first of its forms that the device takes."""
+        from jax_npu.runtime.loading import load_region  # Loads OpenVINO.
+
         for form in forms:
             try:
-                return form, device.compile(form, self.signature.name)
+                return form, load_region(device, form, self.signature.name)
             except Unsupported as reason:
                 seeds = form.region.seeds
                 where = f"{seeds[0].name} at {source_line(seeds[0])}"
-                if form.is_plain:
-                    warn_once(f"{where} runs on the host: {reason}")
-                    exclusions.add(seeds, str(reason), _RETRY_A_COMPILE if reason.is_temporary else 0)
-                else:
-                    warn_once(f"{where} cannot have {form.name}, and falls back to a wider form: {reason}")
+                if form.is_plain or reason.is_temporary:
+                    if not device.handle.is_closed:  # The loss of the device has its own warning.
+                        warn_once(f"{where} runs on the host: {reason}")
+                    exclusions.add(seeds, str(reason), _RETRY_THE_DEVICE if reason.is_temporary else 0)
+                    break
+                warn_once(f"{where} cannot have {form.name}, and falls back to a wider form: {reason}")
         return None
 
     def _runnable(
@@ -144,7 +148,7 @@ class Offload:
         runnable = {}
         for number, (region, (form, model)) in enumerate(loaded.items()):
             plan_again = partial(self._region_again, weights, excluded, device.limit, number)
-            listener = Listener(self._tell, partial(self._exclude, weights), plan_again)
+            listener = Listener(partial(self._tell, device), partial(self._exclude, weights), plan_again)
             runnable[region] = _plugin.create_region(
                 model,
                 inputs=[*map(plugin_shape, region.inputs)],
@@ -162,9 +166,11 @@ class Offload:
     def _region_again(self, weights: Weights, excluded: Mapping[Op, str], limit: float, number: int) -> Region:
         return self.planner(self._values(weights)).plan(excluded, limit).regions[number]
 
-    def _tell(self, finding: Finding) -> None:
+    def _tell(self, device: "Device", finding: Finding) -> None:
         strict = config.STRICT.get()
-        if strict or not self.fallbacks:  # Later calls are only counted, and need not look for the source line.
+        # Only the first fault of the program and the first of the device get a warning. A lost device has its own.
+        if strict or not (finding.is_device_fault in self._told or device.handle.is_closed):
+            self._told.add(finding.is_device_fault)
             cause = f"{finding.where.name} at {source_line(finding.where)}: {finding.reason}"
             if strict:
                 raise RuntimeError(f"JAX_NPU_STRICT is set, and the host had to answer for {cause}")
@@ -172,12 +178,15 @@ class Offload:
         calls = self.fallbacks[finding.where][1] if finding.where in self.fallbacks else 0
         self.fallbacks[finding.where] = finding.reason, calls + 1
 
-    def _exclude(self, weights: Weights, finding: Finding) -> None:
-        self._exclusions_for(weights).add(
-            with_twins(finding.ops, self.program.main.all_ops()),
-            f"it kept failing on the device: {finding.reason}",
-            _RETRY_A_DOT if finding.blames_a_dot else 0,
-        )
+    def _exclude(self, weights: Weights, finding: Finding, has_worked: bool) -> None:
+        exclusions = self._exclusions_for(weights)
+        if finding.is_device_fault:
+            exclusions.add(finding.ops, finding.reason, _RETRY_THE_DEVICE)
+            if has_worked:
+                exclusions.forget_retries()
+        else:
+            ops = with_twins(finding.ops, self.program.main.all_ops())
+            exclusions.add(ops, f"it kept failing on the device: {finding.reason}", _RETRY_A_DOT * finding.blames_a_dot)
 
 
 def _serials(weights: Weights) -> Hashable:

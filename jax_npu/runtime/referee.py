@@ -22,6 +22,7 @@ from jax_npu.runtime.device import Device
 from jax_npu.runtime.diagnosis import diagnose
 from jax_npu.runtime.failures import Failures
 from jax_npu.runtime.forms import Form
+from jax_npu.runtime.messages import reason_in, spoils_the_context
 from jax_npu.runtime.reference import Reference
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, and not just to word a warning.
@@ -37,7 +38,7 @@ class Listener:
     """What a referee needs of the function that its region belongs to."""
 
     tell: Callable[[Finding], None]  # Hears of every call that the host answers.
-    exclude: Callable[[Finding], None]  # Hears of ops that keep failing.
+    exclude: Callable[[Finding, bool], None]  # Hears of ops that keep failing, and whether their region ever worked.
     plan_again: Callable[[], Region]  # The referee keeps no region, whose graph holds copies of the weights.
 
 
@@ -70,9 +71,12 @@ class Referee:
 
         self.failures.add(region)
         finding = self._explain(doubt, error, arguments, expected)
+        has_moved, is_lost = region.retired, self.device.is_npu and spoils_the_context(error)
+        if is_lost:
+            self.device.lose(error)
         self.listener.tell(finding)
-        if self.failures.justify_moving(finding) and not region.retired:
-            self.listener.exclude(finding)
+        if not has_moved and (is_lost or self.failures.justify_moving(finding)):
+            self.listener.exclude(finding, region.accepted_calls > 0)
             region.retire()
         return False
 
@@ -80,7 +84,7 @@ class Referee:
         """Ops move only after a diagnosis. Until then, a quicker answer will do."""
         operands = dict(zip(self.operands, arguments, strict=False))
         if doubt == Doubt.DEVICE_ERROR:
-            return self.blame.whole_region(f"the device failed: {error.strip().splitlines()[-1]}")
+            return self.blame.device(reason_in(error))
         if doubt == Doubt.BROKEN_CONDITION:
             return self.blame.conditions(operands)
         quick = self.findings.get(doubt)

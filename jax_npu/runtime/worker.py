@@ -17,6 +17,7 @@ from typing import IO
 import psutil
 
 from jax_npu import config
+from jax_npu.runtime.messages import DEVICE_LOST, is_temporary, reason_in
 
 _SCRIPT = Path(__file__).with_name("worker_main.py")
 _POLL_SECONDS = 0.05
@@ -24,6 +25,11 @@ _OUTPUT_BYTES = 1 << 20
 _DAY = 24 * 3600.0
 # SIGHUP, SIGINT, SIGKILL and SIGTERM, as Python and as a shell report them, and Ctrl-C on Windows.
 _KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)} | {0xC000013A}
+_DRIVER_FIX = "install " + (
+    "the latest NPU driver"
+    if sys.platform == "win32"
+    else "intel-driver-compiler-npu, of the same release as the driver"
+)
 
 
 class CompilerError(RuntimeError):
@@ -34,39 +40,50 @@ class CompilerError(RuntimeError):
         self.lasts = lasts
 
 
+class DeviceLost(CompilerError):
+    """The driver's compiler needs the device, which is gone."""
+
+
 def limits() -> tuple[float, float]:
     """Seconds and megabytes."""
-    return config.COMPILE_SECONDS.get(), config.COMPILE_MB.get() or psutil.virtual_memory().total // 2**21
+    return config.COMPILE_SECONDS.get(), config.COMPILE_MB.get() or psutil.virtual_memory().total * 3 // 4 // 2**20
 
 
-def compile_blob(xml: Path, blob: Path, properties: Mapping[str, str]) -> str:
+def compile_blob(xml: Path, blob: Path, properties: Mapping[str, str], through_driver: bool = False) -> str:
     """Writes `blob`, and a file beside it. Returns what the compiler printed, or raises CompilerError."""
     answer = blob.with_suffix(".json")
     python = config.COMPILER.get() or (sys.executable,)
     paths = [str(path.absolute()) for path in (_SCRIPT, xml, blob, answer)]
-    status, output = _run([*python, *paths, *(f"{name}={value}" for name, value in properties.items())])
+    command = [*python, *paths, *(f"{name}={value}" for name, value in properties.items())]
+    status, output = _run(command, through_driver)
     if status in _KILLED:
         raise CompilerError(f"Intel's compiler was killed ({_ending(status)})")
     with suppress(OSError, ValueError):
         match json.loads(answer.read_bytes()):
             case {"sha256": digest} if digest == _sha256(blob):
                 return output
+            case {"devices": ""} if through_driver and not config.COMPILER.get():
+                raise DeviceLost("the compiler's process finds no NPU")
+            case {"refused": str(message)} | {"unavailable": str(message)} if DEVICE_LOST in message:
+                raise DeviceLost(reason_in(message))
+            case {"refused": str(message)} | {"unavailable": str(message)} if is_temporary(message):
+                raise CompilerError(f"Intel's compiler cannot work just now: {reason_in(message)}")
             case {"refused": str(message)}:
-                raise CompilerError(f"Intel's compiler refused its region: {last_line(message)}", math.inf)
+                reason = reason_in(f"{message}\n{output}")  # Some compilers print their reason, and raise a bare error.
+                raise CompilerError(f"Intel's compiler refused its region: {reason}", math.inf)
+            case {"unavailable": str(message)} if through_driver and not config.COMPILER.get():
+                raise CompilerError(
+                    f"the NPU's driver has no compiler that works ({reason_in(message)}): {_DRIVER_FIX}"
+                )
             case {"unavailable": str(message)}:
-                raise _unavailable(python[0], last_line(message))
+                raise _unavailable(python[0], reason_in(message))
     what = f"crashed ({_ending(status)})" if status else "gave no valid answer"
     # Only for a day: on Windows, a worker that was killed looks like one that crashed.
-    raise CompilerError(f"Intel's compiler {what}: {last_line(output) or 'it printed nothing'}", _DAY)
+    lasts = 0 if is_temporary(output) else _DAY
+    raise CompilerError(f"Intel's compiler {what}: {reason_in(output) or 'it printed nothing'}", lasts)
 
 
-def last_line(text: str) -> str:
-    """OpenVINO's errors end with their cause. What a crash prints may not be text at all."""
-    line = text.strip().rpartition("\n")[2]
-    return "".join(c if c.isascii() and c.isprintable() else "?" for c in line[:300])
-
-
-def _run(command: Sequence[str]) -> tuple[int, str]:
+def _run(command: Sequence[str], through_driver: bool = False) -> tuple[int, str]:
     # Like -P, but for any command. The script's folder has a compression.py, and so has Python 3.14.
     environment = os.environ | {"PYTHONSAFEPATH": "1"}
     try:
@@ -81,7 +98,7 @@ def _run(command: Sequence[str]) -> tuple[int, str]:
     reader = threading.Thread(target=_keep_tail, args=(process.stdout, output), daemon=True)
     try:
         reader.start()
-        _watch(process)
+        _watch(process, through_driver)
     finally:
         family = _family(process)
         for member in family:
@@ -93,14 +110,20 @@ def _run(command: Sequence[str]) -> tuple[int, str]:
     return process.returncode, output.decode(errors="replace")
 
 
-def _watch(process: subprocess.Popen[bytes]) -> None:
+def _watch(process: subprocess.Popen[bytes], through_driver: bool) -> None:
     seconds, megabytes = limits()
-    deadline = time.monotonic() + seconds
+    start = last_busy = time.monotonic()
+    work = 0.0
     while process.poll() is None:
-        if time.monotonic() > deadline:
+        now, usage = time.monotonic(), [_usage(member) for member in _family(process)]
+        if abs((total := sum(cpu_seconds for cpu_seconds, _ in usage)) - work) > _POLL_SECONDS:
+            work, last_busy = total, now
+        if now > start + seconds:
             reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
-            raise CompilerError(reason, _DAY)  # The machine may only have been busy.
-        if sum(map(_resident_bytes, _family(process))) > megabytes * 2**20:
+            # A worker that had stopped computing was waiting for the driver, which says nothing about the region.
+            has_hung = through_driver and now - last_busy > seconds / 10
+            raise CompilerError(reason, 0 if has_hung else _DAY)  # The machine may only have been busy.
+        if sum(resident for _, resident in usage) > megabytes * 2**20:
             reason = f"Intel's compiler took more than {megabytes:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
             raise CompilerError(reason, math.inf)
         time.sleep(_POLL_SECONDS)
@@ -115,11 +138,12 @@ def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
     return []
 
 
-def _resident_bytes(process: psutil.Process) -> int:
+def _usage(process: psutil.Process) -> tuple[float, int]:
+    """Its seconds of CPU time, and its resident bytes."""
     try:
-        return process.memory_info().rss
+        return sum(process.cpu_times()[:2]), process.memory_info().rss
     except psutil.Error:
-        return 0
+        return 0, 0
 
 
 def _keep_tail(stream: IO[bytes], output: bytearray) -> None:

@@ -1,7 +1,8 @@
 """The worker: compiles one model for the NPU. It runs in any Python with OpenVINO, so it imports nothing of ours.
 
 Usage: python worker_main.py MODEL.xml BLOB ANSWER.json [PROPERTY=VALUE]...
-The answer has one key: `sha256` (of the blob), `refused` (the model), or `unavailable` (nothing can be compiled).
+The answer has `sha256` (of the blob), `refused` (the model), or `unavailable` (nothing can be compiled). The last may
+come with `devices`, the NPUs that the worker sees.
 """
 
 import hashlib
@@ -45,13 +46,13 @@ def compile_model(xml: str, blob: str, properties: dict[str, str]) -> dict[str, 
         try:
             core.compile_model(ov.Model([opset.relu(x)], [x]), "NPU", properties)
         except RuntimeError as error:
-            return {"unavailable": str(error)}
+            return {"unavailable": str(error), "devices": " ".join(core.get_property("NPU", "AVAILABLE_DEVICES"))}
         return {"refused": str(refusal)}
-    content = compiled.export_model().getvalue()
     try:
+        content = compiled.export_model().getvalue()
         Path(blob).write_bytes(content)
-    except OSError as error:
-        return {"unavailable": str(error)}
+    except (MemoryError, OSError, RuntimeError) as error:
+        return {"unavailable": f"{type(error).__name__}: {error}"}
     return {"sha256": hashlib.sha256(content).hexdigest()}
 
 

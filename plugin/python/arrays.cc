@@ -1,7 +1,14 @@
 // Arrays as Python and XLA:CPU see them.
 #include <nanobind/ndarray.h>
 
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <future>
+#include <memory>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "../buffer.h"
 #include "../error.h"

@@ -9,6 +9,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstddef>
+#include <memory>
+#include <vector>
+
 #include "../program.h"
 #include "gil.h"
 

@@ -1,8 +1,10 @@
 #include "gil.h"
 
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "../error.h"

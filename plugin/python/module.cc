@@ -1,3 +1,9 @@
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+
 #include "../api.h"
 #include "../client.h"
 #include "../os.h"

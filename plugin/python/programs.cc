@@ -1,20 +1,33 @@
 // Programs whose decisions are made in Python.
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <utility>
+#include <vector>
 
 #include "bindings.h"
 
 namespace jax_npu {
 namespace {
 
-// What Python is given of a call that needs a variant.
+// What Python is given of a call that needs a variant. A traceback may keep it after the call, so it owns what it
+// shows.
 struct Invocation {
-  Program& program;
-  const Arrays& arguments;
+  std::shared_ptr<Program> program;
+  Arrays arguments;
   std::shared_ptr<Variant> chosen;
+
+  Program& Caller() const {
+    if (!program) throw std::runtime_error("the call has ended");
+    return *program;
+  }
 
   void Add(Variant variant) {
     chosen = std::make_shared<Variant>(std::move(variant));
-    program.Add(chosen, arguments);
+    Caller().Add(chosen, arguments);
   }
 };
 
@@ -29,9 +42,15 @@ class PythonProgram : public Program {
   }
 
   std::shared_ptr<Variant> Specialize(const Arrays& arguments) override {
-    Invocation invocation{*this, arguments, nullptr};
-    WithGil([&] { Method("specialize")(nb::cast(invocation, nb::rv_policy::reference)); });
-    return invocation.chosen;
+    return WithGil([&] {
+      const nb::object shown = nb::cast(Invocation{shared_from_this(), arguments, nullptr});
+      const auto empty = [](Invocation* invocation) {
+        *invocation = {};
+      };  // Or a traceback would keep the arrays alive.
+      const std::unique_ptr<Invocation, decltype(empty)> invocation(nb::cast<Invocation*>(shown), empty);
+      Method("specialize")(shown);
+      return invocation->chosen;
+    });
   }
 
   std::pair<std::string, std::string> Optimized() override {
@@ -73,10 +92,10 @@ void BindPrograms(nb::module_& module) {
       .def_prop_ro(
           "arguments",
           [](Invocation& self) { return std::vector<ArrayHandle>(self.arguments.begin(), self.arguments.end()); })
-      .def("set_observing", [](Invocation& self, bool observing) { self.program.observing = observing; })
+      .def("set_observing", [](Invocation& self, bool observing) { self.Caller().observing = observing; })
       .def("reuse_variant",
            [](Invocation& self, const std::vector<size_t>& bound) {
-             self.chosen = self.program.Find(self.arguments);
+             self.chosen = self.Caller().Find(self.arguments);
              const auto is_bound = [&](size_t i) { return self.chosen->bound.empty() || self.chosen->bound[i] != 0; };
              return self.chosen && std::all_of(bound.begin(), bound.end(), is_bound);
            })
@@ -84,14 +103,14 @@ void BindPrograms(nb::module_& module) {
            [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions, nb::object executable,
               std::vector<size_t> kept, uint64_t lifetime) {
              self.Add({std::move(bound), RegionsWithIds(regions),
-                       RunOnHost(executable, std::move(kept), self.program.results), lifetime});
+                       RunOnHost(executable, std::move(kept), self.Caller().results), lifetime});
            })
       .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, int64_t id,
                                     std::vector<size_t> operands, uint64_t lifetime) {
         const auto region = Region::WithId(id);
         self.Add({std::move(bound),
                   {region},
-                  RunRegionDirectly(region, std::move(operands), self.program.results),
+                  RunRegionDirectly(region, std::move(operands), self.Caller().results),
                   lifetime});
       });
 }

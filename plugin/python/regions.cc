@@ -1,4 +1,12 @@
 // OpenVINO devices, and the regions that run on them.
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 #include "../custom_call.h"
 #include "bindings.h"
 
@@ -18,8 +26,8 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::
   const auto ask = [referee = Share(referee)](Region& region, const Region::Call& call, Region::Doubt doubt,
                                               const std::string& error) {
     return WithGil([&] {
-      return nb::cast<bool>(nb::handle(referee.get())(nb::cast(region, nb::rv_policy::reference), doubt, error,
-                                                      Addresses(call.operands), Addresses(call.results)));
+      return nb::cast<bool>(nb::handle(referee.get())(region.shared_from_this(), doubt, error, Addresses(call.operands),
+                                                      Addresses(call.results)));
     });
   };
   return Region::Create(
@@ -45,22 +53,23 @@ void BindRegions(nb::module_& module) {
 
   nb::class_<CompiledModel>(module, "CompiledModel");
 
+  // The slow methods work on a copy of the device, since another thread may close it while they lack the GIL.
   nb::class_<Device>(module, "Device")
-      .def(nb::init<const std::string&, std::string, const std::map<std::string, std::string>&>())
+      .def(nb::init<const std::string&, std::string>())
+      .def("get", &Device::Get)
+      .def("set", &Device::Set)
+      .def("close", [](Device& self) { Region::UnloadAll(self.Close()); })
+      .def_prop_ro("is_closed", &Device::IsClosed)
       .def("compile",
-           [](const Device& self, const nb::bytes& files) {
+           [](const Device self, const nb::bytes& files) {
              const std::string_view content(files.c_str(), files.size());
              nb::gil_scoped_release release;
              return self.Compile(content);
            })
-      .def(
-          "load",
-          [](const Device& self, const nb::bytes& blob) {
-            const std::string_view content(blob.c_str(), blob.size());
-            nb::gil_scoped_release release;
-            return self.Import(content);
-          },
-          "blob"_a);
+      .def("load", [](const Device self, const std::string& path) {
+        nb::gil_scoped_release release;
+        return self.Import(path);
+      });
 
   nb::enum_<Region::Doubt>(module, "Doubt")
       .value("UNCHECKED", Region::Doubt::kUnchecked)

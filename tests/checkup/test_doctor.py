@@ -60,6 +60,7 @@ def examine(monkeypatch, capsys):
 def machine(tmp_path, monkeypatch):
     create(tmp_path, *OTHERS, *(name for link, name in LINUX.items() if link != "kernel driver"))
     (tmp_path / PCI / "driver").symlink_to(tmp_path / LINUX["kernel module"])
+    (tmp_path / LINUX["Level Zero"]).write_text("zeCommandListHostSynchronize")
     (tmp_path / PCI / "vendor").write_text("0x8086\n")
     (tmp_path / PCI / "device").write_text("0x643e\n")
     monkeypatch.setattr(hardware, "PCI_DEVICES", (tmp_path / PCI).parent)
@@ -85,6 +86,12 @@ def test_the_device_kind_names_no_npu_that_cannot_be_used(link, machine, monkeyp
     monkeypatch.setenv("JAX_NPU_DEVICE", "auto")
     (machine / LINUX[link]).unlink()
     assert "emulated" in hardware.device_kind()
+
+
+def test_a_loader_that_is_too_old(machine, examine):
+    (machine / LINUX["Level Zero"]).write_text("zeInit")
+    report = examine("emulator")[1]
+    assert report["first_missing"] == "Level Zero" and "newer loader" in str(report)
 
 
 def test_libraries_that_only_the_linker_finds(machine):
@@ -117,6 +124,7 @@ def test_a_container_with_newer_libraries_elsewhere(machine, examine, monkeypatc
     shutil.rmtree(machine / "lib")
     shutil.rmtree(machine / LIB)
     create(machine, "a/libze_loader.so.1", "b/libze_intel_npu.so.1", "b/libopenvino_intel_npu_compiler.so")
+    (machine / "a/libze_loader.so.1").write_text("zeCommandListHostSynchronize")
     create(machine, "etc/ld.so.conf.d/npu.conf")
     (machine / "etc/ld.so.conf.d/npu.conf").write_text("# The NPU\n/b\n")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(machine / "a"))
@@ -229,7 +237,8 @@ def test_the_suite_refuses_to_pretend_that_it_has_an_npu(request, monkeypatch):
 
     (conftest,) = (p for p in request.config.pluginmanager.get_plugins() if hasattr(p, "require_an_npu"))
     monkeypatch.setattr(hardware, "find_npu", lambda: None)
-    monkeypatch.setattr(device, "_device", device._device.__wrapped__)
+    monkeypatch.setattr(device, "_opened", device._Opened())
+    monkeypatch.setattr(device, "_open_npu", lambda properties: None)
     monkeypatch.setenv("JAX_NPU_DEVICE", "npu")
     with pytest.raises(pytest.UsageError, match="no Intel NPU"):
         conftest.require_an_npu()

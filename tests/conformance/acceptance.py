@@ -20,6 +20,7 @@ import jax  # noqa: E402
 import jax_npu  # noqa: E402
 from jax_npu import cases, config  # noqa: E402
 from jax_npu.runtime import intel_compiler, worker  # noqa: E402
+from jax_npu.runtime.messages import reason_in  # noqa: E402
 
 Job = tuple[Path, str]  # A model and a platform.
 
@@ -78,8 +79,7 @@ def compile_until_one_fails(jobs: list[Job], python: tuple[str, ...], listing: P
         status, output = worker._run([*python, str(TESTS / "conformance" / "compile_many.py"), str(listing)])
     except worker.CompilerError as error:
         return str(error)
-    last_lines = map(worker.last_line, output.strip().splitlines()[-2:])
-    return "\n  ".join([f"the process ended with status {status}", *last_lines])
+    return f"the process ended with status {status}: {reason_in(output[-4000:])}"
 
 
 def failures(jobs: list[Job], python: tuple[str, ...], folder: Path) -> Iterator[tuple[Job, str]]:
@@ -91,9 +91,9 @@ def failures(jobs: list[Job], python: tuple[str, ...], folder: Path) -> Iterator
         while jobs and answer_file(jobs[0]).exists():
             answer = json.loads(answer_file(job := jobs.pop(0)).read_bytes())
             if "unavailable" in answer:
-                raise SystemExit(f"No compiler, so set JAX_NPU_COMPILER: {worker.last_line(answer['unavailable'])}")
+                raise SystemExit(f"No compiler, so set JAX_NPU_COMPILER: {reason_in(answer['unavailable'])}")
             if "refused" in answer:
-                yield job, f"refused ({worker.last_line(answer['refused'])}), and {ending}"
+                yield job, f"refused ({reason_in(answer['refused'])}), and {ending}"
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_npu import cli
-from jax_npu.runtime import cache, device
+from jax_npu.runtime import cache, device, loading
 from support import assert_close, counting, normal, on_cpu, on_npu, run_python
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -55,12 +55,12 @@ def test_the_key_covers_weights_graph_and_device(monkeypatch):
 
 def test_the_key_covers_the_versions(monkeypatch):
     run()
-    updated = replace(device.current_device(), identity="a new driver")
+    updated = replace(device.current_device(), facts={"NPU_DRIVER_VERSION": "a new one"})
     monkeypatch.setattr(device, "current_device", lambda: updated)
     assert run() == (1, 0)
-    monkeypatch.setattr(device.ov, "get_version", lambda: "2099.1")
+    monkeypatch.setattr(loading.ov, "get_version", lambda: "2099.1")
     assert run() == (1, 0)
-    monkeypatch.setattr(device.metadata, "version", lambda name: "99")
+    monkeypatch.setattr(loading.metadata, "version", lambda name: "99")
     assert [run(), run()] == [(1, 0), (0, 1)]
 
 

@@ -8,14 +8,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 import jax
 import psutil
 import pytest
 
 from jax_npu import cli
-from jax_npu.runtime import device, intel_compiler, progress, worker
+from jax_npu.runtime import intel_compiler, progress, worker
 from support import assert_close, counting, normal, on_cpu, on_npu
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
@@ -45,8 +44,13 @@ note(os.getpid())
 """
 # What the compiler does, what the user is told, and whether the next run is spared the wait.
 FAULTS = {
-    "refuses": ("work([RuntimeError('at line 1:\\nrank 6'), None])", "refused its region: rank 6", True),
+    "refuses": (
+        "work([RuntimeError('Exception from core.cpp:1:\\nrank 6'), None])",
+        "refused its region: rank 6",
+        True,
+    ),
     "crashes": ("print('bad size', flush=True); os._exit(3)", "crashed (exit status 3): bad size", True),
+    "is out of memory": ("work([RuntimeError('std::bad_alloc'), None])", "just now: std::bad_alloc", False),
     "is killed": ("os.kill(os.getpid(), signal.SIGKILL)", "was killed (SIGKILL)", False),
     "is missing": ("work(RuntimeError('no library'))", "(no library): set JAX_NPU_COMPILER", False),
     "has no openvino": ("sys.modules['openvino'] = None; sys.argv.pop(0); exec(open(script).read())", "openv", False),
@@ -178,20 +182,6 @@ def test_a_cached_region_must_still_pass_a_compiler_that_it_has_not_met(cache_fo
     assert run() == (1, "device")
     compiler("os._exit(3)")
     assert run() == (1, "host")
-
-
-def test_on_the_npu_the_workers_blob_is_what_runs(compiler, monkeypatch, caplog):
-    npu = replace(device._device("emulator"), name="npu")
-    monkeypatch.setattr(device, "current_device", lambda: npu)
-    compiler("work()")
-    assert run() == (1, "host")
-    assert "OpenVINO refused its region" in caplog.text
-    compiler(
-        "assert 'NPU_BYPASS_UMD_CACHING=YES' in sys.argv\n"
-        "sys.modules['openvino.tools.ovc'] = None; from openvino import Core\n"
-        "work([Core().compile_model(xml, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})])"
-    )
-    assert [run(), run()] == [(1, "device"), (0, "device")]
 
 
 def test_ctrl_c_stops_it_and_leaves_nothing_behind(compiler, cache_folder, tmp_path):

@@ -1,0 +1,143 @@
+"""Finding and setting up the NPU, and what the driver holds for us."""
+
+import gc
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_npu
+import stand_in
+from jax_npu import _plugin, cli
+from programs import batch, region, weights
+from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu, run_python, warnings_of
+
+EVERY_KIND_OF_PORT = """
+    import jax, jax.numpy as jnp, numpy as np, stand_in
+
+    def f(w, x, keep, rows, half):
+        return jnp.where(keep, x @ w, half)[rows] @ w, (x @ w).astype(jnp.bfloat16)
+
+    x = np.ones((2, 2, 2, 2, 2, 16), np.float32)
+    args = np.eye(16, dtype=np.float32), x, x > 0, np.array([1, 0, 1]), x.astype(np.float16)
+    npu = jax.devices("npu")[0]
+    results = jax.jit(f)(*jax.device_put(args, npu))
+    print(npu.device_kind, [float(y.sum()) for y in results], stand_in.count("launches"), stand_in.count("contexts"))
+"""
+IMPORT_PATH = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+
+
+@pytest.mark.parametrize(("platform", "extensions"), [("3720", 0), ("3720", 1), ("4000", 0), ("5010", 0), ("5010", 1)])
+def test_each_platform_with_one_context(platform, extensions):
+    result = run_python(
+        EVERY_KIND_OF_PORT, STAND_IN_PLATFORM=platform, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH
+    )
+    assert (result.stdout, warnings_of(result)) == ("Intel NPU [768.0, 512.0] 1 1\n", [])
+
+
+def test_auto_finds_an_npu_that_the_pci_bus_does_not_show_and_only_when_it_is_used():
+    bystander = """
+    import jax, stand_in
+    jax.jit(lambda x: x @ x)(jax.numpy.ones((8, 8))), jax.devices("npu")
+    assert stand_in.count("contexts") == 0
+    """
+    result = run_python(bystander + EVERY_KIND_OF_PORT, JAX_NPU_DEVICE=None, PYTHONPATH=IMPORT_PATH)
+    assert result.stdout.endswith("[768.0, 512.0] 1 1\n") and not warnings_of(result)
+
+
+def test_the_selftest(tmp_path, capsys):
+    before = stand_in.count("launches")
+    assert cli.main(["selftest", "reverse", "--report", str(tmp_path / "report.txt")]) == 0
+    printed = capsys.readouterr().out
+    assert "will run on the NPU" in printed and printed.count("the cost model assumes") == 3
+    assert "wake from suspend takes" in printed and stand_in.count("launches") > before
+
+
+def test_properties_reach_the_driver_and_the_caches_key(cache_folder, monkeypatch):
+    params, before = on_npu(weights()), stand_in.count("queues with options")
+    for properties, compiles in (("", 1), ("npu_turbo = yes,", 1), ("NPU_TILES=2", 1), ('"NPU_TURBO=YES"', 0)):
+        monkeypatch.setenv("JAX_NPU_PROPERTIES", properties)
+        jax.clear_caches()
+        with counting() as grown:
+            jax.jit(region)(params, batch())
+        assert (grown["device_compiles"], grown["region_calls"]) == (compiles, 1)
+    assert stand_in.count("queues with options") > before
+
+
+@pytest.mark.parametrize(
+    ("properties", "says"),
+    [
+        ("NPU_TURBOO=YES", "NPU_TURBOO.*are.*NPU_TURBO"),
+        ("NPU_TURBO=maybe", "not a valid BOOL"),
+        ("NPU_TURBO", "NAME=VALUE"),
+    ],
+)
+def test_a_bad_property_is_named(properties, says, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_PROPERTIES", properties)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"JAX_NPU_PROPERTIES.*{says}"):
+        jax.jit(region)(on_npu(weights()), batch())
+
+
+def test_the_worker_loads_nothing_and_another_one_is_told_the_platform(monkeypatch, tmp_path):
+    (script := tmp_path / "worker.py").write_text(
+        "import runpy, sys\nimport stand_in\nassert 'NPU_PLATFORM=4000' in sys.argv\n"
+        "runpy.run_path(sys.argv[1])['main'](*sys.argv[2:])\n"
+        f"open({str(tmp_path / 'loads')!r}, 'w').write(str(stand_in.count('loads')))"
+    )
+    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
+    monkeypatch.setenv("JAX_NPU_COMPILER", shlex.join([sys.executable, str(script)]))
+    with counting() as grown:
+        jax.jit(region)(on_npu(weights()), batch())
+    assert (grown["region_calls"], (tmp_path / "loads").read_text()) == (1, "0")
+
+
+def test_a_loaded_blob_takes_no_memory_of_ours_and_a_cache_hit_is_exact(cache_folder):
+    assert_a_cache_hit_is_exact(region, on_npu(weights(width=1024)), batch(width=1024))
+    params = on_npu(weights(width=1024))
+    jax.jit(region)(params, batch(width=1024))
+    mappings = Path("/proc/self/smaps").read_text().split(".loaded (deleted)\n")[1:]
+    assert mappings and {mapping.split("Rss:")[1].split()[0] for mapping in mappings} == {"0"}
+
+
+def held():
+    for _ in range(3):
+        _plugin.release_queued_objects()
+        gc.collect()
+    return {name: stand_in.count(name) for name in ("allocations", "bytes", "graphs", "queues")}
+
+
+def test_300_regions_share_a_queue_and_leave_nothing_behind(cache_folder, monkeypatch):
+    """Equal weights make equal blobs, so the compiler runs once."""
+    monkeypatch.setenv("JAX_NPU_VERIFY", "off")
+    before, w, x = held(), normal(16, 16), on_npu(normal(4, 16))
+    functions = [(jax.jit(lambda w, x: jnp.tanh(x @ w)), jax_npu.freeze(w)) for _ in range(300)]
+    with counting() as grown:
+        results = [function(frozen, x) for function, frozen in functions * 4]
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (1200, 0)
+    assert (stand_in.count("graphs") - before["graphs"], stand_in.count("queues")) == (300, 1)
+    assert_close(results[-1], on_cpu(lambda w, x: jnp.tanh(x @ w), w, np.asarray(x)))
+    del functions
+    assert held() == before
+
+
+def test_the_stand_in_is_strict(monkeypatch):
+    from jax_npu.compiler.openvino_import import opset, ov
+
+    def compile_relu(shape, dtype=np.float32):
+        x = opset.parameter(shape, dtype)
+        model = ov.Model([opset.relu(x)], [x])
+        for number, port in enumerate([*model.inputs, *model.outputs]):
+            port.get_tensor().set_names({f"port_{number}"})
+        return ov.Core().compile_model(model, "NPU", {"NPU_SHARED_COMMON_QUEUE": "NO"})
+
+    for port in (([2] * 6,), ([4], np.float64)):
+        with pytest.raises(RuntimeError, match="a port"):
+            compile_relu(*port)
+    monkeypatch.setenv("STAND_IN_QUEUES", str(held()["queues"] + 2))
+    with pytest.raises(RuntimeError, match="zeCommandQueueCreate"):
+        [(model := compile_relu([4]), model(np.ones(4, np.float32))) for _ in range(3)]
