@@ -32,7 +32,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(folder)/*.h))
 ACTIONLINT := build/actionlint/bin/actionlint
 STAND_IN := $(CURDIR)/$(VENV)/stand-in
-ON_THE_STAND_IN := LD_LIBRARY_PATH="$(STAND_IN)" $(BIN)/pytest --device npu --numprocesses 2
+ON_THE_STAND_IN = LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" $(BIN)/pytest --device npu --numprocesses 2
 DRIVER_TESTS := tests/driver tests/runtime/test_lifetimes.py
 SANITIZED_TESTS := $(addprefix tests/runtime/test_,binding.py buffers.py exit.py lifetimes.py)
 
@@ -65,15 +65,15 @@ embed: $(VENV)/demo.group $(VENV)/installed
 test: $(VENV)/test.group $(VENV)/installed
 	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
 	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest --numprocesses 2 $(ARGS)
-	$(if $(ARGS),,if $(MAKE) --silent stand-in; then $(ON_THE_STAND_IN) $(DRIVER_TESTS); else [ "$$CI" != true ]; fi)
+	$(if $(ARGS),,if tools/level_zero_headers.sh >/dev/null; then $(MAKE) test-driver; else [ "$$CI" != true ]; fi)
 
 test-driver: $(VENV)/test.group stand-in
 	$(ON_THE_STAND_IN) $(or $(ARGS),$(DRIVER_TESTS))
 
 # It is built every time, since it links to whichever OpenVINO is installed.
 stand-in: $(VENV)/installed
-	@CXX="$(CXX)" $(BIN)/python tests/driver/stand_in/build.py "$$(tools/level_zero_headers.sh)" "$(STAND_IN)"
-	@echo 'export LD_LIBRARY_PATH="$(STAND_IN)" JAX_NPU_DEVICE=npu'
+	@headers=$$(tools/level_zero_headers.sh) && CXX="$(CXX)" $(BIN)/python tests/driver/stand_in/build.py "$$headers" "$(STAND_IN)"
+	@echo 'export LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" JAX_NPU_DEVICE=npu'
 
 test-models: $(VENV)/test.group $(VENV)/installed
 	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest tests/test_language_and_speech.py tests/test_lora.py $(ARGS)

@@ -65,7 +65,7 @@ void* jax_npu::FindSymbol(void* library, const char* name) {
 std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& size) {
   size = std::filesystem::file_size(path);
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  void* pages = file ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, fileno(file.get()), 0) : MAP_FAILED;
+  void* pages = file ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0) : MAP_FAILED;
   if (pages == MAP_FAILED) throw std::runtime_error("cannot map " + path);
   return {static_cast<std::byte*>(pages), [size](std::byte* mapped) { munmap(mapped, size); }};
 }

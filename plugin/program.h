@@ -25,7 +25,7 @@ struct Variant {
   std::vector<uint64_t> bound;
   std::vector<std::shared_ptr<Region>> regions;
   Run run;
-  // The calls that it serves before the program is planned anew, or 0 for no limit. Time that passes counts too.
+  // The calls that it serves before the program is planned anew, or 0 for no limit. Ten seconds count as a call.
   uint64_t lifetime;
   uint64_t calls = 0;  // Guarded by the program's mutex.
   std::chrono::steady_clock::time_point made = std::chrono::steady_clock::now();

@@ -38,11 +38,15 @@ def test_a_random_model(seed, monkeypatch):
         if model.dtype == "bfloat16":  # The host's part of the program rounds to it too.
             rounding = 2.0**-8
 
-        def moved(w):
-            return w * (1 + rounding * (4 if model.jumps else 1) * numbers.standard_normal(w.shape, np.float32))
+        def moved(w, shape=None):
+            return w * (
+                1 + rounding * (4 if model.jumps else 1) * numbers.standard_normal(shape or w.shape, np.float32)
+            )
 
         results = [on_cpu(jax.tree.map(moved, in_f32(params)), in_f32(x)) for _ in range(4)] + [on_cpu(params, x)]
-        return max(error(result, expected[call]) for result in results)
+        if model.jumps:  # Rounding an activation also makes ties between tokens, which other weights do not.
+            results += [on_cpu(in_f32(params), in_f32(x) + moved(np.float32(1), x.shape) - 1) for _ in range(4)]
+        return max(error(result, expected[call]) for result in results if np.isfinite(in_f32(result)).all())
 
     for device, (tolerance, rounding) in LIMITS.items():
         monkeypatch.setenv("JAX_NPU_DEVICE", device)

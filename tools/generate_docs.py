@@ -34,13 +34,13 @@ The names are StableHLO's and CHLO's, as `jax.jit(f).lower(x).as_text()` shows t
 
 def options() -> str:
     def default(value: object) -> str:
-        return "unset" if value is None else "off" if value is False else str(value)
+        return "unset" if value in (None, {}) else "off" if value is False else str(value)
 
     rows = [f"| `{o.variable}` | {o.help} | {o.valid} | {default(o.default)} |" for o in config.OPTIONS]
     introduction = (
-        "Options are environment variables. Set them before the program starts. Letter case, surrounding spaces and quotes\n"
-        'do not matter, and a value that is not valid gets an error from `jax.devices("npu")`.\n'
-        "A misspelt name gets a warning."
+        "Options are environment variables. Set them before the program starts. Spaces and quotes around a value do\n"
+        "not matter, nor does the letter case of a word that the table lists. A value of the wrong form gets an error\n"
+        'from `jax.devices("npu")`, and a misspelt name gets a warning.'
     )
     header = ["| Variable | Meaning | Values | Default |", "|---|---|---|---|"]
     return "\n".join([NOTICE, "# Options", "", introduction, "", *header, *rows, ""])

@@ -47,7 +47,8 @@ class Findings:
     def first_missing(self) -> Link | None:
         """A program that ran on the NPU outweighs a file that was not where we looked."""
         missing = (link for link in self.links if not link.ok and (self.runs_on != "npu" or link.name == "exit"))
-        return next(missing, None)
+        is_seen = Link("device", True, "npu") in self.links  # By OpenVINO, although a container may hide the bus.
+        return next((link for link in missing if not (is_seen and link.name == "PCI device")), None)
 
     def to_dict(self) -> dict[str, Any]:
         first = self.first_missing
@@ -130,6 +131,7 @@ def _software(passed: list[str], error: str, has_drivers: bool) -> tuple[list[Li
     if step := next((name for name in _STEPS if name not in found), None):
         needs_npu = "JAX_NPU_DEVICE=npu, but" in error
         fix = "mend the NPU's drivers, or unset JAX_NPU_DEVICE to use the emulator" if needs_npu else _STEPS[step]
+        fix = "correct or unset JAX_NPU_PROPERTIES" if "JAX_NPU_PROPERTIES" in error else fix
         return [*links.values(), Link(step, False, error, fix)], None
 
     is_real = found["device"] == "npu"

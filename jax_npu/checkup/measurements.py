@@ -61,7 +61,7 @@ def call_cost(rows: int) -> str:
 
 
 def wake_cost(pause: float) -> str:
-    """What a call takes longer after a pause. The CPU, too, is slower then, so that part is left out."""
+    """The extra time of a call after a pause, minus the CPU's own extra time."""
     (rested, cpu_rested), (busy, cpu_busy) = _small_calls(1, 5, pause), _small_calls(1, 21)
     longer = max(0, (rested - busy) - (cpu_rested - cpu_busy))
     return f"takes {longer * 1e6:.0f} us (the cost model assumes {cost.WAKE_SECONDS * 1e6:.0f})"

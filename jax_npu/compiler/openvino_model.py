@@ -124,7 +124,15 @@ def _convolution(node: Node, x: Value, kernel: Value | None = None) -> Value:
 
 def _slice(node: Node, x: Value) -> Value:
     cut = [(axis, r) for axis, r in enumerate(node.attrs["ranges"]) if len(r) < node.inputs[0].shape[axis]]
-    columns = zip(*((r.start, r[-1] + 1, r.step, axis) for axis, r in cut), strict=True)
+    # Older compilers for 3720 refuse strides along several axes at once, so the last axis is cut from flat rows.
+    if sum(r.step > 1 for _, r in cut) > 1 and cut[-1][0] == node.rank - 1:
+        rows = _as(_cut(x, cut[:-1]), (node.size // node.shape[-1], node.inputs[0].shape[-1]), node.dtype)
+        return _as(_cut(rows, [(1, cut[-1][1])]), node.shape, node.dtype)
+    return _cut(x, cut)
+
+
+def _cut(x: Value, ranges: list[tuple[int, range]]) -> Value:
+    columns = zip(*((r.start, r[-1] + 1, r.step, axis) for axis, r in ranges), strict=True)
     return opset.slice(x, *map(_ints, columns))
 
 

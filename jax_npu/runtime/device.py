@@ -83,7 +83,7 @@ _opened = _Opened()
 
 
 def current_device() -> Device:
-    """Its handle is closed if the NPU was lost, and cannot be opened yet."""
+    """Opens a lost NPU again. If that fails, the handle of the result is closed."""
     choice, properties = config.DEVICE.get(), config.PROPERTIES.get()
     with _opened.lock:
         device = _opened.devices.get(key := (choice, *properties.items()))
@@ -124,7 +124,7 @@ def _open_npu(properties: dict[str, str]) -> Device | None:
             known = (word for word in npu.get("SUPPORTED_PROPERTIES").split() if word.startswith("NPU_"))
             raise config.OptionError(
                 f"JAX_NPU_PROPERTIES has {name}={value}, which the NPU does not take: {reason_in(str(error))}. "
-                f"Its own properties are {', '.join(known)}"
+                f"It lists {', '.join(known)}"
             ) from None
     return Device("npu", npu, _facts(npu, _NPU_FACTS))
 

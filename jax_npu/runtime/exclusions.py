@@ -26,7 +26,7 @@ class Exclusions:
         self._is_planned = False
 
     def forget_retries(self) -> None:
-        """For a fault that is new, and not the last one going on."""
+        """Resets the back-off, because the device has worked since the last fault."""
         self._retries = 0
 
     def before_planning(self) -> None:

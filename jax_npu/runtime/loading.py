@@ -32,7 +32,7 @@ Load = Callable[[bytes], _plugin.CompiledModel]
 def load_region(device: Device, form: Form, program_name: str) -> _plugin.CompiledModel:
     """Raises Unsupported if the region cannot run on the device."""
     if device.handle.is_closed:
-        raise Unsupported(messages.LOST, is_temporary=True)
+        raise Unsupported(messages.LOST_MESSAGE, is_temporary=True)
     try:
         with scratch_folder() as folder:
             return _load(device, form, program_name, folder / "region.xml")
@@ -44,7 +44,7 @@ def load_region(device: Device, form: Form, program_name: str) -> _plugin.Compil
 
 
 def _load(device: Device, form: Form, program_name: str, xml: Path) -> _plugin.CompiledModel:
-    own_xml, load = _write(device, form, xml)
+    device_xml, load = _write(device, form, xml)
     _dump(xml, f"{program_name}_{form.region.name}")
     properties = _compiler_properties(device)
     key = _key(device, properties, xml.parent) if cache.capacity() else None
@@ -63,13 +63,14 @@ def _load(device: Device, form: Form, program_name: str, xml: Path) -> _plugin.C
         if isinstance(error, worker.DeviceLost) and device.is_npu:
             device.lose(str(error))
         raise Unsupported(str(error), is_temporary=not error.lasts) from error
-    blob = blob_file.read_bytes() if device.is_npu else _emulator_blob(own_xml)
-    if key:
-        cache.write(key, blob)  # Before it is loaded, so that a device that is out of memory costs no second compile.
+    blob = blob_file.read_bytes() if device.is_npu else _emulator_blob(device_xml)
     try:
-        return load(blob)
+        model = load(blob)
     except RuntimeError as error:
         raise _load_failure(device, str(error)) from error
+    if key:
+        cache.write(key, blob)
+    return model
 
 
 def _compiler_properties(device: Device) -> dict[str, str]:
@@ -96,7 +97,7 @@ def _write(device: Device, form: Form, xml: Path) -> tuple[Path, Load]:
 
 
 def _import(device: Device, folder: Path, blob: bytes) -> _plugin.CompiledModel:
-    """Through a new file, which the plugin maps. Most drivers copy the blob, and the system then drops our pages."""
+    """Writes the blob to a file and maps it, so that its memory can be freed once the driver has copied it."""
     descriptor, path = tempfile.mkstemp(".loaded", dir=folder)
     with open(descriptor, "wb") as file:
         file.write(blob)
@@ -131,11 +132,11 @@ def _cached(device: Device, key: str, load: Load) -> _plugin.CompiledModel | Non
 
 
 def _load_failure(device: Device, error: str) -> Unsupported:
-    if device.is_npu and (messages.DEVICE_LOST in error or device.handle.is_closed):
+    if device.is_npu and (messages.DEVICE_LOST_CODE in error or device.handle.is_closed):
         device.lose(error)
-        return Unsupported(messages.LOST, is_temporary=True)
+        return Unsupported(messages.LOST_MESSAGE, is_temporary=True)
     reason = f"OpenVINO cannot load its region: {messages.reason_in(error)}"
-    return Unsupported(reason, is_temporary=device.is_npu or messages.is_temporary(error))
+    return Unsupported(reason, is_temporary=messages.is_temporary(error))
 
 
 def _transposes_equal_axes(model: Any) -> bool:

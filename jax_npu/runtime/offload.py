@@ -56,7 +56,7 @@ class Offload:
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
         self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
-        self._told: set[bool] = set()
+        self._warned_of: set[str] = set()
         self._exclusions: dict[Hashable, Exclusions] = {}
         seeds = {op: cost.flops(op) for op in program.main.all_ops() if op.name in cost.SEEDS}
 
@@ -109,9 +109,13 @@ class Offload:
                     forms = forms_of(region, plan, self.signature, values, marks)
                     done[_identity(region)] = self._load(device, forms, exclusions)
             loaded = {region: found for region in plan.regions if (found := done[_identity(region)])}
-            if len(loaded) == len(plan.regions):
+            if len(loaded) < len(plan.regions):
+                continue
+            regions = self._runnable(device, plan, loaded, weights)
+            if not (regions and device.handle.is_closed):
                 _notice_shape(self.signature, plan)
-                return Compiled(plan, self._runnable(device, plan, loaded, weights), exclusions.after_planning())
+                return Compiled(plan, regions, exclusions.after_planning())
+            done.clear()  # The device was lost meanwhile, and these models would keep its context alive.
 
     def _exclusions_for(self, weights: Weights) -> Exclusions:
         if len(self._exclusions) > _SETS_OF_EXCLUSIONS and _serials(weights) not in self._exclusions:
@@ -169,8 +173,9 @@ class Offload:
     def _tell(self, device: "Device", finding: Finding) -> None:
         strict = config.STRICT.get()
         # Only the first fault of the program and the first of the device get a warning. A lost device has its own.
-        if strict or not (finding.is_device_fault in self._told or device.handle.is_closed):
-            self._told.add(finding.is_device_fault)
+        culprit = "device" if finding.is_device_fault else "program"
+        if strict or not (culprit in self._warned_of or device.handle.is_closed):
+            self._warned_of.add(culprit)
             cause = f"{finding.where.name} at {source_line(finding.where)}: {finding.reason}"
             if strict:
                 raise RuntimeError(f"JAX_NPU_STRICT is set, and the host had to answer for {cause}")
@@ -186,7 +191,8 @@ class Offload:
                 exclusions.forget_retries()
         else:
             ops = with_twins(finding.ops, self.program.main.all_ops())
-            exclusions.add(ops, f"it kept failing on the device: {finding.reason}", _RETRY_A_DOT * finding.blames_a_dot)
+            retry_after = _RETRY_A_DOT if finding.blames_a_dot else 0
+            exclusions.add(ops, f"it kept failing on the device: {finding.reason}", retry_after)
 
 
 def _serials(weights: Weights) -> Hashable:

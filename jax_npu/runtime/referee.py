@@ -71,11 +71,13 @@ class Referee:
 
         self.failures.add(region)
         finding = self._explain(doubt, error, arguments, expected)
-        has_moved, is_lost = region.retired, self.device.is_npu and spoils_the_context(error)
-        if is_lost:
+        was_retired = region.retired
+        # After an error, OpenVINO's NPU plugin may keep a model half loaded, so the region is loaded anew.
+        must_reload = self.device.is_npu and doubt == Doubt.DEVICE_ERROR
+        if must_reload and spoils_the_context(error):
             self.device.lose(error)
         self.listener.tell(finding)
-        if not has_moved and (is_lost or self.failures.justify_moving(finding)):
+        if not was_retired and (must_reload or self.failures.justify_moving(finding)):
             self.listener.exclude(finding, region.accepted_calls > 0)
             region.retire()
         return False

@@ -20,7 +20,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _remove_abandoned() -> None:
-    """The system frees a folder's lock however its process ends. A folder with no model yet may be about to lock."""
+    """The system frees a lock however its process ends. The owner of a folder with no model may have yet to lock it."""
     for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with suppress(OSError):  # The lock is held, or the folder is another user's.
             if any(lock.parent.glob("region.*")):

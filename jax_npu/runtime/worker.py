@@ -17,7 +17,7 @@ from typing import IO
 import psutil
 
 from jax_npu import config
-from jax_npu.runtime.messages import DEVICE_LOST, is_temporary, reason_in
+from jax_npu.runtime.messages import DEVICE_LOST_CODE, is_temporary, reason_in
 
 _SCRIPT = Path(__file__).with_name("worker_main.py")
 _POLL_SECONDS = 0.05
@@ -58,20 +58,28 @@ def compile_blob(xml: Path, blob: Path, properties: Mapping[str, str], through_d
     status, output = _run(command, through_driver)
     if status in _KILLED:
         raise CompilerError(f"Intel's compiler was killed ({_ending(status)})")
+    is_the_drivers = through_driver and not config.COMPILER.get()
     with suppress(OSError, ValueError):
         match json.loads(answer.read_bytes()):
             case {"sha256": digest} if digest == _sha256(blob):
                 return output
-            case {"devices": ""} if through_driver and not config.COMPILER.get():
+            case {"devices": ""} if is_the_drivers:
                 raise DeviceLost("the compiler's process finds no NPU")
-            case {"refused": str(message)} | {"unavailable": str(message)} if DEVICE_LOST in message:
+            case {"unsaved": str(message)}:
+                raise CompilerError(f"its compiled region cannot be saved: {reason_in(message)}")
+            case {"refused": str(message)} | {"unavailable": str(message)} if DEVICE_LOST_CODE in message:
                 raise DeviceLost(reason_in(message))
-            case {"refused": str(message)} | {"unavailable": str(message)} if is_temporary(message):
+            # Some compilers print their reason, and raise a bare error.
+            case {"refused": str(message)} | {"unavailable": str(message)} if is_temporary(message + output):
                 raise CompilerError(f"Intel's compiler cannot work just now: {reason_in(message)}")
             case {"refused": str(message)}:
-                reason = reason_in(f"{message}\n{output}")  # Some compilers print their reason, and raise a bare error.
+                reason = reason_in(f"{message}\n{output}")
                 raise CompilerError(f"Intel's compiler refused its region: {reason}", math.inf)
-            case {"unavailable": str(message)} if through_driver and not config.COMPILER.get():
+            case {"unavailable": str(message)} if config.PROPERTIES.get() and "UNSUPPORTED_FEATURE" not in message:
+                raise CompilerError(
+                    f"Intel's compiler takes no model, so check JAX_NPU_PROPERTIES: {reason_in(message)}"
+                )
+            case {"unavailable": str(message), "devices": _} if is_the_drivers:
                 raise CompilerError(
                     f"the NPU's driver has no compiler that works ({reason_in(message)}): {_DRIVER_FIX}"
                 )
@@ -120,9 +128,9 @@ def _watch(process: subprocess.Popen[bytes], through_driver: bool) -> None:
             work, last_busy = total, now
         if now > start + seconds:
             reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
-            # A worker that had stopped computing was waiting for the driver, which says nothing about the region.
-            has_hung = through_driver and now - last_busy > seconds / 10
-            raise CompilerError(reason, 0 if has_hung else _DAY)  # The machine may only have been busy.
+            if through_driver and now - last_busy > seconds / 10:  # That says nothing about the region.
+                raise CompilerError(f"{reason}. It had stopped computing, so the driver may have hung")
+            raise CompilerError(reason, _DAY)  # Only for a day, since the machine may have been busy.
         if sum(resident for _, resident in usage) > megabytes * 2**20:
             reason = f"Intel's compiler took more than {megabytes:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
             raise CompilerError(reason, math.inf)

@@ -1,8 +1,8 @@
 """The worker: compiles one model for the NPU. It runs in any Python with OpenVINO, so it imports nothing of ours.
 
 Usage: python worker_main.py MODEL.xml BLOB ANSWER.json [PROPERTY=VALUE]...
-The answer has `sha256` (of the blob), `refused` (the model), or `unavailable` (nothing can be compiled). The last may
-come with `devices`, the NPUs that the worker sees.
+The answer has `sha256` (of the blob), `refused` (the model), `unsaved` (the blob), or `unavailable` (nothing can be
+compiled). The last may come with `devices`, the NPUs that the worker sees.
 """
 
 import hashlib
@@ -52,7 +52,7 @@ def compile_model(xml: str, blob: str, properties: dict[str, str]) -> dict[str, 
         content = compiled.export_model().getvalue()
         Path(blob).write_bytes(content)
     except (MemoryError, OSError, RuntimeError) as error:
-        return {"unavailable": f"{type(error).__name__}: {error}"}
+        return {"unsaved": f"{type(error).__name__}: {error}"}
     return {"sha256": hashlib.sha256(content).hexdigest()}
 
 

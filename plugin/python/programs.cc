@@ -13,21 +13,20 @@
 namespace jax_npu {
 namespace {
 
-// What Python is given of a call that needs a variant. A traceback may keep it after the call, so it owns what it
-// shows.
+// What Python is given of a call that needs a variant. A traceback may keep it, so it is emptied when the call ends.
 struct Invocation {
   std::shared_ptr<Program> program;
   Arrays arguments;
   std::shared_ptr<Variant> chosen;
 
-  Program& Caller() const {
+  Program& LiveProgram() const {
     if (!program) throw std::runtime_error("the call has ended");
     return *program;
   }
 
   void Add(Variant variant) {
     chosen = std::make_shared<Variant>(std::move(variant));
-    Caller().Add(chosen, arguments);
+    LiveProgram().Add(chosen, arguments);
   }
 };
 
@@ -43,12 +42,10 @@ class PythonProgram : public Program {
 
   std::shared_ptr<Variant> Specialize(const Arrays& arguments) override {
     return WithGil([&] {
-      const nb::object shown = nb::cast(Invocation{shared_from_this(), arguments, nullptr});
-      const auto empty = [](Invocation* invocation) {
-        *invocation = {};
-      };  // Or a traceback would keep the arrays alive.
-      const std::unique_ptr<Invocation, decltype(empty)> invocation(nb::cast<Invocation*>(shown), empty);
-      Method("specialize")(shown);
+      const nb::object python_object = nb::cast(Invocation{shared_from_this(), arguments, nullptr});
+      const auto empty = [](Invocation* invocation) { *invocation = {}; };
+      const std::unique_ptr<Invocation, decltype(empty)> invocation(nb::cast<Invocation*>(python_object), empty);
+      Method("specialize")(python_object);
       return invocation->chosen;
     });
   }
@@ -92,10 +89,10 @@ void BindPrograms(nb::module_& module) {
       .def_prop_ro(
           "arguments",
           [](Invocation& self) { return std::vector<ArrayHandle>(self.arguments.begin(), self.arguments.end()); })
-      .def("set_observing", [](Invocation& self, bool observing) { self.Caller().observing = observing; })
+      .def("set_observing", [](Invocation& self, bool observing) { self.LiveProgram().observing = observing; })
       .def("reuse_variant",
            [](Invocation& self, const std::vector<size_t>& bound) {
-             self.chosen = self.Caller().Find(self.arguments);
+             self.chosen = self.LiveProgram().Find(self.arguments);
              const auto is_bound = [&](size_t i) { return self.chosen->bound.empty() || self.chosen->bound[i] != 0; };
              return self.chosen && std::all_of(bound.begin(), bound.end(), is_bound);
            })
@@ -103,14 +100,14 @@ void BindPrograms(nb::module_& module) {
            [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions, nb::object executable,
               std::vector<size_t> kept, uint64_t lifetime) {
              self.Add({std::move(bound), RegionsWithIds(regions),
-                       RunOnHost(executable, std::move(kept), self.Caller().results), lifetime});
+                       RunOnHost(executable, std::move(kept), self.LiveProgram().results), lifetime});
            })
       .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, int64_t id,
                                     std::vector<size_t> operands, uint64_t lifetime) {
         const auto region = Region::WithId(id);
         self.Add({std::move(bound),
                   {region},
-                  RunRegionDirectly(region, std::move(operands), self.Caller().results),
+                  RunRegionDirectly(region, std::move(operands), self.LiveProgram().results),
                   lifetime});
       });
 }

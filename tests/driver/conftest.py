@@ -8,6 +8,6 @@ from jax_npu.runtime import device
 
 
 @pytest.fixture(autouse=True)
-def no_loss_yet(monkeypatch):
+def no_loss_yet(npu, monkeypatch):
     monkeypatch.setattr(device._opened, "work_at_last_loss", None)
     gc.collect()  # A model that an earlier test left would keep a lost context from being replaced.

@@ -72,7 +72,7 @@ def test_properties_reach_the_driver_and_the_caches_key(cache_folder, monkeypatc
 @pytest.mark.parametrize(
     ("properties", "says"),
     [
-        ("NPU_TURBOO=YES", "NPU_TURBOO.*are.*NPU_TURBO"),
+        ("NPU_TURBOO=YES", "NPU_TURBOO.*lists.*NPU_TURBO"),
         ("NPU_TURBO=maybe", "not a valid BOOL"),
         ("NPU_TURBO", "NAME=VALUE"),
     ],
@@ -141,3 +141,22 @@ def test_the_stand_in_is_strict(monkeypatch):
     monkeypatch.setenv("STAND_IN_QUEUES", str(held()["queues"] + 2))
     with pytest.raises(RuntimeError, match="zeCommandQueueCreate"):
         [(model := compile_relu([4]), model(np.ones(4, np.float32))) for _ in range(3)]
+
+
+@pytest.mark.parametrize(("platform", "extensions", "imports"), [("4000", 1, 1), ("4000", 0, 0), ("3720", 1, 0)])
+def test_the_stand_in_imports_whole_pages_where_the_driver_does(platform, extensions, imports):
+    code = """
+        import mmap, numpy as np, stand_in
+        from jax_npu.compiler.openvino_import import opset, ov
+
+        x = opset.parameter([1024], np.float32)
+        model = ov.Model([opset.relu(x)], [x])
+        model.input().get_tensor().set_names({"x"}), model.output().get_tensor().set_names({"y"})
+        request = ov.Core().compile_model(model, "NPU").create_infer_request()
+        page = np.frombuffer(mmap.mmap(-1, 4096), np.float32)
+        request.set_input_tensor(ov.Tensor(page, shared_memory=True))
+        request.infer()
+        print(stand_in.count("imports"), stand_in.count("launches"))
+    """
+    result = run_python(code, STAND_IN_PLATFORM=platform, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH)
+    assert result.stdout == f"{imports} 1\n", result.stderr

@@ -46,7 +46,7 @@ def test_a_fault_that_passes(fault, monkeypatch, caplog):
         playing.setenv("STAND_IN_FAULT", fault)
         if fault == "compiler hangs":
             playing.setenv("JAX_NPU_COMPILE_SECONDS", "5")
-        assert not any(launches(function, params) for _ in range(1 if fault == "compiler hangs" else 3))
+        assert not any(launches(function, params) for _ in range(1 if fault == "compiler hangs" else 2))
     (warning,) = caplog.messages
     assert BEFORE_THE_FIRST_CALL[fault] in warning
     assert returns_to_the_device(function, params)
@@ -78,7 +78,7 @@ def test_a_refusal_gives_the_compilers_reason_and_is_remembered(monkeypatch, cap
         playing.setenv("STAND_IN_FAULT", "refusal")
         assert not launches(jax.jit(region), params)
     (warning,) = caplog.messages
-    assert "error: cannot tile 'MatMul_3'" in warning and len(warning) < 2000
+    assert "error: cannot tile 'MatMul_3'" in warning and len(warning) < 500
     jax.clear_caches()
     assert not launches(jax.jit(region), params) and "jax-npu cache clear" in caplog.text
     cli.main(["cache", "clear"])

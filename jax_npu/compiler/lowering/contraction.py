@@ -122,13 +122,9 @@ def _direct(
     if kernel.shape[2:] == strides and min(strides) >= _SMALLEST_PATCH and (groups, dilations) == (1, (1, 1)):
         return _on_patches(nodes.pad(x, [(0, 0), (0, 0), *pads]), kernel)
     # Intel's compiler refuses negative padding, so that is done apart, as is padding that a whole window fits into.
-    inside = tuple(
-        (low, high) if 0 <= min(low, high) <= max(low, high) < span else (0, 0)
-        for (low, high), span in zip(pads, spans, strict=True)
-    )
-    x = nodes.pad(
-        x, [(0, 0), (0, 0), *((0, 0) if own == both else both for own, both in zip(inside, pads, strict=True))]
-    )
+    inside = tuple(tuple(n if 0 <= n < span else 0 for n in both) for both, span in zip(pads, spans, strict=True))
+    outside = [(low - own[0], high - own[1]) for (low, high), own in zip(pads, inside, strict=True)]
+    x = nodes.pad(x, [(0, 0), (0, 0), *outside])
     pixels = [(x.shape[2 + i] + sum(inside[i]) - spans[i]) // strides[i] + 1 for i in range(len(spans))]
     attrs = {"groups": groups, "pads": inside, "strides": strides, "dilations": dilations}
     return Node("convolution", (x, kernel), (x.shape[0], kernel.shape[0], *pixels), attrs)
