@@ -9,7 +9,7 @@ from jax_npu.checkup import doctor, measurements, selftest
 from jax_npu.checkup.link import Link
 from jax_npu.checkup.privacy import anonymous
 from jax_npu.compiler.graph import Unsupported
-from jax_npu.runtime import device
+from jax_npu.runtime import loading
 
 pytestmark = pytest.mark.emulator
 DOT = selftest.choose(["dot_general"])[0]
@@ -37,7 +37,7 @@ def test_a_region_that_is_refused_is_no_pass(command, monkeypatch, capsys):
     def refuse(*args):
         raise Unsupported(f"cannot read {Path.home() / 'secret' / 'region.xml'}")
 
-    monkeypatch.setattr(device.Device, "compile", refuse)
+    monkeypatch.setattr(loading, "load_region", refuse)
     monkeypatch.setattr(measurements, "OVERFLOWS", {})
     assert command("tanh") == 1
     printed = capsys.readouterr().out
@@ -52,9 +52,9 @@ def test_a_call_that_is_handed_back_is_no_pass():
 def test_a_wrong_result_is_not_repaired(monkeypatch):
     def spoil(model, saturate):
         result = model.get_results()[0]
-        result.input(0).replace_source_output(device.ov.opset13.abs(result.input_value(0)).output(0))
+        result.input(0).replace_source_output(loading.ov.opset13.abs(result.input_value(0)).output(0))
 
-    monkeypatch.setattr(device, "round_to_half", spoil)
+    monkeypatch.setattr(loading, "round_to_half", spoil)
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
     monkeypatch.setenv("JAX_NPU_VERIFY", "on")
     assert selftest.compare(DOT, 0.02).fault == "the result is wrong"
