@@ -3,6 +3,7 @@ project(jax_npu LANGUAGES CXX)
 
 set(PJRT_INCLUDE_DIR "" CACHE PATH "The folder that holds pjrt_c_api.h; by default that of the xla-cpu-pjrt wheel")
 set(XLA_FFI_INCLUDE_DIR "" CACHE PATH "The folder that holds xla/ffi/api/ffi.h; by default jaxlib's")
+set(OPENVINO_INCLUDE_DIR "" CACHE PATH "The folder that holds openvino/c/openvino.h; by default that of the wheel")
 option(JAX_NPU_WERROR "Treat warnings as errors" OFF)
 option(JAX_NPU_SANITIZE "Build with AddressSanitizer" OFF)
 
@@ -57,6 +58,7 @@ function(find_headers variable package folder)
 endfunction()
 find_headers(PJRT_INCLUDE_DIR xla_plugins xla_cpu_pjrt/include)
 find_headers(XLA_FFI_INCLUDE_DIR jaxlib include)
+find_headers(OPENVINO_INCLUDE_DIR openvino include)
 
 # BUILD.bazel has the same glob.
 file(GLOB sources CONFIGURE_DEPENDS plugin/*.cc plugin/python/*.cc)
@@ -66,7 +68,8 @@ if(JAX_NPU_SANITIZE)
 endif()
 nanobind_add_module(_plugin NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_compile_features(_plugin PRIVATE cxx_std_17)
-target_include_directories(_plugin SYSTEM PRIVATE "${PJRT_INCLUDE_DIR}" "${XLA_FFI_INCLUDE_DIR}")
+target_include_directories(_plugin SYSTEM PRIVATE
+  "${PJRT_INCLUDE_DIR}" "${XLA_FFI_INCLUDE_DIR}" "${OPENVINO_INCLUDE_DIR}")
 target_link_libraries(_plugin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(MSVC)
   target_compile_options(_plugin PRIVATE /utf-8)

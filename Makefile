@@ -12,7 +12,7 @@
 #   make overhead               time tiny calls only; a part of `make bench`
 #   make leaks                  watch memory and threads over many programs and calls
 #   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
-#   make lint                   ruff, mypy, import-linter and clang-format
+#   make lint                   ruff, mypy, stubtest, import-linter and clang-format
 #   make lint-includes          check the C++ includes with clang-tidy, and compile against libc++
 #   make lint-workflows         actionlint
 #   make upstream UPSTREAM=...  install the oldest, newest or nightly JAX and OpenVINO, and print their versions
@@ -33,8 +33,11 @@ CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(f
 ACTIONLINT := build/actionlint/bin/actionlint
 STAND_IN := $(CURDIR)/$(VENV)/stand-in
 ON_THE_STAND_IN = LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" $(BIN)/pytest --device npu --numprocesses 2
-DRIVER_TESTS := tests/driver tests/runtime/test_lifetimes.py
-SANITIZED_TESTS := $(addprefix tests/runtime/test_,binding.py buffers.py exit.py lifetimes.py)
+DRIVER_TESTS := tests/driver tests/plugin/test_lifetimes.py
+SANITIZED_TESTS := tests/plugin tests/runtime/execution/test_binding.py
+
+# What stubtest says of every nanobind function or class. An allowlist of names would also hide one that is missing.
+NANOBIND_QUIRKS := is not a function|metaclass differs|is a disjoint base|__init__ is inconsistent|__nb_enum__
 
 # For a recipe: the Python that has Intel's compiler, set up on first use.
 INTEL_COMPILER = $${JAX_NPU_TEST_COMPILER:-$$(PYTHON=$(BIN)/python tools/setup_npu_compiler.sh)}
@@ -76,11 +79,11 @@ stand-in: $(VENV)/installed
 	@echo 'export LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" JAX_NPU_DEVICE=npu'
 
 test-models: $(VENV)/test.group $(VENV)/installed
-	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest tests/test_language_and_speech.py tests/test_lora.py $(ARGS)
+	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest tests/end_to_end/test_language_and_speech.py tests/end_to_end/test_lora.py $(ARGS)
 
 PROGRAMS ?= 2000
 differential: $(VENV)/test.group $(VENV)/installed
-	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest --numprocesses 2 tests/test_differential.py $(ARGS)
+	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest --numprocesses 2 tests/end_to_end/test_differential.py $(ARGS)
 
 # Only the estimates get Intel's compiler: it would slow the emulator's first calls. If it cannot be set up, they try
 # this Python's own OpenVINO.
@@ -109,6 +112,7 @@ lint: $(VENV)/lint.group $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	! $(BIN)/stubtest jax_npu._plugin --concise 2>&1 | grep -Ev '$(NANOBIND_QUIRKS)'
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc tests/driver/stand_in/*.cc tests/driver/stand_in/*.h
 

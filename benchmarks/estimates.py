@@ -15,9 +15,10 @@ import chart
 import harness
 import intel_route
 import jax_npu
-from jax_npu.report import Report
-from jax_npu.runtime.intel_compiler import PLATFORMS, estimate_ir
-from jax_npu.runtime.worker import CompilerError
+from jax_npu.api.report import Report
+from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.runtime.device.worker import CompilerError
+from jax_npu.target import PLATFORMS
 from workloads import WORKLOADS, OnDevice, Twin, Workload, with_twins
 
 

@@ -16,9 +16,9 @@ import intel_route
 import jax_npu
 import workloads
 from classify_image import preprocess
-from jax_npu.runtime.compression import run_in_f32
-from jax_npu.runtime.intel_compiler import estimate_ir
-from jax_npu.runtime.nncf_import import import_nncf
+from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.runtime.quantise.compression import run_in_f32
+from jax_npu.runtime.quantise.nncf_import import import_nncf
 from models import gpt2, minilm
 
 os.environ["JAX_NPU_CACHE_MB"] = "0"

@@ -42,8 +42,8 @@ def measure(name: str, npu: jax.Device) -> tuple[harness.Row, harness.Row | None
 
     before = jax_npu.stats()
     seconds = timing.median_seconds(contenders)
-    if handed_back := jax_npu.stats()["host_fallbacks"] - before["host_fallbacks"]:
-        print(f"{name}: the host answered {handed_back} calls, and its times include them.\n")
+    if fallbacks := jax_npu.stats()["host_fallbacks"] - before["host_fallbacks"]:
+        print(f"{name}: the host answered {fallbacks} calls, and its times include them.\n")
     ratios = timing.ratios(seconds, OURS)
     report = jax_npu.explain(ours.function, *ours.arguments).to_dict()
     times = {

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jax_npu.explanation import explain
-    from jax_npu.quantization import quantize
-    from jax_npu.runtime.counters import stats
-    from jax_npu.runtime.weights import freeze
+    from jax_npu.api.explanation import explain
+    from jax_npu.api.freezing import freeze
+    from jax_npu.api.quantization import quantize
+    from jax_npu.profiler.counters import stats
 
 __all__ = ["explain", "freeze", "quantize", "stats"]
 
 # JAX imports this package in every program, so the public names load on first use.
 _HOMES = {
-    "explain": "explanation",
-    "freeze": "runtime.weights",
-    "quantize": "quantization",
-    "stats": "runtime.counters",
+    "explain": "api.explanation",
+    "freeze": "api.freezing",
+    "quantize": "api.quantization",
+    "stats": "profiler.counters",
 }
 
 

@@ -1,4 +1,4 @@
-"""Every option, once. Each is read from its environment variable when it is needed."""
+"""Declares every option. Each is read from its environment variable when it is needed."""
 
 import difflib
 import math
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from jax_npu.target import PLATFORMS, Target
+
 T = TypeVar("T")
 OPTIONS: list["Option[Any]"] = []
 _PREFIX = "JAX_NPU_"
@@ -16,7 +18,7 @@ _FOR_DEVELOPMENT = ("JAX_NPU_SANITIZE", "JAX_NPU_TEST_", "JAX_NPU_TOOLS", "JAX_N
 
 
 class OptionError(ValueError, RuntimeError):
-    """A RuntimeError too, since those reach the user from inside the plugin as a plain message."""
+    """An invalid option. It is also a RuntimeError, which the plugin passes to the user as a plain message."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,12 @@ class Option(Generic[T]):
         text = _unquoted(os.environ.get(self.variable, "").strip())
         try:
             return self.parse(text) if text else self.default
-        except (KeyError, ValueError, RuntimeError):  # The last is for `~name`, if there is no such user.
+        except (KeyError, ValueError, RuntimeError):  # `~name` raises RuntimeError if there is no such user.
             raise OptionError(f"{self.variable}={text!r} is not valid: use {self.valid}") from None
 
 
 def _unquoted(text: str) -> str:
-    """Windows' `set` and many env files keep the quotes around a value."""
+    """Strips the quotes around a value, which Windows' `set` and many env files keep."""
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]
     return text[1:-1].strip() if is_quoted else text
 
@@ -112,7 +114,7 @@ BIND = Option(
     "JAX_NPU_BIND",
     "auto",
     *_words("auto", "frozen"),
-    "Which arguments are compiled in as weights: those that look like weights, or only those that `freeze` marked.",
+    "Which arguments are compiled in as weights: those that look like weights, or only those from `freeze`.",
 )
 VERIFY = Option(
     "JAX_NPU_VERIFY",
@@ -132,7 +134,21 @@ DUMP_DIR: Option[Path | None] = Option(
     "JAX_NPU_DUMP_DIR",
     None,
     *_FOLDER,
-    "Gets each region as OpenVINO IR, exactly as the NPU's compiler would receive it.",
+    "Gets each region as OpenVINO IR, exactly as the NPU's compiler would receive it, with that compiler's "
+    "settings as JSON and the region's graph as text.",
+)
+DEBUG = Option(
+    "JAX_NPU_DEBUG",
+    False,
+    *_SWITCH,
+    "Verify each graph after each pass, and raise a crash of the compiler as an error. "
+    "`JAX_NPU_DUMP_DIR` then also gets the graph after each pass.",
+)
+PLATFORM = Option(
+    "JAX_NPU_PLATFORM",
+    Target.platform,
+    *_words(*PLATFORMS),
+    "The NPU generation that an emulator plans for, and that `JAX_NPU_COMPILER` then compiles for.",
 )
 COMPILER: Option[tuple[str, ...] | None] = Option(
     "JAX_NPU_COMPILER",
@@ -180,7 +196,7 @@ def check_all() -> None:
 
 
 def misspelt() -> Iterator[tuple[str, str]]:
-    """Each variable that looks like an option and is none, with the closest that is."""
+    """Yields each variable that looks like an option but is not one, with the closest real option."""
     known = [option.variable for option in OPTIONS]
     for name in os.environ:
         if name.upper().startswith(_PREFIX) and name not in known and not name.startswith(_FOR_DEVELOPMENT):

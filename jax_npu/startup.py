@@ -19,13 +19,13 @@ def _start() -> Any:
     """Returns the plugin's function table. If it raises, JAX shows the error to those who ask for the NPU."""
     from jax_npu import _plugin
     from jax_npu.jax_bridge import profiling
-    from jax_npu.runtime import hardware
+    from jax_npu.runtime.device import hardware
 
     config.check_all()
     for name, closest in config.misspelt():
         warn_once(f"{name} is not an option, and is ignored. The closest is {closest}.")
     if config.DEVICE.get() == "npu" and hardware.what_is_missing():
-        from jax_npu.runtime.device import current_device
+        from jax_npu.runtime.device.opening import current_device
 
         current_device()  # The user demands an NPU, so OpenVINO is asked now. It raises if it sees none either.
     version = f"jax-npu {metadata.version('jax-npu')}"
@@ -36,7 +36,7 @@ def _start() -> Any:
 
 
 def _stop_other_threads() -> None:
-    """Each stops at its next call. One that is still in jaxlib would crash there when Python ends it."""
+    """Stops other threads at their next call, and waits for any still in jaxlib, which would crash at Python's exit."""
     from jax_npu import _plugin
 
     _plugin.stop_other_threads()
@@ -47,6 +47,6 @@ def _stop_other_threads() -> None:
 
 
 def _compile(code: bytes, options: bytes) -> Any:
-    from jax_npu.runtime.executable import Executable
+    from jax_npu.runtime.execution.executable import Executable
 
     return Executable(code, options)

@@ -40,7 +40,7 @@ Array::~Array() {
 
 Bytes Array::Data() {
   if (std::lock_guard lock(mutex_); data_) return data_;
-  Bytes data = shape.Bytes() == 0 ? Allocate(0, kXlaAlignment) : host->Read();  // Takes the GIL, so not under the lock.
+  Bytes data = shape.Bytes() == 0 ? Allocate(0, kXlaAlignment) : host->Read();  // Takes the GIL, so no lock is held.
   std::lock_guard lock(mutex_);
   if (!data_) data_ = std::move(data);
   return data_;

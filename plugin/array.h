@@ -20,16 +20,16 @@ using Bytes = std::shared_ptr<std::byte>;
 constexpr size_t kPageBytes = 4096;   // The NPU shares memory only in whole pages, and silently copies the rest.
 constexpr size_t kXlaAlignment = 64;  // XLA:CPU views memory aligned to this, and copies the rest.
 
-// The size is rounded up to the alignment.
+// Allocates aligned memory. The size is rounded up to the alignment.
 Bytes Allocate(size_t size, size_t alignment);
 
-// An array of XLA:CPU's.
+// An array that XLA:CPU holds.
 struct HostArray {
   virtual ~HostArray() = default;
   virtual Bytes Read() const = 0;
 };
 
-// Its memory has one of two owners: we allocated it, or it is a result of the host program.
+// An array's memory is either allocated by the plugin, or is a result of the host program.
 class Array : Census<Array> {
  public:
   explicit Array(Shape shape);
@@ -39,16 +39,16 @@ class Array : Census<Array> {
   Bytes Data();
   std::shared_ptr<Array> Copy();
 
-  // `program` has compiled these contents in, and must be told when they go.
+  // Notes that `program` has compiled these contents in, so that it is told when they are freed.
   void BindInto(std::weak_ptr<Program> program);
 
   const Shape shape;
-  // Never reused, unlike an address, so equal serial numbers mean equal contents. Never 0.
+  // A serial number is never 0 and, unlike an address, never reused. So equal numbers mean equal contents.
   const uint64_t serial;
-  // 0, or how `jax_npu.freeze` marked it. Only Python gives the numbers a meaning.
-  std::atomic<int> mark{0};
+  // The tag from `jax_npu.freeze` or `quantize`, or 0. Only Python gives the numbers a meaning.
+  std::atomic<int> tag{0};
   bool transferred = false;
-  // The owner, or a view that is kept because making one is slow. Written only under the GIL.
+  // XLA's array, which owns the memory or is a view that is kept since making one is slow. Set only under the GIL.
   std::shared_ptr<HostArray> host;
 
  private:

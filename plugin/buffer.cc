@@ -56,7 +56,7 @@ void CopyStrided(const Shape& shape, const std::byte* from, const int64_t* from_
   copy(copy, 0, from, to);
 }
 
-// Always copies. JAX asks for zero-copy although the user may change the NumPy array afterwards.
+// Copies a host array, even when JAX asks for zero-copy, since the user may change the NumPy array afterwards.
 void FromHost(PJRT_Client_BufferFromHostBuffer_Args& args) {
   auto array = std::make_shared<Array>(Shape{args.type, {args.dims, args.dims + args.num_dims}});
   array->transferred = true;
@@ -117,7 +117,7 @@ void AddBufferEntries(PJRT_Api& api) {
   api.PJRT_Buffer_Device = ENTRY(args.device = args.buffer->memory->device);
   api.PJRT_Buffer_Memory = ENTRY(args.memory = args.buffer->memory);
 
-  // If it were, NumPy arrays would view the buffer, and donating it would change them.
+  // A buffer claims not to be on the CPU. Otherwise NumPy arrays would view it, and donating it would change them.
   api.PJRT_Buffer_IsOnCpu = ENTRY(args.is_on_cpu = false);
   api.PJRT_Buffer_UnsafePointer = ENTRY(args.buffer_pointer = reinterpret_cast<uintptr_t>(PointerTo(args.buffer)));
   api.PJRT_Buffer_OpaqueDeviceMemoryDataPointer = ENTRY(args.device_memory_ptr = PointerTo(args.buffer));

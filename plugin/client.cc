@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::string_view kPlatform = "npu";
 
-// JAX serialises modules for this StableHLO version. We read them with jaxlib itself, so it is jaxlib's own.
+// JAX serialises modules for this StableHLO version. It is jaxlib's own, since we read them with jaxlib.
 void GetAttributes(PJRT_Plugin_Attributes_Args& args) {
   static const PJRT_NamedValue attribute = [] {
     PJRT_NamedValue value{};
@@ -64,7 +64,7 @@ void AddClientEntries(PJRT_Api& api) {
   api.PJRT_Client_DefaultDeviceAssignment = ENTRY(AssignDevices(args));
   api.PJRT_Client_UpdateGlobalProcessInfo = ENTRY();
 
-  // Contexts carry data to the FFI calls of a backend. Ours run in the host program, which has its own.
+  // An execute context passes data to FFI calls. None is needed, since ours run in the host program, which has its own.
   api.PJRT_ExecuteContext_Create = ENTRY(args.context = nullptr);
   api.PJRT_ExecuteContext_Destroy = ENTRY();
 }

@@ -19,12 +19,12 @@ struct Error : std::runtime_error {
   PJRT_Error_Code code;
 };
 
-// The caller's own exception, such as that of Ctrl-C, is pending: it is raised as soon as the call has returned.
+// Thrown when a Python exception, such as that of Ctrl-C, is pending. Python raises it once the call has returned.
 struct Interrupted : Error {
   Interrupted() : Error(PJRT_Error_Code_CANCELLED, "interrupted") {}
 };
 
-// Call inside a catch block.
+// Describes the exception that is being handled. Call it inside a catch block.
 PJRT_Error DescribeCurrentException();
 
 }  // namespace jax_npu

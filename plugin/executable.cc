@@ -99,7 +99,7 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   try {
     results = program.Run(arguments);
   } catch (const Interrupted&) {
-    // JAX would raise an error of ours first, and it would pass the user's `except KeyboardInterrupt`.
+    // Return no error: JAX would raise it before the interrupt, and `except KeyboardInterrupt` would miss it.
   }
   for (size_t i = 0; i < program.results.size(); ++i) {
     PJRT_Memory* memory = args.executable->device->MemoryOfKind(program.result_memories[i]);
@@ -109,7 +109,7 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   if (args.device_complete_events) args.device_complete_events[0] = ReadyEvent();
 }
 
-// Called twice: for the size, then for the bytes.
+// PJRT calls this twice: first for the size, and then for the bytes.
 void GetOptimizedProgram(PJRT_Executable& executable, PJRT_Program& program) {
   const auto& [code, format] = executable.optimized.Get([&] { return executable.program->Optimized(); });
   Expose(format, program.format, program.format_size);

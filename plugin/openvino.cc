@@ -9,66 +9,62 @@
 #include <string_view>
 #include <utility>
 
+#include "openvino/c/ov_common.h"
+#include "openvino/c/ov_compiled_model.h"
+#include "openvino/c/ov_core.h"
+#include "openvino/c/ov_infer_request.h"
+#include "openvino/c/ov_model.h"
+#include "openvino/c/ov_shape.h"
+#include "openvino/c/ov_tensor.h"
 #include "os.h"
 
 namespace jax_npu::openvino {
-namespace {
-
-constexpr int kBoolean = 1, kF16 = 3, kF32 = 4, kI32 = 9, kU8 = 16;  // In ov_element_type_e.
-
-struct Dims {  // ov_shape_t
-  int64_t rank;
-  int64_t* dims;
-};
-
-}  // namespace
-
-// The part of openvino/c/openvino.h that we use, with opaque handles as void*. An int result is 0 or an error code.
+// The functions that we use, with the types that OpenVINO's headers give them. Nothing links to the library.
 struct Functions {
   void* library;
 
-#define OV_FUNCTION(Result, name, ...) \
-  Result (*name)(__VA_ARGS__) = reinterpret_cast<Result (*)(__VA_ARGS__)>(FindSymbol(library, "ov_" #name))
-  OV_FUNCTION(const char*, get_last_err_msg);
-  OV_FUNCTION(void, free, const char*);
-  OV_FUNCTION(int, core_create, void**);
-  OV_FUNCTION(void, core_free, void*);
-  OV_FUNCTION(int, core_set_property, void*, const char*, ...);
-  OV_FUNCTION(int, core_get_property, void*, const char*, const char*, char**);
-  OV_FUNCTION(int, core_read_model_from_memory_buffer, void*, const char*, size_t, void*, void**);
-  OV_FUNCTION(int, core_compile_model, void*, void*, const char*, size_t, void**, ...);
-  OV_FUNCTION(void, model_free, void*);
-  OV_FUNCTION(int, core_import_model, void*, const char*, size_t, const char*, void**);
-  OV_FUNCTION(int, compiled_model_inputs_size, void*, size_t*);
-  OV_FUNCTION(int, compiled_model_outputs_size, void*, size_t*);
-  OV_FUNCTION(int, compiled_model_create_infer_request, void*, void**);
-  OV_FUNCTION(void, compiled_model_free, void*);
-  OV_FUNCTION(int, infer_request_get_input_tensor_by_index, void*, size_t, void**);
-  OV_FUNCTION(int, infer_request_get_output_tensor_by_index, void*, size_t, void**);
-  OV_FUNCTION(int, infer_request_set_input_tensor_by_index, void*, size_t, void*);
-  OV_FUNCTION(int, infer_request_set_output_tensor_by_index, void*, size_t, void*);
-  OV_FUNCTION(int, infer_request_infer, void*);
-  OV_FUNCTION(void, infer_request_free, void*);
-  OV_FUNCTION(int, tensor_create, int, Dims, void**);
-  OV_FUNCTION(int, tensor_create_from_host_ptr, int, Dims, void*, void**);
-  OV_FUNCTION(int, tensor_get_element_type, void*, int*);
-  OV_FUNCTION(int, tensor_get_shape, void*, Dims*);
-  OV_FUNCTION(int, tensor_get_byte_size, void*, size_t*);
-  OV_FUNCTION(int, tensor_data, void*, void**);
-  OV_FUNCTION(void, tensor_free, void*);
-  OV_FUNCTION(int, shape_free, Dims*);
+#define OV_FUNCTION(name) \
+  decltype(&ov_##name) name = reinterpret_cast<decltype(&ov_##name)>(FindSymbol(library, "ov_" #name))
+  OV_FUNCTION(get_last_err_msg);
+  OV_FUNCTION(free);
+  OV_FUNCTION(core_create);
+  OV_FUNCTION(core_free);
+  OV_FUNCTION(core_set_property);
+  OV_FUNCTION(core_get_property);
+  OV_FUNCTION(core_read_model_from_memory_buffer);
+  OV_FUNCTION(core_compile_model);
+  OV_FUNCTION(model_free);
+  OV_FUNCTION(core_import_model);
+  OV_FUNCTION(compiled_model_inputs_size);
+  OV_FUNCTION(compiled_model_outputs_size);
+  OV_FUNCTION(compiled_model_create_infer_request);
+  OV_FUNCTION(compiled_model_free);
+  OV_FUNCTION(infer_request_get_input_tensor_by_index);
+  OV_FUNCTION(infer_request_get_output_tensor_by_index);
+  OV_FUNCTION(infer_request_set_input_tensor_by_index);
+  OV_FUNCTION(infer_request_set_output_tensor_by_index);
+  OV_FUNCTION(infer_request_infer);
+  OV_FUNCTION(infer_request_free);
+  OV_FUNCTION(tensor_create);
+  OV_FUNCTION(tensor_create_from_host_ptr);
+  OV_FUNCTION(tensor_get_element_type);
+  OV_FUNCTION(tensor_get_shape);
+  OV_FUNCTION(tensor_get_byte_size);
+  OV_FUNCTION(tensor_data);
+  OV_FUNCTION(tensor_free);
+  OV_FUNCTION(shape_free);
 #undef OV_FUNCTION
 
-  void Check(int status) const {
-    if (status == 0) return;
+  void Check(ov_status_e status) const {
+    if (status == OK) return;
     const std::unique_ptr<const char, void (*)(const char*)> message(get_last_err_msg(), free);
     throw std::runtime_error(message ? message.get() : "OpenVINO status " + std::to_string(status));
   }
 
   // Calls a function whose last parameter receives a new handle.
-  template <typename Create, typename... Args>
-  Handle Own(void (*release)(void*), Create create, Args... args) const {
-    void* handle = nullptr;
+  template <typename T, typename Create, typename... Args>
+  std::shared_ptr<T> Own(void (*release)(T*), Create create, Args... args) const {
+    T* handle = nullptr;
     Check(create(args..., &handle));
     return {handle, release};
   }
@@ -76,20 +72,22 @@ struct Functions {
 
 namespace {
 
-PJRT_Buffer_Type BufferType(int type) {
-  if (type == kF32) return PJRT_Buffer_Type_F32;
-  if (type == kF16) return PJRT_Buffer_Type_F16;
-  if (type == kI32) return PJRT_Buffer_Type_S32;
+PJRT_Buffer_Type BufferType(ov_element_type_e type) {
+  if (type == F32) return PJRT_Buffer_Type_F32;
+  if (type == F16) return PJRT_Buffer_Type_F16;
+  if (type == I32) return PJRT_Buffer_Type_S32;
   // The NPU's driver has no boolean ports, and reports them as bytes.
-  return type == kBoolean || type == kU8 ? PJRT_Buffer_Type_PRED : PJRT_Buffer_Type_INVALID;
+  return type == BOOLEAN || type == U8 ? PJRT_Buffer_Type_PRED : PJRT_Buffer_Type_INVALID;
 }
 
-// The NPU's own tensors are page-aligned driver memory, which every generation reads in place. Others are replaced.
-Port AlignedTensor(const Functions& ov, void* request, size_t index, int (*get)(void*, size_t, void**),
-                   int (*set)(void*, size_t, void*)) {
-  const Handle given = ov.Own(ov.tensor_free, get, request, index);
+// Returns a port's tensor, which it replaces unless it is page-aligned.
+// The NPU's own tensors are page-aligned driver memory, which every generation reads in place.
+Port AlignedTensor(const Functions& ov, ov_infer_request_t* request, size_t index,
+                   decltype(Functions::infer_request_get_input_tensor_by_index) get,
+                   decltype(Functions::infer_request_set_input_tensor_by_index) set) {
+  const auto given = ov.Own(ov.tensor_free, get, request, index);
   void* data = nullptr;
-  int type = 0;
+  ov_element_type_e type{};
   size_t size = 0;
   ov.Check(ov.tensor_data(given.get(), &data));
   ov.Check(ov.tensor_get_element_type(given.get(), &type));
@@ -97,9 +95,9 @@ Port AlignedTensor(const Functions& ov, void* request, size_t index, int (*get)(
   if (reinterpret_cast<uintptr_t>(data) % kPageBytes == 0)
     return {{given, static_cast<std::byte*>(data)}, size, BufferType(type)};
 
-  Dims dims{};
+  ov_shape_t dims{};
   ov.Check(ov.tensor_get_shape(given.get(), &dims));
-  const std::unique_ptr<Dims, int (*)(Dims*)> release_dims(&dims, ov.shape_free);
+  const std::unique_ptr<ov_shape_t, decltype(ov.shape_free)> release_dims(&dims, ov.shape_free);
   Bytes pages = Allocate(size, kPageBytes);
   ov.Check(set(request, index, ov.Own(ov.tensor_free, ov.tensor_create_from_host_ptr, type, dims, pages.get()).get()));
   return {pages, size, BufferType(type)};
@@ -148,11 +146,11 @@ CompiledModel Device::Compile(std::string_view files) const {
   const std::string_view xml = files.substr(0, files.find('\0'));
   const std::string_view bin = files.substr(std::min(xml.size() + 1, files.size()));
   int64_t size = bin.size();
-  const Handle weights = ov.Own(ov.tensor_free, ov.tensor_create, kU8, Dims{1, &size});
+  const auto weights = ov.Own(ov.tensor_free, ov.tensor_create, U8, ov_shape_t{1, &size});
   void* data = nullptr;
   ov.Check(ov.tensor_data(weights.get(), &data));
   bin.copy(static_cast<char*>(data), bin.size());
-  const Handle model =
+  const auto model =
       ov.Own(ov.model_free, ov.core_read_model_from_memory_buffer, core_.get(), xml.data(), xml.size(), weights.get());
   return {functions_, core_, nullptr,
           ov.Own(ov.compiled_model_free, ov.core_compile_model, core_.get(), model.get(), name_.c_str(), size_t{0})};
@@ -164,7 +162,7 @@ CompiledModel Device::Import(const std::string& path) const {
   size_t size = 0;
   const Bytes blob = MapFile(path, size);
   const char* content = reinterpret_cast<char*>(blob.get());
-  const Handle model = ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), content, size, name_.c_str());
+  const auto model = ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), content, size, name_.c_str());
   ReleasePages(blob.get(), size);
   return {functions_, core_, blob, model};
 }

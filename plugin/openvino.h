@@ -9,11 +9,14 @@
 #include <vector>
 
 #include "array.h"
+#include "openvino/c/ov_compiled_model.h"
+#include "openvino/c/ov_core.h"
+#include "openvino/c/ov_infer_request.h"
 
 namespace jax_npu::openvino {
 
 struct Functions;
-using Handle = std::shared_ptr<void>;
+using Core = std::shared_ptr<ov_core_t>;
 
 struct Port {
   Bytes data;
@@ -27,16 +30,16 @@ struct Request {
 
   const Functions* functions;
   std::vector<Port> inputs, outputs;
-  Handle handle;
+  std::shared_ptr<ov_infer_request_t> handle;
 };
 
 struct CompiledModel {
   Request NewRequest() const;
 
   const Functions* functions;
-  Handle core;
-  Bytes blob;  // Of a model that was imported.
-  Handle handle;
+  Core core;
+  Bytes blob;  // The bytes of an imported model, which must outlive it.
+  std::shared_ptr<ov_compiled_model_t> handle;
 };
 
 class Device {
@@ -46,7 +49,7 @@ class Device {
   std::string Get(const std::string& property) const;
   void Set(const std::string& property, const std::string& value) const;
   // Lets go of OpenVINO's core, and returns it. Every later use of the device throws.
-  Handle Close() { return std::move(core_); }
+  Core Close() { return std::move(core_); }
   bool IsClosed() const { return !core_; }
 
   // `files` is a model's XML, a zero byte, and its weights.
@@ -56,7 +59,7 @@ class Device {
  private:
   const Functions* functions_;
   std::string name_;
-  Handle core_;
+  Core core_;
 };
 
 }  // namespace jax_npu::openvino

@@ -38,7 +38,7 @@ void jax_npu::ReleasePages(std::byte*, size_t) {}
 
 void jax_npu::TrimHeap() {}
 
-void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before it runs them.
+void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before it runs destructors.
 
 #else
 
@@ -79,7 +79,7 @@ void jax_npu::SkipDestructorsAtExit() {
     std::fflush(nullptr);
     std::_Exit(status);
   };
-  on_exit(leave, nullptr);  // The last to be registered runs first.
+  on_exit(leave, nullptr);  // The last handler to be registered runs first.
 }
 
 #endif

@@ -1,4 +1,4 @@
-// The operating system's differences.
+// The functions that differ between Linux and Windows.
 #pragma once
 
 #include <cstddef>
@@ -7,13 +7,13 @@
 
 namespace jax_npu {
 
-// The library stays loaded for good. Both throw if what they look for is missing. Paths are UTF-8.
+// Load a library for good, and find a symbol in it. Both throw if what they look for is missing. Paths are UTF-8.
 void* OpenLibrary(const std::string& path);
 void* FindSymbol(void* library, const char* name);
 
 // A file's bytes, which outlast the file. Where the system allows, they take memory only while they are read.
 std::shared_ptr<std::byte> MapFile(const std::string& path, size_t& size);
-// Lets the system take back the pages of such a file. Reading them again is still right.
+// Lets the system take back the pages of such a file. They can still be read afterwards.
 void ReleasePages(std::byte* mapped, size_t size);
 
 // Gives freed heap memory back to the system, where the allocator would keep it.

@@ -14,7 +14,7 @@
 namespace jax_npu {
 namespace {
 
-constexpr std::chrono::seconds kTimeThatCountsAsACall{10};  // So that a rarely called function is retried too.
+constexpr std::chrono::seconds kTimeThatCountsAsACall{10};  // Time counts too, so that rare calls get a retry.
 
 bool IsRetired(const Variant& variant) {
   if (variant.lifetime) {
@@ -53,7 +53,7 @@ Arrays Program::Run(const Arrays& arguments) {
 
 bool Program::Serves(const Variant& variant, const Arrays& arguments) const {
   for (size_t i = 0; i < variant.bound.size(); ++i) {
-    const bool must_bind = arguments[i]->mark != 0 && !donated[i];
+    const bool must_bind = arguments[i]->tag != 0 && !donated[i];
     if (variant.bound[i] ? variant.bound[i] != arguments[i]->serial : must_bind) return false;
   }
   return !IsRetired(variant);

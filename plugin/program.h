@@ -47,7 +47,7 @@ class Program : public std::enable_shared_from_this<Program>, Census<Program> {
 
   // Finds or makes the variant for these arguments.
   virtual std::shared_ptr<Variant> Specialize(const Arrays& arguments) = 0;
-  // A serialised HloModuleProtoWithConfig, or MLIR, and the name of that format.
+  // The program's code, and the name of its format, which is "mlir".
   virtual std::pair<std::string, std::string> Optimized() = 0;
   virtual std::map<std::string, float> Costs() = 0;
   virtual std::map<std::string, int64_t> MemoryUse() = 0;

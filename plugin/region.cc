@@ -20,7 +20,8 @@
 namespace jax_npu {
 namespace {
 
-// A comparison vouches for magnitudes this much larger and smaller. Overflow sets in suddenly, underflow gradually.
+// A comparison that passes also covers magnitudes this many times larger and smaller.
+// The margin above is narrower, since overflow sets in suddenly and underflow gradually.
 constexpr float kMarginAbove = 1.25f;
 constexpr float kMarginBelow = 2.0f;
 constexpr float kWideMarginAbove = 8.0f;
@@ -39,7 +40,7 @@ Registry& registry = *new Registry();  // Never destroyed: regions may outlive s
 std::atomic<int64_t> last_id{0};
 std::atomic<int> launches_until_error{0};
 
-// Copies go by the region's shapes, so a port that a driver has changed would let them overrun the heap.
+// Checks the ports against the region's shapes. Copies use those shapes, so a changed port would overrun the heap.
 void RequirePorts(const std::vector<openvino::Port>& ports, std::vector<Shape> shapes, size_t count) {
   shapes.resize(count, Shape{PJRT_Buffer_Type_F32, {}});
   const auto fits = [](const openvino::Port& port, Shape shape) {
@@ -65,10 +66,10 @@ void Region::CheckedRange::Widen(float magnitude) {
   high = std::max(high, magnitude * margin_above);
 }
 
-Region::Region(openvino::CompiledModel model, Signature signature, Referee referee)
+Region::Region(openvino::CompiledModel model, Signature signature, Checker checker)
     : id(++last_id),
       signature_(std::move(signature)),
-      referee_(std::move(referee)),
+      checker_(std::move(checker)),
       model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {
   for (const bool is_wide : signature_.wide_margins) {
     checked_.push_back(is_wide ? CheckedRange{kWideMarginAbove, kWideMarginBelow}
@@ -82,8 +83,8 @@ Region::~Region() {
   registry.regions.erase(id);
 }
 
-std::shared_ptr<Region> Region::Create(openvino::CompiledModel model, Signature signature, Referee referee) {
-  std::shared_ptr<Region> region(new Region(std::move(model), std::move(signature), std::move(referee)));
+std::shared_ptr<Region> Region::Create(openvino::CompiledModel model, Signature signature, Checker checker) {
+  std::shared_ptr<Region> region(new Region(std::move(model), std::move(signature), std::move(checker)));
   std::lock_guard lock(registry.mutex);
   registry.regions[region->id] = region;
   return region;
@@ -97,7 +98,7 @@ std::shared_ptr<Region> Region::WithId(int64_t id) {
   throw Error(PJRT_Error_Code_NOT_FOUND, "jax-npu has no region " + std::to_string(id));
 }
 
-void Region::UnloadAll(const openvino::Handle& core) {
+void Region::UnloadAll(const openvino::Core& core) {
   std::vector<std::shared_ptr<Region>> alive;  // Destroyed after the registry's lock is released.
   {
     std::lock_guard lock(registry.mutex);
@@ -117,25 +118,25 @@ void Region::Run(const Call& call) {
   const std::shared_ptr<void> span = tracing ? open_span(name) : nullptr;
   std::vector<float> magnitudes;
   std::string error;
-  Doubt doubt;
+  CheckReason reason;
   try {
-    doubt = Launch(call, magnitudes);
+    reason = Launch(call, magnitudes);
   } catch (const std::runtime_error& failure) {
-    doubt = Doubt::kDeviceError;
+    reason = CheckReason::kDeviceError;
     error = failure.what();
   }
-  if (doubt == Doubt::kNone && signature_.verify && !WasChecked(magnitudes)) doubt = Doubt::kUnchecked;
+  if (reason == CheckReason::kNone && signature_.verify && !WasChecked(magnitudes)) reason = CheckReason::kUnchecked;
 
-  if (doubt != Doubt::kNone) {
-    const bool accepted = referee_(*this, call, doubt, error);
-    if (doubt == Doubt::kUnchecked) NoteComparison(magnitudes, accepted);
+  if (reason != CheckReason::kNone) {
+    const bool accepted = checker_(*this, call, reason, error);
+    if (reason == CheckReason::kUnchecked) NoteComparison(magnitudes, accepted);
     if (!accepted) return void(++counters.host_fallbacks);
   }
   ++accepted_calls;
   counters.device_flops += signature_.flops;
 }
 
-Region::Doubt Region::Launch(const Call& call, std::vector<float>& magnitudes) {
+Region::CheckReason Region::Launch(const Call& call, std::vector<float>& magnitudes) {
   std::unique_lock lock(mutex_);
   const auto model = model_;
   if (!model) throw std::runtime_error("it was lost");
@@ -150,25 +151,25 @@ Region::Doubt Region::Launch(const Call& call, std::vector<float>& magnitudes) {
     RequirePorts(request->inputs, signature_.inputs, signature_.inputs.size());
     RequirePorts(request->outputs, signature_.results, std::max(signature_.results.size(), request->outputs.size()));
   }
-  const Doubt doubt = LaunchOn(*request, call, magnitudes);  // A request that fails is not used again.
+  const CheckReason reason = LaunchOn(*request, call, magnitudes);  // A request that fails is not used again.
   lock.lock();
   if (model_) idle_requests_.push_back(std::move(*request));
-  return doubt;
+  return reason;
 }
 
-Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& call,
-                               std::vector<float>& magnitudes) const {
+Region::CheckReason Region::LaunchOn(const openvino::Request& request, const Call& call,
+                                     std::vector<float>& magnitudes) const {
   const auto& [inputs, conditions, results, wide_margins, flops, limit, verify] = signature_;
-  // A tiny tensor may not matter. A comparison would tell, and without one it has to count as unsafe.
+  // A tensor of tiny values counts as unsafe only if no comparison with the host will show whether it matters.
   const auto is_safe = [floor = !verify && limit <= kHalfMax ? kHalfTiny : 0, ceiling = limit](float magnitude) {
     return magnitude == 0 || (floor <= magnitude && magnitude < ceiling);
   };
   for (size_t i = 0; i < conditions.size(); ++i) {
-    if (std::memchr(call.operands[inputs.size() + i], 0, conditions[i].Bytes())) return Doubt::kBrokenCondition;
+    if (std::memchr(call.operands[inputs.size() + i], 0, conditions[i].Bytes())) return CheckReason::kBrokenCondition;
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     magnitudes.push_back(StageIn(inputs[i], call.operands[i], request.inputs[i].data.get()));
-    if (!is_safe(magnitudes.back())) return Doubt::kUnsafeInput;
+    if (!is_safe(magnitudes.back())) return CheckReason::kUnsafeInput;
   }
 
   ++counters.region_calls;
@@ -176,16 +177,17 @@ Region::Doubt Region::LaunchOn(const openvino::Request& request, const Call& cal
   request.Infer();
 
   for (size_t i = results.size(); i < request.outputs.size(); ++i) {
-    if (!std::isfinite(*reinterpret_cast<const float*>(request.outputs[i].data.get()))) return Doubt::kUnsafeResult;
+    if (!std::isfinite(*reinterpret_cast<const float*>(request.outputs[i].data.get())))
+      return CheckReason::kUnsafeResult;
   }
   for (size_t i = 0; i < results.size(); ++i) {
     magnitudes.push_back(StageOut(results[i], request.outputs[i].data.get(), call.results[i]));
-    if (!is_safe(magnitudes.back())) return Doubt::kUnsafeResult;
+    if (!is_safe(magnitudes.back())) return CheckReason::kUnsafeResult;
   }
   for (size_t i = 0; verify && i < inputs.size(); ++i) {
     magnitudes.push_back(wide_margins[i] ? 1 : OffsetOf(inputs[i], call.operands[i], magnitudes[i]));
   }
-  return Doubt::kNone;
+  return CheckReason::kNone;
 }
 
 void Region::NoteComparison(const std::vector<float>& magnitudes, bool agreed) {

@@ -27,39 +27,39 @@ inline std::shared_ptr<void> (*open_span)(const std::string& name) = nullptr;
 class Region : public std::enable_shared_from_this<Region>, Census<Region> {
  public:
   struct Signature {
-    // The operands of a call are the model's inputs, then the conditions, then any that only the referee reads.
+    // The operands of a call are the model's inputs, then the conditions, then any that only the checker reads.
     std::vector<Shape> inputs;
     std::vector<Shape> conditions;  // Booleans that the model assumes to be all true.
     std::vector<Shape> results;     // Outputs of the model beyond these are float32 scalars that must be finite.
-    // For each input and then each result: whether a comparison vouches for a wide range of its magnitudes.
+    // For each input and then each result: whether one comparison covers a wide range of its magnitudes.
     std::vector<bool> wide_margins;
     uint64_t flops;
     float limit;  // Magnitudes from here up are not safe on the device.
-    bool verify;  // Whether magnitudes not yet seen make a call unchecked.
+    bool verify;  // Whether a call with new magnitudes is compared with the host.
   };
 
   struct Call {
     std::vector<void*> operands, results;
   };
 
-  enum class Doubt { kNone, kUnchecked, kUnsafeInput, kUnsafeResult, kBrokenCondition, kDeviceError };
+  enum class CheckReason { kNone, kUnchecked, kUnsafeInput, kUnsafeResult, kBrokenCondition, kDeviceError };
 
   // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
-  using Referee = std::function<bool(Region&, const Call&, Doubt, const std::string& error)>;
+  using Checker = std::function<bool(Region&, const Call&, CheckReason, const std::string& error)>;
 
-  static std::shared_ptr<Region> Create(openvino::CompiledModel model, Signature signature, Referee referee);
-  // The host program names regions by id.
+  static std::shared_ptr<Region> Create(openvino::CompiledModel model, Signature signature, Checker checker);
+  // Finds a region by its id, which is how the host program names it.
   static std::shared_ptr<Region> WithId(int64_t id);
-  // Retires every region of a device that was lost, and frees its model. Calls that are under way go to the referee.
-  static void UnloadAll(const openvino::Handle& core);
+  // Retires every region of a device that was lost, and frees its model. Calls that are under way go to the checker.
+  static void UnloadAll(const openvino::Core& core);
   ~Region();
 
   // Many threads may call this at once, without the GIL.
   void Run(const Call& call);
 
   const int64_t id;
-  std::string name;  // For profiles. Set before the first call.
-  // Set by the referee: the program is to be planned anew before its next call.
+  std::string name;  // The name in profiles. It is set before the first call.
+  // The result checker sets this to have the program planned anew before its next call.
   std::atomic<bool> retired{false};
   std::atomic<uint64_t> accepted_calls{0};
   // Calls of the function that the region belongs to. In a loop, one of them calls the region many times.
@@ -75,14 +75,14 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     bool zero = false;
   };
 
-  Region(openvino::CompiledModel model, Signature signature, Referee referee);
-  Doubt Launch(const Call& call, std::vector<float>& magnitudes);
-  Doubt LaunchOn(const openvino::Request& request, const Call& call, std::vector<float>& magnitudes) const;
+  Region(openvino::CompiledModel model, Signature signature, Checker checker);
+  CheckReason Launch(const Call& call, std::vector<float>& magnitudes);
+  CheckReason LaunchOn(const openvino::Request& request, const Call& call, std::vector<float>& magnitudes) const;
   bool WasChecked(const std::vector<float>& magnitudes);
   void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 
   const Signature signature_;
-  const Referee referee_;
+  const Checker checker_;
   std::mutex mutex_;
   std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
   std::vector<openvino::Request> idle_requests_;

@@ -17,7 +17,7 @@ struct TypeInfo {
   size_t bytes;
 };
 
-// Newer than the header that we build with. PJRT only ever appends to the enum.
+// These types are newer than the header that we build with. Their values are known, since PJRT only appends types.
 constexpr auto kS1 = static_cast<PJRT_Buffer_Type>(PJRT_Buffer_Type_F4E2M1FN + 1);
 constexpr auto kU1 = static_cast<PJRT_Buffer_Type>(PJRT_Buffer_Type_F4E2M1FN + 2);
 

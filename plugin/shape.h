@@ -19,7 +19,7 @@ struct Shape {
   size_t Bytes() const { return Elements() * ElementBytes(); }
 };
 
-// Types are known to Python by their NumPy names.
+// Finds an element type by its NumPy name, which is how Python names it.
 PJRT_Buffer_Type TypeNamed(std::string_view name);
 
 }  // namespace jax_npu

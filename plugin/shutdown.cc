@@ -9,13 +9,13 @@
 namespace jax_npu {
 namespace {
 
-// Bounded, because a program may loop for ever.
+// The wait at exit is bounded, because a program may loop for ever.
 constexpr auto kLongestWait = std::chrono::seconds(30);
 
 std::atomic<int> in_flight{0};
 std::atomic<bool> stopping{false};
 thread_local bool is_exiting_thread = false;
-thread_local int depth = 0;  // A callback may call another program.
+thread_local int depth = 0;  // Calls nest, since a callback may call another program.
 
 [[noreturn]] void Park() {
   --in_flight;
@@ -46,7 +46,7 @@ void StopOtherThreads() {
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   while (in_flight > 0 && std::chrono::steady_clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  // Static destructors would take XLA and OpenVINO from under whatever still runs.
+  // Static destructors would destroy XLA and OpenVINO while these threads still use them.
   if (in_flight > 0 || detached_tasks > 0) SkipDestructorsAtExit();
 }
 

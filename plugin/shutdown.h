@@ -24,15 +24,15 @@ template <typename Task>
 void RunDetached(Task task) {
   ++detached_tasks;
   std::thread([task = std::move(task)]() mutable {
-    Task(std::move(task))();  // Its captures go before it stops counting.
+    Task(std::move(task))();  // This destroys the task's captures before the count drops.
     --detached_tasks;
   }).detach();
 }
 
-// Call without the GIL. The calling thread may go on using the plugin.
+// Waits for calls in flight and parks their threads. Call it without the GIL. The caller may go on using the plugin.
 void StopOtherThreads();
 
-// Once that has been called, this returns only on the thread that called it.
+// After StopOtherThreads, this returns only on the thread that called it.
 void ParkUnlessExiting();
 
 }  // namespace jax_npu

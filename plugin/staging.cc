@@ -14,7 +14,7 @@ int32_t CopyAndFindLargest(const void* from, void* to, size_t count, Convert con
   constexpr From kMagnitude = static_cast<From>(~From{0}) >> 1;
   const From* __restrict source = static_cast<const From*>(from);
   To* __restrict target = static_cast<To*>(to);
-  // Independent lanes, so that the maximum is not one long chain of dependent instructions.
+  // The maximum is kept in independent lanes, so that it is not one long chain of dependent instructions.
   constexpr size_t kLanes = 32;
   int32_t lanes[kLanes] = {};
   const auto step = [&](size_t i, size_t lane) {

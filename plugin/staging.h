@@ -1,4 +1,4 @@
-// Copies to and from the device's tensors, which note the range of the values as they go.
+// Copies values to and from the device's tensors, and notes their range on the way.
 #pragma once
 
 #include <cstddef>

@@ -10,12 +10,12 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 # With `--device npu` these still get the emulator, as does a test that is marked `emulator` or sets JAX_NPU_DEVICE.
 NEED_THE_EMULATOR = (
-    "tests/runtime/test_worker.py",  # Its compilers are fakes, whose blobs no NPU loads.
-    "tests/test_intel_compiler.py",  # It compiles for a named platform, with a compiler that sees no device.
+    "tests/runtime/device/test_worker.py",  # Its compilers are fakes, whose blobs no NPU loads.
+    "tests/runtime/device/test_intel_compiler.py",  # Its compiler sees no device.
     # These need the digits of f32.
-    "tests/compiler/test_xla_meaning.py::test_small_arguments_keep_their_digits",
-    "tests/compiler/test_xla_meaning.py::test_the_tail_of_erfc_keeps_its_digits",
-    "tests/compiler/test_xla_meaning.py::test_nan_from_an_input_or_from_the_region_itself[argmax]",
+    "tests/end_to_end/test_xla_meaning.py::test_small_arguments_keep_their_digits",
+    "tests/end_to_end/test_xla_meaning.py::test_the_tail_of_erfc_keeps_its_digits",
+    "tests/end_to_end/test_xla_meaning.py::test_nan_from_an_input_or_from_the_region_itself[argmax]",
 )
 
 
@@ -28,6 +28,7 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ["JAX_NPU_DEVICE"] = config.getoption("--device")
     os.environ["JAX_NPU_MIN_REGION_FLOPS"] = "0"
+    os.environ["JAX_NPU_DEBUG"] = "1"  # Verifies after every pass, and makes a crash of the compiler fail the test.
     # Off, so that tests count their own compiles. One that turns it on still cannot reach the user's.
     os.environ["JAX_NPU_CACHE_MB"] = "0"
     folder = tempfile.TemporaryDirectory(prefix="jax-npu-test-cache-")
@@ -39,7 +40,7 @@ def pytest_configure(config):
 
 
 def require_an_npu():
-    from jax_npu.runtime.device import current_device
+    from jax_npu.runtime.device.opening import current_device
 
     try:
         current_device()
@@ -72,7 +73,7 @@ def fresh_programs(monkeypatch):
     from jax_npu.log import warn_once
 
     # A compile may be slow, and tests count warnings. The test of the progress line sets its own time.
-    monkeypatch.setattr("jax_npu.runtime.progress.QUIET_SECONDS", 3600)
+    monkeypatch.setattr("jax_npu.profiler.progress.QUIET_SECONDS", 3600)
     jax.clear_caches()
     warn_once.cache_clear()
 

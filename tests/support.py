@@ -48,7 +48,7 @@ def counting():
     grown.update({name: count - before[name] for name, count in jax_npu.stats().items()})
 
 
-def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, handed_back=0):
+def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, fallbacks=0):
     """Asserts placement, then values. Returns how many nodes of each kind the regions have."""
     placed = on_npu(args)
     report = jax_npu.explain(function, *placed)
@@ -60,8 +60,8 @@ def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, handed
         assert {op["op"] for op in plan["host_ops"]} == set(host_ops), report
     with counting() as grown:
         actual = jax.block_until_ready(jax.jit(function)(*placed))
-    assert grown["host_fallbacks"] == handed_back
-    assert handed_back or bool(grown["device_flops"]) == bool(regions)
+    assert grown["host_fallbacks"] == fallbacks
+    assert fallbacks or bool(grown["device_flops"]) == bool(regions)
     assert_close(actual, on_cpu(function, *args), tolerance)
     return sum((Counter(region["ops"]) for region in plan["regions"]), Counter())
 

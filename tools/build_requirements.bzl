@@ -15,6 +15,12 @@ cc_library(
 )
 
 cc_library(
+    name = "openvino",
+    hdrs = glob(["wheels/openvino/include/openvino/c/**/*.h"]),
+    includes = ["wheels/openvino/include"],
+)
+
+cc_library(
     name = "nanobind",
     srcs = ["wheels/nanobind/src/nb_combined.cpp"],
     copts = ["-std=c++17", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"],

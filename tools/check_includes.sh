@@ -14,6 +14,8 @@ libcxx() { ls -d /usr/lib/llvm-*/include/c++/v1 2>/dev/null | tail -n 1; }
 [[ $(libcxx) ]] || tools/apt_install.sh libc++-dev
 
 flags=(-x c++ -std=c++17 -nostdinc++ -isystem "$(libcxx)")
-for folder in jaxlib/include xla_plugins/xla_cpu_pjrt/include nanobind/include; do flags+=(-isystem $wheels/$folder); done
+for folder in jaxlib/include xla_plugins/xla_cpu_pjrt/include nanobind/include openvino/include; do
+  flags+=(-isystem $wheels/$folder)
+done
 flags+=(-isystem "$("$BIN/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 printf '%s\n' "$@" | xargs -P 2 -I{} "$BIN/clang-tidy" --quiet {} -- "${flags[@]}"

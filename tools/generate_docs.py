@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jax_npu import config
-from jax_npu.cases import CASES
+from jax_npu.checkup.cases import CASES
 from jax_npu.compiler.lowering import RULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -27,7 +27,7 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
 ## Ops with a rule
 
 The names are StableHLO's and CHLO's, as `jax.jit(f).lower(x).as_text()` shows them. Each op has a case in
-`jax_npu/cases.py`, or one for each form that is named. `make test` compares the cases with the CPU backend, and
+`jax_npu/checkup/cases.py`, or one for each form that is named. `make test` compares the cases with the CPU backend, and
 `make conformance` gives them, and the patterns' spellings, to Intel's compiler for all three platforms.
 """
 

@@ -57,7 +57,7 @@ def run_programs(numbers: range) -> None:
         params = jax.device_put(weights(width=WIDTH))
         np.asarray(function(params, batch(width=WIDTH)))
         if number % 10 == 0:
-            function(params, batch(width=WIDTH) * np.nan)  # Handed back to the host.
+            function(params, batch(width=WIDTH) * np.nan)  # This call falls back to the host.
     jax.clear_caches()
 
 
@@ -77,7 +77,7 @@ def main() -> None:
     warm_up, work = partial(run_programs, range(-30, 0)), partial(run_programs, range(options.programs))
     flat = [stays_flat(f"{options.programs} programs", warm_up, work, 4096 + KIB_A_PROGRAM * options.programs)]
     kinds = {name: (program, batch()) for name, program in PROGRAMS.items()}
-    kinds["handed back"] = PROGRAMS["mixed"], batch() * np.nan
+    kinds["fallback"] = PROGRAMS["mixed"], batch() * np.nan
     for name, (program, x) in kinds.items():
         calls = partial(run_calls, jax.jit(program), jax.device_put(weights()), x)
         title, kib = f"{options.calls} calls, {name}", 256 + BYTES_A_CALL * options.calls // 1024

@@ -28,9 +28,9 @@ jobs:
           - { python: "3.11", targets: lint lint-includes lint-workflows }
           - { python: "3.11", targets: test }
           # Flax may lag behind the newest JAX, so the libraries get the newest that they can work with.
-          - { python: "3.13", targets: upstream test UPSTREAM=newest ARGS=--ignore=tests/test_libraries.py }
+          - { python: "3.13", targets: upstream test UPSTREAM=newest ARGS=--ignore=tests/end_to_end/test_libraries.py }
           - { python: "3.13", targets: upstream test-driver UPSTREAM=newest }
-          - { python: "3.13", targets: test ARGS=tests/test_libraries.py }
+          - { python: "3.13", targets: test ARGS=tests/end_to_end/test_libraries.py }
           - { python: "3.11", targets: bazel-test }
           - { python: "3.11", targets: windows-test }
     steps:

@@ -1,4 +1,4 @@
-"""Walks the chain from the PCI bus to a JAX program. It imports neither JAX nor OpenVINO, which may be broken."""
+"""Checks each link from the PCI bus to a JAX program. It imports neither JAX nor OpenVINO, which may be broken."""
 
 import os
 import platform
@@ -14,10 +14,10 @@ from typing import Any
 from jax_npu import config
 from jax_npu.checkup import linux, trial, windows
 from jax_npu.checkup.link import Link, link
-from jax_npu.runtime import hardware
+from jax_npu.runtime.device import hardware
 
 _SECONDS = 180
-# The trial's steps, in its order, and their fixes.
+# The steps of trial.py, in order, each with the advice to give if it fails.
 _STEPS = {
     "JAX": "run `pip install --force-reinstall jax`",
     "OpenVINO": "run `pip install --force-reinstall openvino`",
@@ -45,9 +45,9 @@ class Findings:
 
     @property
     def first_missing(self) -> Link | None:
-        """A program that ran on the NPU outweighs a file that was not where we looked."""
+        """The first link that failed. If the test program ran on the NPU, only a bad exit counts as a failure."""
         missing = (link for link in self.links if not link.ok and (self.runs_on != "npu" or link.name == "exit"))
-        is_seen = Link("device", True, "npu") in self.links  # By OpenVINO, although a container may hide the bus.
+        is_seen = Link("device", True, "npu") in self.links  # OpenVINO may see an NPU whose bus a container hides.
         return next((link for link in missing if not (is_seen and link.name == "PCI device")), None)
 
     def to_dict(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Findings:
         lines = [_system(), "", *rows, ""]
         if first := self.first_missing:
             lines.append(f"The first missing link: {first.name}. To fix it, {first.fix}.")
-            # The emulator needs no driver, so that link may not be the only fault.
+            # List software faults too: the emulator needs no driver, so a missing driver does not explain them.
             faults = [link for link in self.links if not link.ok and link.name in ("options", *_STEPS, "exit")]
             label, shown = ("Also missing", faults) if self.runs_on else ("What stops JAX", faults[:1])
             lines += [f"{label}: {link.name}. To fix it, {link.fix}." for link in shown if link is not first]

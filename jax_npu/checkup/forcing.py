@@ -11,8 +11,8 @@ from jax_npu.log import logger, warn_once
 
 _FORCED = {
     "JAX_NPU_MIN_REGION_FLOPS": "0",
-    "JAX_NPU_VERIFY": "off",  # Or the host would repair a wrong result.
-    "JAX_NPU_CACHE_MB": "0",  # Or a blob would stand in for the compiler.
+    "JAX_NPU_VERIFY": "off",  # A check would replace a wrong result with the host's.
+    "JAX_NPU_CACHE_MB": "0",  # A cache hit would leave the compiler untested.
     "JAX_NPU_STRICT": "0",
     "JAX_NPU_BIND": "frozen",
 }
@@ -20,7 +20,7 @@ _FORCED = {
 
 @contextmanager
 def forced() -> Iterator[list[logging.LogRecord]]:
-    """Puts all that it can on the device, unchecked. Gives the warnings, in place of printing them."""
+    """Runs all that it can on the device, unchecked. Yields a list that collects the warnings, unprinted."""
     before, handler = {name: os.environ[name] for name in _FORCED if name in os.environ}, BufferingHandler(sys.maxsize)
     os.environ.update(_FORCED)
     warn_once.cache_clear()

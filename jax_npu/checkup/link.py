@@ -19,7 +19,7 @@ def link(name: str, found: object, absent: str, fix: str) -> Link:
 
 
 def library(name: str, folders: Sequence[Path], choices: Sequence[Sequence[str]], fix: str) -> Link:
-    """Any one of the choices will do. Each is a list of files that must be in one folder."""
+    """Looks for a library. It is found if one folder has all the files of any one of the `choices`."""
     for files in choices:
         for folder in folders:
             if all(os.path.isfile(folder / file) for file in files):

@@ -1,4 +1,4 @@
-"""The NPU's drivers on Linux, by the names in Intel's linux-npu-driver and the kernel's drivers/accel/ivpu."""
+"""Checks the NPU's drivers on Linux. Names come from Intel's linux-npu-driver and the kernel's drivers/accel/ivpu."""
 
 import platform
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from jax_npu.checkup.link import Link, library, link
-from jax_npu.runtime import hardware
-from jax_npu.runtime.hardware import MODULE
+from jax_npu.runtime.device import hardware
+from jax_npu.runtime.device.hardware import MODULE
 
 _RELEASES = "from https://github.com/intel/linux-npu-driver/releases"
 _COMPILER = ("libopenvino_intel_npu_compiler.so", "libopenvino_intel_npu_compiler_loader.so")
@@ -16,7 +16,7 @@ _OLDER_COMPILER = ("libnpu_driver_compiler.so",)
 
 
 def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
-    """`wheel` has the folder of OpenVINO's libraries."""
+    """Checks each part of the driver stack. `wheel` has the folder of OpenVINO's libraries, if it is installed."""
     yield from _kernel(npu)
     yield _node(npu)
     folders = hardware.library_folders()
@@ -32,7 +32,7 @@ def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
 
 
 def _loader(folders: list[Path]) -> Link:
-    """OpenVINO lists no NPU if the loader lacks a function that it needs, as Debian 12's does."""
+    """Checks the Level Zero loader. OpenVINO lists no NPU if the loader lacks a function, as Debian 12's does."""
     fix = "install the Level Zero loader: the package libze1 or level-zero"
     with suppress(OSError):
         if (file := _find(folders, hardware.LEVEL_ZERO)) and _NEEDED_FUNCTION.encode() not in file.read_bytes():
@@ -51,7 +51,7 @@ def _kernel(npu: hardware.Npu) -> Iterator[Link]:
     )
     name = f"intel/vpu/vpu_{npu.generation}_v*.bin"
     folders = [hardware.ROOT / "lib/firmware" / part for part in (f"updates/{release}", "updates", release, "")]
-    # The module takes the device only once it has the firmware, whose file a container does not see.
+    # A container cannot see the firmware's file. But if the module drives the device, it has loaded the firmware.
     yield link(
         "firmware",
         _find(folders, name, f"{name}.zst", f"{name}.xz") or (is_bound and "loaded"),
@@ -88,7 +88,7 @@ def _group(node: Path) -> str:
 
 
 def _find(folders: list[Path], *patterns: str) -> Path | None:
-    """Follows symbolic links, since the real file's name has the version."""
+    """A file that matches a pattern, with symbolic links resolved, since the real file's name has the version."""
     for pattern in patterns:
         for folder in folders:
             with suppress(OSError):

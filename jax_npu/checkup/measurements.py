@@ -10,20 +10,20 @@ import numpy as np
 
 from jax_npu import freeze, stats
 from jax_npu.checkup.forcing import forced, last_warning
-from jax_npu.compiler import cost
-from jax_npu.compiler.types import HALF_MAX
+from jax_npu.compiler.ir.types import HALF_MAX
+from jax_npu.target import Target
 
-_ROOT, _SCALE = 300, 1024  # The square is beyond f16, and the scale brings it back.
+_ROOT, _SCALE = 300, 1024  # _ROOT squared overflows f16, and dividing by _SCALE brings it back into range.
 OVERFLOWS = {
     "in a dot": lambda x, one, small: (x @ x) @ small,
     "in a product": lambda x, one, small: ((x @ one) * x) @ small,
 }
-CALLS = {"64 B in and out": 1, "4 MB in and out": 2**16}  # Rows of 16 floats.
-SUSPENDS_AFTER = 0.15  # Seconds. The kernel waits 10 ms on platform 3720, and 100 ms on later ones.
+CALLS = {"64 B in and out": 1, "4 MB in and out": 2**16}  # Each number counts rows of 16 floats.
+SUSPENDS_AFTER = 0.15  # Seconds. The kernel suspends an idle NPU after 10 ms on 3720, and 100 ms on later ones.
 
 
 def seconds(function: Callable[..., Any], *args: Any, calls: int, pause: float = 0) -> float:
-    """The median time of a call, each after a pause of so many seconds."""
+    """The median time of a call, where each call follows a pause of `pause` seconds."""
     times = []
     for _ in range(calls):
         if pause:
@@ -35,7 +35,7 @@ def seconds(function: Callable[..., Any], *args: Any, calls: int, pause: float =
 
 
 def overflow(function: Callable[..., Any]) -> str:
-    """The operands are inputs, so that no compiler can fold the scale in."""
+    """Says what an overflow gives on the device. The operands are inputs, so no compiler can fold the scale in."""
     one = np.eye(16, dtype=np.float32)
     args = jax.device_put((one * _ROOT, one, one / _SCALE), jax.devices("npu")[0])
     before = stats()
@@ -43,7 +43,7 @@ def overflow(function: Callable[..., Any]) -> str:
         value = float(np.asarray(jax.jit(function)(*args))[0, 0]) * _SCALE
     if stats()["region_calls"] == before["region_calls"] or "the device failed" in last_warning(warnings):
         return f"was not measured: {last_warning(warnings)}"
-    if stats()["host_fallbacks"] > before["host_fallbacks"]:  # The inputs are in range, so a result was not.
+    if stats()["host_fallbacks"] > before["host_fallbacks"]:  # The inputs are in range, so a result was out of range.
         return "gives infinity or NaN"
     for outcome, expected in (("saturates at 65504", HALF_MAX), ("is kept in a wider type", _ROOT**2)):
         if abs(value / expected - 1) < 0.01:
@@ -52,9 +52,9 @@ def overflow(function: Callable[..., Any]) -> str:
 
 
 def call_cost(rows: int) -> str:
-    """Of a region with next to no work."""
+    """Says how long a call takes when its region has almost no work."""
     crossing = 2 * rows * 16 * 4
-    assumed = cost.PLUGIN_SECONDS + cost.DRIVER_SECONDS + crossing / cost.BYTES_PER_SECOND
+    assumed = Target.plugin_seconds + Target.driver_seconds + crossing / Target.bytes_per_second
     on_device, on_cpu = _small_calls(rows, 21)
     others = f"the cost model assumes {assumed * 1e6:.0f}; JAX on the CPU: {on_cpu * 1e6:.0f}"
     return f"takes {on_device * 1e6:.0f} us ({others})"
@@ -64,7 +64,7 @@ def wake_cost(pause: float) -> str:
     """The extra time of a call after a pause, minus the CPU's own extra time."""
     (rested, cpu_rested), (busy, cpu_busy) = _small_calls(1, 5, pause), _small_calls(1, 21)
     longer = max(0, (rested - busy) - (cpu_rested - cpu_busy))
-    return f"takes {longer * 1e6:.0f} us (the cost model assumes {cost.WAKE_SECONDS * 1e6:.0f})"
+    return f"takes {longer * 1e6:.0f} us (the cost model assumes {Target.wake_seconds * 1e6:.0f})"
 
 
 def _small_calls(rows: int, calls: int, pause: float = 0) -> tuple[float, float]:

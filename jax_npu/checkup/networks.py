@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_npu.cases import Case
+from jax_npu.checkup.cases import Case
 
 
 def _perceptron(w: Any, x: Any) -> Any:

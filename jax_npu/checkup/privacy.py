@@ -8,13 +8,13 @@ from contextlib import suppress
 
 # A folder's name may have spaces, so a path ends only at a sign of prose: a file's suffix, a clause, or another path.
 _PROSE = r"\.(?:bin|blob|dll|exe|jaxnpu|json|py|so[.\d]*|txt|xml)\W*\s|[,;] (?-i:[a-z])|\s['\"(]?[/\\]"
-# The folders of any absolute path, unless they are the system's.
+# This matches the folders of an absolute path, unless they are system folders.
 _FOLDERS = re.compile(
     r"(?<![\w/\\.:])(?!/(?:dev|sys|lib|lib64|usr/lib|usr/lib64)/|[A-Z]:\\Windows\\)"
     rf"(?:[A-Z]:|~)?[/\\]+(?:(?:(?!{_PROSE})[^/\\\n:`])+[/\\]+)+",
     re.IGNORECASE,
 )
-# A user or host with such a name gives nobody away, and the report needs the word.
+# A user or host name that is one of these words is kept: it identifies nobody, and the report needs the word.
 _OUR_WORDS = re.compile(
     "accel|compiler|cpu|dev|device|driver|emulator|host|intel|jax|lib|linux|npu|openvino|python|test|user|usr|vpu|zero",
     re.IGNORECASE,

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jax_npu import config, explain, freeze, stats
-from jax_npu.cases import CASES, Case
 from jax_npu.checkup import measurements
+from jax_npu.checkup.cases import CASES, Case
 from jax_npu.checkup.doctor import Findings
 from jax_npu.checkup.forcing import forced, last_warning, one_line
 from jax_npu.checkup.networks import NETWORKS
 from jax_npu.checkup.privacy import anonymous
-from jax_npu.runtime.comparison import relative_error
-from jax_npu.runtime.device import current_device
+from jax_npu.runtime.device.opening import current_device
+from jax_npu.runtime.guard.comparison import relative_error
 
 _F32_TOLERANCE = 1e-4
 _CALLS = 5
@@ -39,7 +39,7 @@ def choose(ops: Sequence[str]) -> list[Case]:
 
 
 def run(cases: Sequence[Case], findings: Findings, path: Path) -> bool:
-    """Returns whether all passed. The report is written as it goes, so that after a crash it ends at the culprit."""
+    """Returns whether all cases passed. The report is written as they run, so it ends at a case that crashes."""
     with path.open("w", encoding="utf-8") as report:
 
         def say(text: str, end: str = "\n") -> None:

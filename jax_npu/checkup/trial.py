@@ -17,7 +17,7 @@ def _steps() -> Iterator[str]:
 
     yield f"{jax.__version__}, with jaxlib {jaxlib.__version__}"
 
-    from jax_npu.compiler.openvino_import import ov
+    from jax_npu.compiler.emit.openvino_import import ov
 
     yield ov.get_version()
 
@@ -25,7 +25,7 @@ def _steps() -> Iterator[str]:
     yield npu.device_kind
 
     from jax_npu import stats
-    from jax_npu.runtime.device import current_device
+    from jax_npu.runtime.device.opening import current_device
 
     with forced():
         device = current_device()

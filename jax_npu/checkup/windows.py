@@ -1,4 +1,4 @@
-"""The NPU's drivers on Windows, where one package holds them all, and the firmware."""
+"""Checks the NPU's drivers on Windows, where one package holds them all and the firmware."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_npu.checkup.link import Link, library
-from jax_npu.runtime import hardware
+from jax_npu.runtime.device import hardware
 
 _CLASSES = r"SYSTEM\CurrentControlSet\Control\Class"
 _DISABLED = 22  # CM_PROB_DISABLED
@@ -18,7 +18,7 @@ _INSTALL = "install Intel's NPU driver, from Windows Update or https://www.intel
 
 
 def links(npu: hardware.Npu, wheel: list[Path]) -> Iterator[Link]:
-    """`wheel` has the folder of OpenVINO's libraries."""
+    """Checks each part of the driver stack. `wheel` has the folder of OpenVINO's libraries, if it is installed."""
     yield _driver(npu)
     system = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32")
     packages = sorted(system.glob("DriverStore/FileRepository/*"))

@@ -1,1 +1,1 @@
-"""Pure functions from a StableHLO module to a plan. No device, no global state; `plan.py` is the pipeline."""
+"""Pure functions from a StableHLO module to a plan, and from a region to an OpenVINO model. No device, no state."""

@@ -13,7 +13,7 @@ from jax.extend.backend import register_backend_factory
 
 PLATFORM = "npu"
 TESTED_VERSIONS = "0.10.2 to 0.12.2"
-_PRIORITY = -100  # Below the CPU's, which so stays the default.
+_PRIORITY = -100  # This is below the CPU's priority, so the CPU stays the default.
 
 
 @contextmanager
@@ -28,14 +28,14 @@ def private_names() -> Iterator[None]:
 
 
 def require(owner: Any, *names: str) -> None:
-    """For names that are used only later, so that one that is gone fails at start-up."""
+    """Checks that private names exist, so that a missing one fails at start-up and not at its first use."""
     for name in names:
         if name not in getattr(owner, "__annotations__", ()):
             getattr(owner, name)
 
 
 def register(start_plugin: Callable[[], Any]) -> None:
-    """Registers quietly. If the plugin cannot start, only those who ask for the NPU hear of it."""
+    """Registers the backend. If the plugin cannot start, only programs that ask for the NPU see the error."""
 
     def make_client() -> Any:
         with private_names():
@@ -59,7 +59,7 @@ def stablehlo_version() -> list[int]:
 
 def threads_in_jax() -> dict[int, tuple[int, int]]:
     """Where each other thread is, if it is running JAX's code."""
-    folder = os.path.dirname(jax.__file__) + os.sep  # Or jax_npu, which is installed beside it, would match.
+    folder = os.path.dirname(jax.__file__) + os.sep  # Without the separator, jax_npu's folder would match too.
     tops, places = sys._current_frames(), {}
     del tops[threading.get_ident()]
     for thread, top in tops.items():

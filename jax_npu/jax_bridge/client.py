@@ -9,7 +9,7 @@ from jax_npu.jax_bridge import PLATFORM, host, tracing  # noqa: F401 (a name tha
 
 
 def make_client(pjrt_api: Any) -> Any:
-    """Not by `register_plugin`, which would warn in every program, and take the CPU down with a plugin that fails."""
+    """Avoids `register_plugin`, which would warn in every program, and break the CPU backend if the plugin fails."""
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         xla_client.load_pjrt_plugin_with_c_api(PLATFORM, pjrt_api)
     return xla_bridge.make_pjrt_c_api_client(PLATFORM)

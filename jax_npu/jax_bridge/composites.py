@@ -14,12 +14,12 @@ from jax.lax import erfc_p
 
 from jax_npu.jax_bridge import PLATFORM
 
-# In the derivatives of erf and erfc, from JAX 0.12.2 on.
+# From JAX 0.12.2 on, the derivatives of erf and erfc call this function.
 _EXP_NEG_SQ = f"exp_neg_sq at {os.path.dirname(jax.__file__)}{os.sep}"
 
 
 def _composite(name: str, ctx: Any, x: ir.Value, spell_out: Callable[[ir.Value], Any]) -> list[ir.Value]:
-    """A function of one value, which the host still computes as it is spelled out."""
+    """Wraps a function of one value in a composite op. The host still computes it as `spell_out` writes it."""
     if not ir.ShapedType(x.type).has_static_shape:  # jax.export cannot refine the shapes inside a composite.
         return list(spell_out(x))
     module = ctx.module_context

@@ -1,4 +1,4 @@
-"""XLA:CPU, through clients of our own: JAX's is asynchronous, and the user's to configure."""
+"""Runs modules on XLA:CPU. It uses clients of our own, since JAX's is asynchronous and the user configures it."""
 
 import re
 from collections.abc import Sequence
@@ -24,16 +24,16 @@ require(_jax.Client, "compile_and_load")
 require(_jax.LoadedExecutable, "cost_analysis", "execute_sharded", "get_compiled_memory_stats", "hlo_modules")
 require(_jax.ExecuteResults, "consume_with_handlers")
 
-_SKIP_CHECKS = (True,) if "_skip_checks" in str(_jax.array_result_handler.__doc__) else ()  # Later jaxlibs have none.
+_SKIP_CHECKS = (True,) if "_skip_checks" in str(_jax.array_result_handler.__doc__) else ()  # Newer jaxlibs lack it.
 _LAYOUT = "mhlo.layout_mode"
-_SHORT_LOOP = 100  # Steps. The loops that make random numbers have fewer, and are not worth a thread.
+_SHORT_LOOP = 100  # Trips. Loops that make random numbers have fewer, and are not worth a thread.
 
 ArrayType = Any  # Has a shape, and a dtype that is None for a token.
 
 
 @cache
 def client(purpose: str) -> Any:
-    """One runs host programs. Another runs what they wait for, so that it never queues behind them."""
+    """The client for "programs" or for "parts". Programs wait for parts, so parts must never queue behind them."""
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
 
 
@@ -69,7 +69,7 @@ class HostExecutable:
         options: bytes | None = None,
         callbacks: Sequence[Any] = (),
     ) -> None:
-        """Without `options` it is a part of a program, not a whole one."""
+        """Compiles the module. Without `options`, it is taken for a part of a program and not a whole one."""
         backend = client("parts" if options is None else "programs")
         self._has_callbacks = bool(callbacks)
         self._device = backend.local_devices()[0]
@@ -93,7 +93,7 @@ class HostExecutable:
         """An argument that shares these bytes, if XLA can."""
         aval = self._arguments[index]
         array = data.view(aval.dtype).reshape(aval.shape)
-        with jax.transfer_guard_host_to_device("allow"):  # The user's guard is not about transfers of ours.
+        with jax.transfer_guard_host_to_device("allow"):  # The user's guard is not meant for our own transfers.
             return _jax.batched_device_put(aval, self._sharding, [array], [self._device], True, enable_x64=True)
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -129,7 +129,7 @@ def _to_numpy(result: Any) -> np.ndarray:
 
 
 def _drop_layouts(module: ir.Module) -> None:
-    """The plugin's buffers are all row-major. Left to choose, XLA:CPU would return a transpose without moving it."""
+    """Removes layout requests. Our buffers are row-major, and XLA:CPU could return a transpose without moving it."""
     attributes: Any = ir.SymbolTable(module.operation)["main"].attributes
     for key in ("arg_attrs", "res_attrs"):
         if key in attributes and any(_LAYOUT in port for port in attributes[key]):
@@ -140,5 +140,5 @@ def _drop_layouts(module: ir.Module) -> None:
 
 def _aval(value: ArrayType) -> Any:
     if value.dtype is None:
-        return jax.core.ShapedArray((0,), np.dtype(bool))  # As JAX passes tokens.
+        return jax.core.ShapedArray((0,), np.dtype(bool))  # JAX passes a token as an empty boolean array.
     return jax.core.ShapedArray(value.shape, value.dtype)

@@ -25,7 +25,7 @@ _callback_ids = itertools.count()
 
 
 class _Callbacks:
-    """Kept alive by JAX, beside the executable."""
+    """Holds a module's Python callbacks. JAX keeps it alive for as long as the executable."""
 
     def __init__(self, functions: list[Any]) -> None:
         self.functions = functions
@@ -73,7 +73,7 @@ def _with_cpu_branch(rule: Callable[..., Any], key: str) -> Callable[..., Any]:
 
 
 def _exact_if_complex(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The CPU's rule makes three real convolutions of a complex one, and the NPU would round them."""
+    """Gives a complex convolution the highest precision, or the NPU would round the three real ones that it becomes."""
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         exact = {"precision": (lax.Precision.HIGHEST,) * 2} if ctx.avals_out[0].dtype.kind == "c" else {}
@@ -83,14 +83,14 @@ def _exact_if_complex(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _plain_if_half(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Attention in f16 names an algorithm that the CPU's rule refuses. It is a plain dot of operands in f16."""
+    """Lowers the F16_F16_F32 algorithm, which f16 attention names and the CPU's rule refuses, as a plain f16 dot."""
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         if params["precision"] is not lax.DotAlgorithmPreset.F16_F16_F32:
             return rule(ctx, *operands, **params)
         plain = params | {"precision": None, "preferred_element_type": np.dtype(np.float32)}
 
-        def product(*factors: Any) -> Any:  # In a gradient, one of them is in f32.
+        def product(*factors: Any) -> Any:  # In a gradient, one factor is in f32.
             halves = (x.astype(np.float16) for x in factors)
             return lax.dot_general_p.bind(*halves, **plain).astype(ctx.avals_out[0].dtype)
 
@@ -100,7 +100,7 @@ def _plain_if_half(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _may_check_platform(primitive: Any, rule: Callable[..., Any]) -> bool:
-    """Of a rule for all platforms. JAX's callbacks refuse one that they do not know, and libraries build on them."""
+    """Whether a generic rule may refuse an unknown platform, as JAX's callbacks and libraries built on them do."""
     while isinstance(rule, partial):
         rule = rule.func
     return primitive.name.endswith("_callback") or not str(getattr(rule, "__module__", "")).startswith("jax.")

@@ -11,7 +11,7 @@ from jax._src import profiler
 
 def watch(on_change: Callable[[bool], None]) -> None:
     state = profiler._profile_state
-    session = "profile_session" if hasattr(state, "profile_session") else "session"  # As in JAX 0.10 and 0.12.
+    session = "profile_session" if hasattr(state, "profile_session") else "session"  # JAX 0.10 and 0.12 differ.
 
     class Watched(type(state)):  # type: ignore[misc]
         def __setattr__(self, name: str, value: Any) -> None:

@@ -12,7 +12,7 @@ from jax_npu.jax_bridge import PLATFORM, host, private_names
 
 def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
     """The module, and the leaf that goes to each of its arguments."""
-    if not hasattr(function, "_jit_info"):  # Not from jax.jit itself, though a library may have jitted it.
+    if not hasattr(function, "_jit_info"):  # It is not jax.jit's own result, though a library may have jitted it.
         function, args, kwargs = _jitted(function, args, kwargs)
     with jax.default_device(jax.devices(PLATFORM)[0]):
         traced = function.trace(*args, **kwargs)  # type: ignore[union-attr]
@@ -32,7 +32,7 @@ def _dynamic_leaves(function: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """Leaves that are not arrays, such as flags and the activations in an Equinox module, become static."""
+    """Jits a function. Leaves that are not arrays, such as flags and Equinox's activations, become static."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     is_array = [isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float)) for x in leaves]
     if all(is_array):
@@ -45,7 +45,7 @@ def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
         )
         return function(*args, **kwargs)
 
-    # One list for each argument, which is how weights are told from inputs.
+    # Each argument's arrays stay in one list, since binding tells weights from inputs by these groups.
     flags = iter(is_array)
     groups = [[x for x in jax.tree.leaves(a) if next(flags)] for a in (*args, *(kwargs[k] for k in sorted(kwargs)))]
     with_static_leaves.__name__ = getattr(function, "__name__", type(function).__name__)

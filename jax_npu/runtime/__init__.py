@@ -1,1 +1,1 @@
-"""What runs a plan: devices, executables and their bound weights, and the host's part in guarding a region."""
+"""Runs compiled programs: it binds weights, loads regions on the device and checks their results."""

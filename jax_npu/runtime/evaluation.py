@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from jax.extend.mlir import ir
 
-from jax_npu.compiler.outline import part_module
-from jax_npu.compiler.program import Op, Program, walk
-from jax_npu.compiler.signature import read_signature
+from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.hlo.signature import read_signature
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.plan.outline import part_module
 from jax_npu.jax_bridge.host import HostExecutable
 
 
@@ -17,7 +18,7 @@ def evaluate(module: ir.Module, arguments: Sequence[np.ndarray]) -> list[np.ndar
 
 
 def evaluator(program: Program, ops: Sequence[Op]) -> Callable[[Mapping[int, np.ndarray]], list[np.ndarray]] | None:
-    """Gives the values of `ops` from the arguments. None if they lie in or after a loop, a branch or an effect."""
+    """A function from the arguments to the values of `ops`. None if they lie in or after a loop, branch or effect."""
     needed = walk(ops, lambda op: op.inputs)
     arguments = [op for op in needed if op.name == "argument"]
     if any(op.blocks or op.has_effect for op in needed) or not set(program.main.arguments).issuperset(arguments):

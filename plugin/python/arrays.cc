@@ -66,7 +66,7 @@ Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape
         Array& argument = *arguments[kept[i]];
         if (!argument.host) {
           auto made = std::make_shared<XlaArray>(nb::handle(view.get())(i, ViewOf(argument)), locate);
-          if (!argument.host) argument.host = std::move(made);  // Making it let other threads run.
+          if (!argument.host) argument.host = std::move(made);  // Another thread may have set it meanwhile.
         }
         operands.append(nb::handle(static_cast<XlaArray&>(*argument.host).array.get()));
       }
@@ -94,8 +94,8 @@ void BindArrays(nb::module_& module) {
       .def_prop_ro("serial", [](const ArrayHandle& self) { return self.Lock()->serial; })
       .def_prop_ro("transferred", [](const ArrayHandle& self) { return self.Lock()->transferred; })
       .def_prop_rw(
-          "mark", [](const ArrayHandle& self) { return self.Lock()->mark.load(); },
-          [](const ArrayHandle& self, int mark) { self.Lock()->mark = mark; })
+          "tag", [](const ArrayHandle& self) { return self.Lock()->tag.load(); },
+          [](const ArrayHandle& self, int tag) { self.Lock()->tag = tag; })
       .def("bytes", [](const ArrayHandle& self) { return ViewOf(*self.Lock()); });
 
   module.def("identify", [](nb::callable ask_for_pointer) {

@@ -32,7 +32,7 @@ void BindPrograms(nb::module_& module);
 // A Variant's `run` that calls a jax_bridge.host.HostExecutable with the arguments numbered in `kept`.
 Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results);
 
-// Wraps a runtime.executable.Executable.
+// Wraps a runtime.execution.executable.Executable.
 std::shared_ptr<Program> WrapExecutable(nb::object executable);
 
 }  // namespace jax_npu

@@ -93,9 +93,9 @@ void ReleaseQueuedObjects() {
 
 void ThrowAsError(nb::python_error& error) {
   if (IsInterrupt(error)) Interrupt(std::move(error));
-  // An interrupt in a region's referee comes back through XLA as a plain error, and is pending by now.
+  // An interrupt in a region's checker comes back through XLA as a plain error, and is pending by now.
   if (Py_MakePendingCalls() != 0) Interrupt(nb::python_error());
-  // Ours and XLA's are RuntimeErrors, whose messages are meant for users. Anything else is a bug: keep the traceback.
+  // Our errors and XLA's are RuntimeErrors, with messages for users. Any other is a bug, so it keeps its traceback.
   if (error.matches(PyExc_RuntimeError))
     throw Error(PJRT_Error_Code_FAILED_PRECONDITION, nb::str(error.value()).c_str());
   throw Error(PJRT_Error_Code_INTERNAL, error.what());

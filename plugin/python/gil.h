@@ -10,23 +10,23 @@ namespace jax_npu {
 
 namespace nb = nanobind;
 
-// May be copied and dropped anywhere: buffers are often freed without the GIL, so the release is queued.
+// A Python reference that any thread may copy and drop. Its release is queued, as buffers often die without the GIL.
 using SharedObject = std::shared_ptr<PyObject>;
 SharedObject Share(nb::object object);
 
-// For `atexit`. Call without the GIL.
+// Stops other threads before Python exits. Call it from `atexit`, without the GIL.
 void PrepareForExit();
 
-// Python handles signals on this thread alone.
+// True on the main thread, which is the only one where Python handles signals.
 bool IsMainThread();
 // Runs the handlers of the signals that have come. Throws Interrupted if one raises.
 void CheckSignals();
 
-// These need the GIL.
+// The functions from here to ThrowAsError need the GIL.
 void FindMainThread();
-// KeyboardInterrupt, SystemExit and the like must reach the user as they are, and PJRT can only carry a message.
+// True for KeyboardInterrupt, SystemExit and the like. They must reach the user intact, and PJRT carries only text.
 bool IsInterrupt(const nb::python_error& error);
-// Raises it in the main thread, when that next runs Python code.
+// Raises the error in the main thread, when that next runs Python code.
 void RaiseLater(nb::python_error error);
 void ReleaseQueuedObjects();
 [[noreturn]] void ThrowAsError(nb::python_error& error);
@@ -50,7 +50,7 @@ auto WithGil(Body body) {
   }
 }
 
-// The same for a short `body` that may be repeated. An interrupt waits until it has succeeded.
+// Like WithGil, for a short `body` that is safe to repeat. An interrupt is put off until `body` has succeeded.
 template <typename Body>
 auto WithGilToTheEnd(Body body) {
   return WithGil([&] {

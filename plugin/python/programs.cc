@@ -71,7 +71,7 @@ class PythonProgram : public Program {
   SharedObject executable_;
 };
 
-// The region's own shared_ptr. One made from its Python object would need the GIL to be dropped.
+// Finds regions by id, since a shared_ptr made from a region's Python object would need the GIL when it is dropped.
 std::vector<std::shared_ptr<Region>> RegionsWithIds(const std::vector<int64_t>& ids) {
   std::vector<std::shared_ptr<Region>> regions;
   for (int64_t id : ids) regions.push_back(Region::WithId(id));

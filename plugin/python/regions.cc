@@ -22,12 +22,12 @@ std::vector<uintptr_t> Addresses(const std::vector<void*>& pointers) {
 std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::vector<Shape> inputs,
                                      std::vector<Shape> conditions, std::vector<Shape> results,
                                      std::vector<bool> wide_margins, uint64_t flops, float limit, bool verify,
-                                     nb::callable referee) {
-  const auto ask = [referee = Share(referee)](Region& region, const Region::Call& call, Region::Doubt doubt,
+                                     nb::callable checker) {
+  const auto ask = [checker = Share(checker)](Region& region, const Region::Call& call, Region::CheckReason reason,
                                               const std::string& error) {
     return WithGil([&] {
-      return nb::cast<bool>(nb::handle(referee.get())(region.shared_from_this(), doubt, error, Addresses(call.operands),
-                                                      Addresses(call.results)));
+      return nb::cast<bool>(nb::handle(checker.get())(region.shared_from_this(), reason, error,
+                                                      Addresses(call.operands), Addresses(call.results)));
     });
   };
   return Region::Create(
@@ -71,12 +71,12 @@ void BindRegions(nb::module_& module) {
         return self.Import(path);
       });
 
-  nb::enum_<Region::Doubt>(module, "Doubt")
-      .value("UNCHECKED", Region::Doubt::kUnchecked)
-      .value("UNSAFE_INPUT", Region::Doubt::kUnsafeInput)
-      .value("UNSAFE_RESULT", Region::Doubt::kUnsafeResult)
-      .value("BROKEN_CONDITION", Region::Doubt::kBrokenCondition)
-      .value("DEVICE_ERROR", Region::Doubt::kDeviceError);
+  nb::enum_<Region::CheckReason>(module, "CheckReason")
+      .value("UNCHECKED", Region::CheckReason::kUnchecked)
+      .value("UNSAFE_INPUT", Region::CheckReason::kUnsafeInput)
+      .value("UNSAFE_RESULT", Region::CheckReason::kUnsafeResult)
+      .value("BROKEN_CONDITION", Region::CheckReason::kBrokenCondition)
+      .value("DEVICE_ERROR", Region::CheckReason::kDeviceError);
 
   nb::class_<Region>(module, "Region")
       .def_ro("id", &Region::id)
@@ -87,7 +87,7 @@ void BindRegions(nb::module_& module) {
       .def("retire", [](Region& self) { self.retired = true; });
 
   module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "wide_margins"_a,
-             "flops"_a, "limit"_a, "verify"_a, "referee"_a);
+             "flops"_a, "limit"_a, "verify"_a, "checker"_a);
   module.def("region_call_handler", [] { return nb::capsule(RegionCallHandler()); });
   open_span = OpenSpan;
   module.def("set_tracing", [](bool on) { tracing = on; });

@@ -12,7 +12,7 @@ import pytest
 
 from jax_npu import cli
 from jax_npu.checkup import doctor, linux, trial, windows
-from jax_npu.runtime import hardware
+from jax_npu.runtime.device import hardware, opening
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the fake machines have symbolic links")
 
@@ -233,12 +233,11 @@ def test_the_real_trial():
 
 
 def test_the_suite_refuses_to_pretend_that_it_has_an_npu(request, monkeypatch):
-    from jax_npu.runtime import device
 
     (conftest,) = (p for p in request.config.pluginmanager.get_plugins() if hasattr(p, "require_an_npu"))
     monkeypatch.setattr(hardware, "find_npu", lambda: None)
-    monkeypatch.setattr(device, "_opened", device._Opened())
-    monkeypatch.setattr(device, "_open_npu", lambda properties: None)
+    monkeypatch.setattr(opening, "_opened", opening._Opened())
+    monkeypatch.setattr(opening, "_open_npu", lambda properties: None)
     monkeypatch.setenv("JAX_NPU_DEVICE", "npu")
     with pytest.raises(pytest.UsageError, match="no Intel NPU"):
         conftest.require_an_npu()

@@ -8,8 +8,8 @@ from jax_npu import _plugin, cli, explain, freeze
 from jax_npu.checkup import doctor, measurements, selftest
 from jax_npu.checkup.link import Link
 from jax_npu.checkup.privacy import anonymous
-from jax_npu.compiler.graph import Unsupported
-from jax_npu.runtime import loading
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.runtime.device import loading
 
 pytestmark = pytest.mark.emulator
 DOT = selftest.choose(["dot_general"])[0]
@@ -37,14 +37,14 @@ def test_a_region_that_is_refused_is_no_pass(command, monkeypatch, capsys):
     def refuse(*args):
         raise Unsupported(f"cannot read {Path.home() / 'secret' / 'region.xml'}")
 
-    monkeypatch.setattr(loading, "load_region", refuse)
+    monkeypatch.setattr(loading, "load_model", refuse)
     monkeypatch.setattr(measurements, "OVERFLOWS", {})
     assert command("tanh") == 1
     printed = capsys.readouterr().out
     assert "FAILED: it did not run on the device" in printed and "not measured" in printed and "secret" not in printed
 
 
-def test_a_call_that_is_handed_back_is_no_pass():
+def test_a_call_that_falls_back_is_no_pass():
     _plugin.inject_device_error(1)
     assert "injected device error" in selftest.compare(DOT, 0.02).fault
 

@@ -1,4 +1,6 @@
-"""Fails unless Intel's compiler accepts every lowering case, pattern and quantised form, on every platform."""
+"""Fails unless Intel's compiler accepts every lowering case, pattern and quantised format, on every platform."""
+
+# ruff: noqa: E402 (the options must be set before JAX is imported)
 
 import argparse
 import json
@@ -15,12 +17,14 @@ TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS))
 os.environ.update(KERAS_BACKEND="jax", JAX_NPU_DEVICE="emulator", JAX_NPU_MIN_REGION_FLOPS="0", JAX_NPU_CACHE_MB="0")
 
-import jax  # noqa: E402
+import jax
 
-import jax_npu  # noqa: E402
-from jax_npu import cases, config  # noqa: E402
-from jax_npu.runtime import intel_compiler, worker  # noqa: E402
-from jax_npu.runtime.messages import reason_in  # noqa: E402
+import jax_npu
+from jax_npu import config
+from jax_npu.checkup import cases
+from jax_npu.runtime.device import intel_compiler, worker
+from jax_npu.runtime.device.messages import reason_in
+from jax_npu.target import PLATFORMS
 
 Job = tuple[Path, str]  # A model and a platform.
 
@@ -30,7 +34,7 @@ def programs() -> Iterator[tuple[str, Callable[[], object]]]:
     for case in cases.CASES:
         yield f"case-{case.name}", partial(cases.run_on, npu, case)
 
-    patterns = runpy.run_path(str(TESTS / "compiler" / "test_patterns.py"))
+    patterns = runpy.run_path(str(TESTS / "end_to_end" / "test_patterns.py"))
     arguments = jax.device_put((patterns["PARAMS"], patterns["X"]), npu)
 
     def after_a_dot(function: Callable[[Any], Any]) -> object:
@@ -40,22 +44,22 @@ def programs() -> Iterator[tuple[str, Callable[[], object]]]:
         for name, function in spellings.items():
             yield f"spelling-{op}-{name}", partial(after_a_dot, function)
 
-    forms = runpy.run_path(str(TESTS / "test_quantization.py"))
-    yield from ((f"quantised-{name}", program) for name, program in quantised_programs(forms))
+    tests = runpy.run_path(str(TESTS / "api" / "test_quantization.py"))
+    yield from ((f"quantised-{name}", program) for name, program in quantised_programs(tests))
 
 
-def quantised_programs(forms: dict[str, Any]) -> Iterator[tuple[str, Callable[[], object]]]:
+def quantised_programs(tests: dict[str, Any]) -> Iterator[tuple[str, Callable[[], object]]]:
     def call(function: Callable[..., Any], params: Any, x: Any, compress: str | None = None) -> object:
         return jax.jit(function)(jax_npu.freeze(params, compress), x)
 
     for compress in ("int8", "int4"):
-        yield compress, partial(call, forms["mlp"], forms["PARAMS"], forms["X"], compress)
-    yield "calibrated", partial(jax_npu.quantize, forms["cnn"], forms["CNN"], forms["IMAGES"])
-    for name, (layer, dtype) in forms["DEQUANTISATIONS"].items():
-        params = forms["integers"](dtype, 256, 64), 0.01 + abs(forms["normal"](2, 64, scale=0.01))
-        yield name, partial(call, lambda p, x, layer=layer: layer(*p, x), params, forms["X"])
-    for name, pair in forms["PAIRS"].items():
-        yield f"pair-{name}", partial(call, *forms["between_pairs"](pair), *forms["IMAGES"][0])
+        yield compress, partial(call, tests["mlp"], tests["PARAMS"], tests["X"], compress)
+    yield "calibrated", partial(jax_npu.quantize, tests["cnn"], tests["CNN"], tests["IMAGES"])
+    for name, (layer, dtype) in tests["DEQUANTISATIONS"].items():
+        params = tests["integers"](dtype, 256, 64), 0.01 + abs(tests["normal"](2, 64, scale=0.01))
+        yield name, partial(call, lambda p, x, layer=layer: layer(*p, x), params, tests["X"])
+    for name, pair in tests["PAIRS"].items():
+        yield f"pair-{name}", partial(call, *tests["between_pairs"](pair), *tests["IMAGES"][0])
 
 
 def dump(program: Callable[[], object], folder: Path) -> list[Path]:
@@ -111,8 +115,8 @@ def main() -> None:
         failed = {name for name in models if not models[name]}
         for name in sorted(failed):
             print(f"{name}: it has no region")
-        jobs = [(xml, platform) for platform in intel_compiler.PLATFORMS for xmls in models.values() for xml in xmls]
-        print(f"Compiling {len(jobs)} models for {', '.join(intel_compiler.PLATFORMS)}.", flush=True)
+        jobs = [(xml, platform) for platform in PLATFORMS for xmls in models.values() for xml in xmls]
+        print(f"Compiling {len(jobs)} models for {', '.join(PLATFORMS)}.", flush=True)
         for (xml, platform), reason in failures(jobs, python, Path(folder)):
             failed.add(xml.parent.name)
             print(f"{xml.parent.name} on {platform}: {reason}", flush=True)

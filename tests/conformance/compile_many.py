@@ -8,7 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
-worker = runpy.run_path(str(Path(__file__).parents[2] / "jax_npu" / "runtime" / "worker_main.py"))
+worker = runpy.run_path(str(Path(__file__).parents[2] / "jax_npu" / "runtime" / "device" / "worker_main.py"))
 worker["die_with_parent"]()
 for xml, answer, properties in json.loads(Path(sys.argv[1]).read_bytes()):
     result = worker["compile_model"](xml, answer + ".blob", properties)

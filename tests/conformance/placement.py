@@ -3,16 +3,15 @@
 import weakref
 from collections import Counter
 
-from jax_npu.compiler.cost import SEEDS
-from jax_npu.compiler.types import FLOATS
-from jax_npu.runtime.offload import Offload
+from jax_npu.compiler.ir.types import FLOATS
+from jax_npu.runtime.execution.offload import Offload
 
 IN_A_REGION = "in a region"
 
 
 def _counts(op):
     """Whether it is in f32, f16 or bf16, at default precision."""
-    if op.name not in SEEDS or any(x.dtype not in FLOATS for x in (op, *op.inputs)):
+    if not op.is_dot or any(x.dtype not in FLOATS for x in (op, *op.inputs)):
         return False
     return "HIGH" not in str(op.attribute("precision_config")) and op.attribute("algorithm") is None
 
@@ -40,8 +39,10 @@ class Placement:
             answered = {op: runnable.accepted_calls for region, runnable in regions.items() for op in region.ops}
             for op in filter(_counts, plan.program.main.all_ops()):
                 if op in answered:
-                    places[IN_A_REGION if answered[op] else "its region was handed back, or never called"] += 1
-                elif op in plan.fixed:
+                    places[
+                        IN_A_REGION if answered[op] else "its region fell back to the host, or was never called"
+                    ] += 1
+                elif op in plan.constants:
                     places["it depends on constants alone"] += 1
                 else:
                     places[plan.reasons.get(op, "its result is not used")] += 1

@@ -126,7 +126,7 @@ def test_300_regions_share_a_queue_and_leave_nothing_behind(cache_folder, monkey
 
 
 def test_the_stand_in_is_strict(monkeypatch):
-    from jax_npu.compiler.openvino_import import opset, ov
+    from jax_npu.compiler.emit.openvino_import import opset, ov
 
     def compile_relu(shape, dtype=np.float32):
         x = opset.parameter(shape, dtype)
@@ -147,7 +147,7 @@ def test_the_stand_in_is_strict(monkeypatch):
 def test_the_stand_in_imports_whole_pages_where_the_driver_does(platform, extensions, imports):
     code = """
         import mmap, numpy as np, stand_in
-        from jax_npu.compiler.openvino_import import opset, ov
+        from jax_npu.compiler.emit.openvino_import import opset, ov
 
         x = opset.parameter([1024], np.float32)
         model = ov.Model([opset.relu(x)], [x])

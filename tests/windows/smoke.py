@@ -41,7 +41,7 @@ def test_a_host_op_between_regions(npu):
     assert (counts["region_calls"], counts["host_fallbacks"]) == (2, 0)
 
 
-def test_a_region_hands_a_nan_back_to_the_host(npu):
+def test_a_region_with_a_nan_falls_back_to_the_host(npu):
     assert np.isnan(jax.jit(layer)(*jax.device_put((W, X * np.nan), npu))).all()
 
 

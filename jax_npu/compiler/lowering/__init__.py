@@ -1,6 +1,6 @@
-"""From the program's ops to a region's nodes. One rule an op both decides and lowers; one file a family of ops."""
+"""Turns the program's ops into a region's nodes. Each op has one rule, which both decides and lowers."""
 
 from jax_npu.compiler.lowering import contraction, elementwise, indexing, movement, reduction  # noqa: F401
-from jax_npu.compiler.lowering.rules import RULES, Operands, Recipe, lower
+from jax_npu.compiler.lowering.rules import RULES, Lowered, Operands, lower
 
-__all__ = ["RULES", "Operands", "Recipe", "lower"]
+__all__ = ["RULES", "Lowered", "Operands", "lower"]

@@ -6,35 +6,56 @@ from collections.abc import Callable
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node, Unsupported
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, subtract
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL, F16, without_repeats
 from jax_npu.compiler.lowering.quantised import fake_quantize
-from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
-from jax_npu.compiler.nodes import add, divide, elementwise, multiply, subtract
-from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import BOOL, F16, without_repeats
+from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
-_RENAMED = {
-    "ceil": "ceiling",
-    "cosine": "cos",
-    "exponential": "exp",
-    "sine": "sin",
-    "round_nearest_even": "round",
-    "exponential_minus_one": "expm1",
-    "log_plus_one": "log1p",
+_ONE_TO_ONE: dict[str, type[ops.Elementwise]] = {
+    "abs": ops.Abs,
+    "add": ops.Add,
+    "ceil": ops.Ceiling,
+    "cosine": ops.Cos,
+    "divide": ops.Divide,
+    "erf": ops.Erf,
+    "erfc": ops.Erfc,
+    "exponential": ops.Exp,
+    "exponential_minus_one": ops.Expm1,
+    "floor": ops.Floor,
+    "log": ops.Log,
+    "log_plus_one": ops.Log1p,
+    "maximum": ops.Maximum,
+    "minimum": ops.Minimum,
+    "round_nearest_even": ops.Round,
+    "sign": ops.Sign,
+    "sine": ops.Sin,
+    "sqrt": ops.Sqrt,
+    "tanh": ops.Tanh,
 }
-_SAME = ("abs", "add", "divide", "erf", "floor", "log", "maximum", "minimum", "sign", "sqrt", "erfc")
-_MEASURES_A_ROUNDING = "it measures a rounding that the device skips"
+_LOGIC = {"and": ops.LogicalAnd, "or": ops.LogicalOr, "xor": ops.LogicalXor, "not": ops.LogicalNot}
+_COMPARISONS = {
+    "EQ": ops.Equal,
+    "NE": ops.NotEqual,
+    "LT": ops.Less,
+    "LE": ops.LessEqual,
+    "GT": ops.Greater,
+    "GE": ops.GreaterEqual,
+}
+_MEASURES_A_ROUNDING = "it computes a rounding error, which the NPU would get wrong"
 
 
-@lowers(*_SAME, "tanh", *_RENAMED)
+@lowers(*_ONE_TO_ONE)
 def _one_to_one(op: Op, node: Operands) -> Node:
     require_floats(op, *op.inputs)
-    return elementwise(_RENAMED.get(op.name, op.name), *map(node, op.inputs))
+    return elementwise(_ONE_TO_ONE[op.name], *map(node, op.inputs))
 
 
 def _conversions(op: Op) -> list[Op]:
-    """The op and what it is converted from, in turn."""
+    """The op, followed by each earlier value in the chain of conversions that made it."""
     return [op, *_conversions(op.inputs[0])] if op.name == "convert" else [op]
 
 
@@ -73,12 +94,12 @@ def _fma(op: Op, node: Operands) -> Node:
 
 
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
-    "clamp": lambda low, x, high: elementwise("minimum", elementwise("maximum", x, low), high),
-    "exp2": lambda x: elementwise("exp", multiply(x, math.log(2))),
-    "exp_neg_sq": lambda x: elementwise("exp", multiply(multiply(x, x), -1)),
-    "log2": lambda x: multiply(elementwise("log", x), 1 / math.log(2)),
+    "clamp": lambda low, x, high: elementwise(ops.Minimum, elementwise(ops.Maximum, x, low), high),
+    "exp2": lambda x: elementwise(ops.Exp, multiply(x, math.log(2))),
+    "exp_neg_sq": lambda x: elementwise(ops.Exp, multiply(multiply(x, x), -1)),
+    "log2": lambda x: multiply(elementwise(ops.Log, x), 1 / math.log(2)),
     "negate": lambda x: multiply(x, -1),
-    "rsqrt": lambda x: divide(1, elementwise("sqrt", x)),
+    "rsqrt": lambda x: divide(1, elementwise(ops.Sqrt, x)),
     "square": lambda x: multiply(x, x),
 }
 
@@ -90,13 +111,13 @@ def _spelled_out(op: Op, node: Operands) -> Node:
 
 
 def _at_rank(x: Node, op: Op) -> Node:
-    return x if x.rank else nodes.reshape(x, (1,) * len(op.shape))
+    return x if x.rank else builders.reshape(x, (1,) * len(op.shape))
 
 
 @lowers("power")
 def _power(op: Op, node: Operands) -> Node:
     base, exponent = map(node, op.inputs)
-    match nodes.unbroadcast(exponent).scalar:
+    match builders.unbroadcast(exponent).scalar:
         case None:
             raise Unsupported("its exponent is not one constant")
         case 2:
@@ -104,22 +125,19 @@ def _power(op: Op, node: Operands) -> Node:
         case 3:
             return multiply(multiply(base, base), base)
         case 0.5:
-            return elementwise("sqrt", base)
+            return elementwise(ops.Sqrt, base)
         case -0.5:
             return _SPELLED_OUT["rsqrt"](base)
-    return elementwise("power", base, exponent)
+    return elementwise(ops.Power, base, exponent)
 
 
 @lowers("convert")
 def _convert(op: Op, node: Operands) -> Node:
-    """Between floats it does nothing. XLA, too, may keep more precision than a program asks for."""
+    """A conversion between floats does nothing. XLA, too, may keep more precision than a program asks for."""
     (x,) = op.inputs
     require_floats(op)
     require_floats(x, or_bool=True)
-    return elementwise("to_float", node(x)) if x.dtype == BOOL else node(x)
-
-
-_COMPARISONS = dict(zip(("EQ", "NE", "LT", "LE", "GT", "GE"), nodes.COMPARISONS, strict=True))
+    return elementwise(ops.ToFloat, node(x)) if x.dtype == BOOL else node(x)
 
 
 @lowers("compare")
@@ -130,8 +148,8 @@ def _compare(op: Op, node: Operands) -> Node:
     direction = hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value
     x, y = op.inputs
     _require_no_rounding_test(x, y)
-    if x is y and direction in ("EQ", "NE"):  # A test for NaN.
-        return _known_if_finite(node(x), direction == "EQ")
+    if x is y and direction in ("EQ", "NE"):  # This is how a program tests for NaN.
+        return ops.IfFinite(node(x), direction == "EQ")
     return elementwise(_COMPARISONS[direction], node(x), node(y))
 
 
@@ -140,16 +158,12 @@ def _is_finite(op: Op, node: Operands) -> Node:
     require_floats(*op.inputs)
     if op.inputs[0].name == "convert" and op.inputs[0].dtype == F16:
         raise Unsupported("it tests for an overflow that the device skips")
-    return _known_if_finite(node(op.inputs[0]), True)
+    return ops.IfFinite(node(op.inputs[0]), True)
 
 
-def _known_if_finite(x: Node, answer: bool) -> Node:
-    return Node("if_finite", (x,), x.shape, {"answer": answer}, BOOL)
-
-
-@lowers("and", "or", "xor", "not")
+@lowers(*_LOGIC)
 def _logic(op: Op, node: Operands) -> Node:
-    return elementwise(f"logical_{op.name}", *map(node, op.inputs))
+    return elementwise(_LOGIC[op.name], *map(node, op.inputs))
 
 
 @lowers("select")
@@ -162,9 +176,10 @@ def _select(op: Op, node: Operands) -> Node:
         # This is how jnp.take answers an index out of range.
         while condition.name == "broadcast_in_dim":
             condition = condition.inputs[0]
-        return assuming(node(on_true), condition)
-    for arm in (on_true, on_false):  # As in erf_inv. The host computes that arm, and its result could never cross.
+        return ops.Assume(node(on_true), condition)
+    # The host computes an arm with an infinite factor, as erf_inv has, and could never send it to the device.
+    for arm in (on_true, on_false):
         factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
         if any(np.isinf(without_repeats(factor)).any() for factor in factors):
             raise Unsupported("one of its choices is infinite")
-    return elementwise("select", _at_rank(node(condition), op), node(on_true), node(on_false))
+    return elementwise(ops.Select, _at_rank(node(condition), op), node(on_true), node(on_false))

@@ -9,11 +9,12 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node, Unsupported
-from jax_npu.compiler.lowering.rules import Operands, assuming, lowers, require_floats
-from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import BOOL, I32, Shape
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL, I32, Shape, with_length
+from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
 _SCATTERED = "it writes at more than one place"
 
@@ -21,7 +22,7 @@ _SCATTERED = "it writes at more than one place"
 def _positions(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
     """A vector of `count` consecutive positions from each picked element of `start`, clamped to 0..last."""
     if (known := _known(start, node, pick)) is not None:
-        return nodes.constant((np.clip(known, 0, last)[:, None] + np.arange(count)).ravel(), I32)
+        return builders.constant((np.clip(known, 0, last)[:, None] + np.arange(count)).ravel(), I32)
     picked = range(start.size)[pick]
 
     def build(value: ir.Value) -> ir.Value:
@@ -49,7 +50,7 @@ def _in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
 
 
 def _row(start: Op, last: int, node: Operands, pick: slice) -> Node:
-    """For `set_row`: each picked element of `start`, or -1, which is no row, if XLA would drop the write."""
+    """The row to write for each picked element of `start`. It is -1, which is no row, if XLA would drop the write."""
     picked = range(start.size)[pick]
 
     def build(value: ir.Value) -> ir.Value:
@@ -76,7 +77,7 @@ def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.V
     flat = hlo.reshape(_tensor((start.size,), 64), hlo.convert(_tensor(start.shape, 64), value))
     wide = hlo.slice(flat, [picked.start], [picked.stop], [picked.step])
     low, high = _repeated(0, len(picked)), _repeated(last, len(picked))
-    if start.dtype == np.uint64:  # Its upper half has just turned negative.
+    if start.dtype == np.uint64:  # The conversion to int64 has made values from 2**63 up negative.
         return wide, hlo.select(_compare(wide, low, "LT"), high, hlo.minimum(wide, high))
     return wide, hlo.clamp(low, wide, high)
 
@@ -94,9 +95,9 @@ def _tensor(shape: Shape, bits: int = 32) -> ir.Type:
 
 
 def _take(x: Node, positions: Node, axis: int) -> Node:
-    if (known := nodes.array_of(positions)) is not None and (np.diff(known) == 1).all():
-        return nodes.narrow(x, axis, int(known[0]), int(known[-1]) + 1)
-    return Node("take", (x, positions), nodes.with_length(x.shape, axis, positions.size), {"axis": axis})
+    if (known := builders.array_of(positions)) is not None and (np.diff(known) == 1).all():
+        return builders.narrow(x, axis, int(known[0]), int(known[-1]) + 1)
+    return ops.Take(x, positions, axis)
 
 
 @lowers("gather")
@@ -107,7 +108,7 @@ def _gather(op: Op, node: Operands) -> Node:
     if len(numbers.start_index_map) != 1 or numbers.operand_batching_dims:
         raise Unsupported("it indexes more than one axis")
     (axis,), sizes = numbers.start_index_map, op.ints("slice_sizes")
-    x = nodes.take_ranges(x, [range(x.shape[i] if i == axis else n) for i, n in enumerate(sizes)])
+    x = builders.take_ranges(x, [range(x.shape[i] if i == axis else n) for i, n in enumerate(sizes)])
     taken = _take(x, _positions(indices, x.shape[axis] - sizes[axis], sizes[axis], node), axis)
 
     # Name each axis of `taken` by where it goes in the result.
@@ -117,7 +118,7 @@ def _gather(op: Op, node: Operands) -> Node:
     for i in range(x.rank):
         order += batch if i == axis else []
         order += [] if i in numbers.collapsed_slice_dims else [next(offsets)]
-    return nodes.transpose(nodes.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
+    return builders.transpose(builders.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
 
 
 def _windows(starts: Sequence[Op], whole: Shape, part: Shape, node: Operands) -> dict[int, Node]:
@@ -145,21 +146,25 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
     """Writes one axis at a time, those with known positions outermost, so that later slices can see through them."""
     if not windows:
         return update
-    axis = min(windows, key=lambda axis: nodes.array_of(windows[axis]) is None)
+    axis = min(windows, key=lambda axis: builders.array_of(windows[axis]) is None)
     positions, others = windows[axis], {i: p for i, p in windows.items() if i != axis}
     part = _update(_take(x, positions, axis), update, others) if others else update
-    if (known := nodes.array_of(positions)) is None:
+    if (known := builders.array_of(positions)) is None:
         if part.shape[axis] > 1:
-            return Node("update", (x, positions, part), x.shape, {"axis": axis})
-        position = nodes.reshape(positions, [1] * x.rank) if positions.size == 1 else positions  # Else `_by_member`.
-        return Node("set_row", (x, position, part), x.shape, {"axis": axis})
-    before, after = nodes.narrow(x, axis, 0, int(known[0])), nodes.narrow(x, axis, int(known[-1]) + 1, x.shape[axis])
-    return nodes.concat([before, part, after], axis)
+            return ops.Update(x, positions, part, axis)
+        # `_by_member` has already shaped the positions of a batch.
+        position = builders.reshape(positions, [1] * x.rank) if positions.size == 1 else positions
+        return ops.SetRow(x, position, part, axis)
+    before, after = (
+        builders.narrow(x, axis, 0, int(known[0])),
+        builders.narrow(x, axis, int(known[-1]) + 1, x.shape[axis]),
+    )
+    return builders.concat([before, part, after], axis)
 
 
 @lowers("scatter")
 def _scatter(op: Op, node: Operands) -> Node:
-    """Only what updates a slice, such as `cache.at[:, position].set(row)`, or one row for each member of a batch."""
+    """Lowers an update of one slice, such as `cache.at[:, position].set(row)`, or of one row per batch member."""
     require_floats(op)
     operand, indices, update = op.inputs[:3]
     block = op.operation.regions[0].blocks[0]
@@ -172,7 +177,7 @@ def _scatter(op: Op, node: Operands) -> Node:
     batch = _batch_axis(op, numbers, known)
     part = _aligned(node(update), numbers, len(op.shape), batch)
 
-    windows = {axis: nodes.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
+    windows = {axis: builders.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
     written = [axis for axis in axes if axis != batch]
     varying = [axis for axis in written if known[axis] is None]
     conditions = []
@@ -188,19 +193,19 @@ def _scatter(op: Op, node: Operands) -> Node:
         elif not 0 <= starts[0] <= last:  # XLA drops such a write.
             return node(operand)
         elif last:
-            windows[axis] = nodes.constant(starts[0] + np.arange(part.shape[axis]), I32)
+            windows[axis] = builders.constant(starts[0] + np.arange(part.shape[axis]), I32)
     if batch is not None:
         windows = _by_member(windows, part.shape, batch)
-    return reduce(assuming, conditions, _update(node(operand), part, windows))
+    return reduce(ops.Assume, conditions, _update(node(operand), part, windows))
 
 
 def _by_member(windows: dict[int, Node], part: Shape, batch: int) -> dict[int, Node]:
-    """Lays the positions that vary along the batch axis. Each member may choose only one row."""
-    varying = [axis for axis in windows if nodes.array_of(windows[axis]) is None]
+    """Reshapes the positions that vary so that they lie along the batch axis. Each member may choose only one row."""
+    varying = [axis for axis in windows if builders.array_of(windows[axis]) is None]
     if len(varying) > 1 or any(part[axis] > 1 for axis in varying):
         raise Unsupported(_SCATTERED)
-    shape = nodes.with_length((1,) * len(part), batch, part[batch])
-    return windows | {axis: nodes.reshape(windows[axis], shape) for axis in varying}
+    shape = with_length((1,) * len(part), batch, part[batch])
+    return windows | {axis: builders.reshape(windows[axis], shape) for axis in varying}
 
 
 def _batch_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:
@@ -220,4 +225,4 @@ def _aligned(update: Node, numbers: Any, rank: int, batch: int | None) -> Node:
     spanned = (axis for axis in range(rank) if axis not in numbers.inserted_window_dims + numbers.input_batching_dims)
     places = [next(spanned) if axis in numbers.update_window_dims else batch or 0 for axis in range(update.rank)]
     lengths = [math.prod(n for n, place in zip(update.shape, places, strict=True) if place == i) for i in range(rank)]
-    return nodes.reshape(nodes.transpose(update, np.argsort(places)), lengths)
+    return builders.reshape(builders.transpose(update, np.argsort(places)), lengths)

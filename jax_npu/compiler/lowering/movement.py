@@ -2,47 +2,50 @@
 
 import numpy as np
 
-from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import with_length
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
-from jax_npu.compiler.program import Op
 
 
 @lowers("reshape")
 def _reshape(op: Op, node: Operands) -> Node:
-    return nodes.reshape(node(op.inputs[0]), op.shape)
+    return builders.reshape(node(op.inputs[0]), op.shape)
 
 
 @lowers("transpose")
 def _transpose(op: Op, node: Operands) -> Node:
-    return nodes.transpose(node(op.inputs[0]), op.ints("permutation"))
+    return builders.transpose(node(op.inputs[0]), op.ints("permutation"))
 
 
 @lowers("broadcast_in_dim")
 def _broadcast(op: Op, node: Operands) -> Node:
     x, axes = node(op.inputs[0]), op.ints("broadcast_dimensions")
     lengths = dict(zip(axes, x.shape, strict=True))
-    aligned = nodes.reshape(nodes.transpose(x, np.argsort(axes)), [lengths.get(i, 1) for i in range(len(op.shape))])
-    return nodes.broadcast(aligned, op.shape)
+    aligned = builders.reshape(
+        builders.transpose(x, np.argsort(axes)), [lengths.get(i, 1) for i in range(len(op.shape))]
+    )
+    return builders.broadcast(aligned, op.shape)
 
 
 @lowers("slice")
 def _slice(op: Op, node: Operands) -> Node:
     require_floats(op)
     ranges = map(range, op.ints("start_indices"), op.ints("limit_indices"), op.ints("strides"))
-    return nodes.take_ranges(node(op.inputs[0]), list(ranges))
+    return builders.take_ranges(node(op.inputs[0]), list(ranges))
 
 
 @lowers("concatenate")
 def _concatenate(op: Op, node: Operands) -> Node:
     require_floats(op)
-    return nodes.concat([node(x) for x in op.inputs], op.attribute("dimension").value)
+    return builders.concat([node(x) for x in op.inputs], op.attribute("dimension").value)
 
 
 @lowers("reverse")
 def _reverse(op: Op, node: Operands) -> Node:
     require_floats(op)
-    return nodes.reverse(node(op.inputs[0]), op.ints("dimensions"))
+    return builders.reverse(node(op.inputs[0]), op.ints("dimensions"))
 
 
 @lowers("pad")
@@ -51,10 +54,10 @@ def _pad(op: Op, node: Operands) -> Node:
     x, value = node(op.inputs[0]), node.scalar(op.inputs[1], "padding value")
     widths = list(zip(op.ints("edge_padding_low"), op.ints("edge_padding_high"), strict=True))
     for axis, gap in enumerate(op.ints("interior_padding")):
-        if gap:  # Pads after every element, the last included, which the edge then gives back.
+        if gap:  # This pads after the last element too, so the edge's padding shrinks by as much.
             shape = x.shape
-            column = nodes.reshape(x, (int(np.prod(shape[: axis + 1])), 1, int(np.prod(shape[axis + 1 :]))))
-            spaced = nodes.pad(column, [(0, 0), (0, gap), (0, 0)], value)
-            x = nodes.reshape(spaced, nodes.with_length(shape, axis, shape[axis] * (gap + 1)))
+            column = builders.reshape(x, (int(np.prod(shape[: axis + 1])), 1, int(np.prod(shape[axis + 1 :]))))
+            spaced = builders.pad(column, [(0, 0), (0, gap), (0, 0)], value)
+            x = builders.reshape(spaced, with_length(shape, axis, shape[axis] * (gap + 1)))
             widths[axis] = (widths[axis][0], widths[axis][1] - gap)
-    return nodes.pad(x, widths, value)
+    return builders.pad(x, widths, value)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BF16, FLOATS, without_repeats
 from jax_npu.compiler.lowering.rules import Operands
-from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import BF16, FLOATS, without_repeats
 
 _STEPS = ("add", "clamp", "convert", "divide", "maximum", "minimum", "multiply", "round_nearest_even", "subtract")
 _MOST_STEPS = 14
@@ -55,7 +55,7 @@ class _Levels:
         )
 
     def as_integers(self, op: Op) -> "_Levels | None":
-        """From a float XLA saturates, which is one more clip. Among integers it wraps."""
+        """The levels after a conversion to integers, or None. XLA clips a float to fit, but wraps an integer."""
         if op.dtype.kind not in "iu" or not self.is_rounded or np.any(self.offset % 1):
             return None
         clipped = self.within(np.iinfo(op.dtype).min, np.iinfo(op.dtype).max)
@@ -64,7 +64,7 @@ class _Levels:
 
     @property
     def count(self) -> int | None:
-        """How many levels there are, if the device's int8 form can stand for them."""
+        """How many levels there are, or None if the device's int8 format cannot hold them."""
         counts = np.unique(self.high - self.low + 1)
         if not self.is_rounded or len(counts) > 1 or not 2 <= counts[0] <= 256:
             return None
@@ -72,7 +72,7 @@ class _Levels:
 
     @property
     def keeps_ties(self) -> bool:
-        """Whether the int8 form sends a value that is exactly halfway between two levels to the same one.
+        """Whether FakeQuantize rounds a value that is exactly halfway between two levels as the program does.
 
         It multiplies by the scale, and rounds to an even number of levels above the lowest. If neither the scale nor
         its inverse is a short binary number, only a rounding of the input can make a tie.
@@ -86,7 +86,7 @@ def _is_short(x: np.ndarray) -> np.ndarray:
 
 
 def fake_quantize(last: Op, node: Operands) -> Node | None:
-    """`last` is the multiplication by the scale. The node's `covers` are the ops before it, which it stands for."""
+    """One node for the ops that end in `last`, the product with the scale, or None. It `covers` the earlier ops."""
     if not (chain := _chain(last, node)):
         return None
     (first, x), *middle, _ = chain
@@ -100,9 +100,9 @@ def fake_quantize(last: Op, node: Operands) -> Node | None:
         return None
     ends = levels.low, levels.high
     ranges = [*((end - levels.shift) / levels.scale for end in ends), *((end + levels.offset) * step for end in ends)]
-    constants = (nodes.constant(end.copy()) for end in np.broadcast_arrays(*ranges))
+    low, high, output_low, output_high = (builders.constant(end.copy()) for end in np.broadcast_arrays(*ranges))
     covers = (first, *(op for op, _ in middle))
-    return Node("fake_quantize", (node(x), *constants), last.shape, {"levels": levels.count, "covers": covers})
+    return ops.FakeQuantize(node(x), low, high, output_low, output_high, levels.count, covers)
 
 
 def _known_operands(op: Op, node: Operands) -> list[np.ndarray]:

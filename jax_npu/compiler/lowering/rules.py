@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler import nodes
-from jax_npu.compiler.graph import Node, Unsupported, faults_left_to_the_host, nodes_of
-from jax_npu.compiler.integers import Integers
-from jax_npu.compiler.program import Op
-from jax_npu.compiler.types import BOOL, F32, FLOATS
+from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.graph import Unsupported, nodes_of
+from jax_npu.compiler.ir.integers import Integers
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS
 
 
 @dataclass
@@ -25,13 +28,15 @@ class Operands:
         if op not in self._nodes:
             dtype = F32 if op.dtype in FLOATS else op.dtype
             if op in self.known:
-                self._nodes[op] = nodes.with_integers(nodes.constant(self.known[op], dtype), self.integers.get(op))
+                self._nodes[op] = builders.with_integers(
+                    builders.constant(self.known[op], dtype), self.integers.get(op)
+                )
             else:
-                self._nodes[op] = Node("input", (), op.shape, {"source": op}, dtype)
+                self._nodes[op] = ops.Input(op.shape, op, dtype)
         return self._nodes[op]
 
     def shared(self, helper: Op, *parameters: Hashable) -> Op:
-        """An op that a rule adds to the host program. Equal helpers become one."""
+        """Registers an op that a rule adds to the host program, and returns the first equal one."""
         return self._helpers.setdefault((helper.name, helper.inputs, parameters), helper)
 
     def scalar(self, op: Op, what: str) -> float:
@@ -41,13 +46,13 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Lowered:
     """How the device computes one op."""
 
     node: Node
     reads: tuple[Op, ...]
     conditions: tuple[Op, ...]
-    covers: tuple[Op, ...]  # Ops before it that the node stands for too.
+    covers: tuple[Op, ...]  # The earlier ops that the node stands for too.
 
 
 LoweringRule = Callable[[Op, Operands], Node]
@@ -62,8 +67,7 @@ def lowers(*names: str) -> Callable[[LoweringRule], LoweringRule]:
     return register
 
 
-@faults_left_to_the_host()
-def lower(op: Op, operands: Operands) -> Recipe:
+def lower(op: Op, operands: Operands) -> Lowered:
     if op.name not in RULES:
         raise Unsupported("the NPU has no form of it")
     if len(op.types) != 1:
@@ -71,20 +75,20 @@ def lower(op: Op, operands: Operands) -> Recipe:
     require_floats(op, or_bool=True)
     if not all(x.size for x in (op, *op.inputs)):
         raise Unsupported("it has an empty array")
-    node = RULES[op.name](op, operands)
+    with falling_back_on_a_crash(f"the rule for {op.name}"):
+        node = RULES[op.name](op, operands)
     made = nodes_of([node])
     for new in made:
         new.origin = new.origin or (op if new.inputs else None)
-    reads, conditions = (tuple(x.attrs["source"] for x in made if x.op == kind) for kind in ("input", "assume"))
-    return Recipe(node, reads, conditions, node.attrs.pop("covers", ()))
+    reads = tuple(x.source for x in made if isinstance(x, ops.Input))
+    conditions = tuple(x.condition for x in made if isinstance(x, ops.Assume))
+    covers: tuple[Any, ...] = ()
+    if isinstance(node, ops.FakeQuantize):  # The node drops them, so that equal quantisations can merge.
+        covers, node.covers = node.covers, ()
+    return Lowered(node, reads, conditions, covers)
 
 
-def require_floats(*ops: Op, or_bool: bool = False) -> None:
-    for op in ops:
+def require_floats(*values: Op, or_bool: bool = False) -> None:
+    for op in values:
         if op.dtype is None or (op.dtype not in FLOATS and not (or_bool and op.dtype == BOOL)):
             raise Unsupported(f"{op.dtype} stays exact on the host")
-
-
-def assuming(node: Node, condition: Op) -> Node:
-    """`node`, which is right only if the host finds `condition` all true. Otherwise the call is handed back."""
-    return Node("assume", (node,), node.shape, {"source": condition}, node.dtype)

@@ -1,0 +1,99 @@
+"""Plans a function without running it, to show where its ops would go."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_npu import config
+from jax_npu.api.quantization import Quantized
+from jax_npu.api.report import Report
+from jax_npu.compiler.hlo.program import Program
+from jax_npu.compiler.hlo.signature import Port, read_signature
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.integers import NARROW
+from jax_npu.compiler.plan.planner import prepare
+from jax_npu.jax_bridge import tracing
+from jax_npu.runtime.arrays.handles import handle_of, tag_of, value_of
+from jax_npu.runtime.evaluation import evaluator
+from jax_npu.runtime.execution.offload import Offload
+from jax_npu.runtime.guard.comparison import relative_error
+from jax_npu.runtime.quantise.precisions import Precision, precisions_of
+from jax_npu.target import Target
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Reports what a call of `fn` would run on the NPU, what it would leave on the host, and why.
+
+    `fn` may be jitted or not, and any array may be a `jax.ShapeDtypeStruct`. Nothing is compiled for the device.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain takes a function and then its arguments, not a {type(fn).__name__}")
+    if isinstance(fn, Quantized):
+        return explain(fn._jitted, fn._weights, *args, **kwargs)
+    module, leaves = tracing.lower(fn, args, kwargs)
+    signature = read_signature(module)
+    offload = Offload(prepare(module), signature).as_last_run()
+
+    arrays = dict(zip((i for i, port in enumerate(signature.arguments) if port.dtype), leaves, strict=True))
+    tags = {index: tag for index, leaf in arrays.items() if (tag := tag_of(leaf))}
+    weights = {index: _value(arrays[index], signature.arguments[index]) for index in offload.binder.weights(tags)}
+    handles = {index: handle for index in weights if (handle := handle_of(arrays[index]))}
+    plan = offload.planner(weights, Target(config.PLATFORM.get())).plan(
+        offload.excluded(handles) if len(handles) == len(weights) else {}
+    )
+
+    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    precisions = {
+        region: _first_possible(precisions_of(region, plan, signature, weights, tags)) for region in plan.regions
+    }
+    errors = {}
+    for region, precision in precisions.items():
+        if not precision.is_plain and not is_abstract:
+            values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
+            errors[region] = _quantisation_error(plan.program, precision, values)
+    is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
+    return Report(signature.name, plan, precisions, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract))
+
+
+def _first_possible(precisions: Iterable[Precision]) -> Precision:
+    *narrow, plain = precisions
+    for precision in narrow:
+        with suppress(Unsupported):
+            if precision.quantised:
+                return precision
+    return plain
+
+
+def _quantisation_error(program: Program, precision: Precision, arguments: Mapping[int, np.ndarray]) -> float | None:
+    from jax_npu.runtime.quantise.compression import run_in_f32
+
+    region = precision.region
+    if (exact := evaluator(program, region.inputs + region.results)) is None:
+        return None
+    values, count = exact(arguments), len(region.inputs)
+    return max(map(relative_error, run_in_f32(precision.quantised, values[:count]), values[count:]))
+
+
+def _value(leaf: Any, port: Port) -> np.ndarray:
+    if handle := handle_of(leaf):
+        return value_of(handle, port)
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return np.asarray(leaf, port.dtype)
+    return _stand_in(port)
+
+
+def _stand_in(port: Port) -> np.ndarray:
+    """Made-up weights for an abstract argument. They are repeatable, and irregular so that no rewrite drops them."""
+    random = np.random.default_rng(port.shape)
+    if port.dtype.name in NARROW:
+        limits = jax.numpy.iinfo(port.dtype)
+        return random.integers(limits.min, limits.max + 1, port.shape, np.int16).astype(port.dtype)
+    if port.dtype.kind in "biu":
+        return random.integers(0, 2, port.shape).astype(port.dtype)
+    # The values are positive, since any array may be a variance. A matrix gets small ones, as dots sum many of them.
+    is_matrix = sum(length > 1 for length in port.shape) > 1
+    scale = 1 / np.sqrt(max(port.shape)) if is_matrix else 1
+    return np.asarray(scale * (0.5 + 0.4 * random.random(port.shape, np.float32))).astype(port.dtype)

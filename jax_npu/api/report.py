@@ -1,0 +1,171 @@
+"""What `explain` returns."""
+
+import copy
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax_npu.api import report_page
+from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.ops import Constant, FakeQuantize
+from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS
+from jax_npu.compiler.plan.planner import Plan
+from jax_npu.compiler.plan.region import Region
+from jax_npu.runtime.device import intel_compiler
+from jax_npu.runtime.quantise.precisions import Precision
+from jax_npu.tables import amount, table
+
+_NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result")
+_MAX_HOST_ROWS = 20
+
+
+class Report:
+    """Where a function's ops run. It prints as a table; `to_dict` has the whole of it."""
+
+    def __init__(
+        self,
+        name: str,
+        plan: Plan,
+        precisions: Mapping[Region, Precision],
+        fallbacks: Mapping[Op, tuple[str, int]],
+        errors: Mapping[Region, float | None],
+        on_cpu: bool,
+    ) -> None:
+        self._name, self._plan, self._fallbacks, self._on_cpu = name, plan, dict(fallbacks), on_cpu
+        self._precisions, self._errors = precisions, errors
+        self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
+
+    def to_dict(self) -> dict[str, Any]:
+        steps = copy.deepcopy(self._steps)
+        regions = [step for step in steps if "name" in step]
+        total = sum(step["flops"] for step in steps)
+        return {
+            "regions": regions,
+            "host_ops": [step for step in steps if "op" in step],
+            "fallbacks": [
+                {"op": op.name, "source": source_line(op), "reason": reason, "calls": calls}
+                for op, (reason, calls) in self._fallbacks.items()
+            ],
+            "total_flops": total,
+            "offloaded_flops_fraction": sum(region["flops"] for region in regions) / total if total else 0.0,
+        }
+
+    def estimate(self, platform: str | int = "4000") -> dict[str, float]:
+        """Intel's compiler's estimate of one call of each region, in microseconds, by name. It is not a timing.
+
+        `platform` is "3720" (Meteor and Arrow Lake), "4000" (Lunar Lake) or "5010" (Panther Lake).
+        """
+        platform = str(platform).strip()
+        intel_compiler.properties_for(platform)  # Checks the name, even if there is no region.
+        return {
+            region.name: intel_compiler.estimate(precision.model(), platform)
+            for region, precision in self._precisions.items()
+        }
+
+    def _is_listed(self, step: Op | Region) -> bool:
+        if isinstance(step, Region) or step.is_dot:
+            return True
+        return step.name not in _NOT_WORTH_LISTING and step not in self._plan.constants
+
+    def _describe(self, step: Op | Region, trips: int) -> dict[str, Any]:
+        if isinstance(step, Region):
+            return _describe_region(self._precisions[step], trips) | {"quantization_error": self._errors.get(step)}
+        if step in self._plan.constants:
+            reason = "it depends on nothing but weights and constants"
+        elif step.blocks:
+            reason = "the host runs loops and branches, and calls the regions in them"
+        elif step.build:
+            reason = "it prepares an input for a region"
+        else:
+            reason = self._plan.reasons.get(step, "the host needs its result")
+        flops = flops_of(step) * trips if step.is_dot else 0
+        return {"op": step.name, "source": source_line(step), "reason": reason, "flops": flops}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the picture that a notebook shows, as one self-contained HTML file."""
+        Path(path).write_text(report_page.page(self._name, self._repr_html_()), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        fallbacks = [
+            f"The host answered {f['calls']} of its calls, for {f['op']} at {f['source']}: {f['reason']}"
+            for f in self.to_dict()["fallbacks"]
+        ]
+        return report_page.fragment(self._summary() + fallbacks, self._steps)
+
+    def _summary(self) -> list[str]:
+        report = self.to_dict()
+        count = len(report["regions"])
+        headline = (
+            f"{self._name}: {report['offloaded_flops_fraction']:.1%} of {amount(report['total_flops'], 'FLOP')} "
+            f"on the NPU, in {count} region{'' if count == 1 else 's'}"
+        )
+        reminder = "As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put."
+        return [headline, reminder] if self._on_cpu else [headline]
+
+    def __str__(self) -> str:
+        report, lines = self.to_dict(), self._summary()
+        regions = report["regions"]
+        if regions:
+            sizes = ("weight_bytes", "input_bytes", "output_bytes")
+            rows = [
+                (
+                    r["name"],
+                    r["calls"],
+                    amount(r["flops"], "FLOP"),
+                    *(amount(r[key], "B") for key in sizes),
+                    r["source"],
+                )
+                for r in regions
+            ]
+            lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
+        if quantised := [r for r in regions if r["weight_format"] != "f16"]:
+            errors = ["-" if (e := r["quantization_error"]) is None else f"{e:.2%}" for r in quantised]
+            formats = [(r["name"], r["weight_format"], error) for r, error in zip(quantised, errors, strict=True)]
+            lines += ["", *table(("Quantised", "Weights", "Error against f32"), formats)]
+        if fallbacks := [(f["op"], f["calls"], f["source"], f["reason"]) for f in report["fallbacks"]]:
+            lines += ["", *table(("Fell back for", "Calls", "From", "Why"), fallbacks)]
+        if host_rows := _host_rows(report["host_ops"]):
+            lines += ["", *table(("On the host", "Count", "From", "Why"), host_rows[:_MAX_HOST_ROWS])]
+            if hidden := host_rows[_MAX_HOST_ROWS:]:
+                lines.append(f"and {len(hidden)} more: see to_dict()['host_ops']")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _host_rows(host_ops: list[dict[str, Any]]) -> list[tuple[str, int, str, str]]:
+    """Groups host ops into rows by source line and reason. The costliest come first, and causes before effects."""
+    groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for op in sorted(host_ops, key=lambda op: (-op["flops"], op["reason"] == OUTSIDE_REGIONS)):
+        groups[op["source"], op["reason"]][op["op"]] += 1
+    return [(_first_few(list(names)), names.total(), *group) for group, names in groups.items()]
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} others"])
+
+
+def _describe_region(precision: Precision, trips: int) -> dict[str, Any]:
+    region, nodes = precision.region, precision.region.nodes
+    weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if isinstance(node, Constant))
+    if not precision.is_plain or any(
+        isinstance(x, FakeQuantize) or (isinstance(x, Constant) and x.integers) for x in nodes
+    ):
+        from jax_npu.runtime.quantise.compression import describe
+
+        weight_format, weight_bytes = describe(precision.model())
+    return {
+        "name": region.name,
+        "source": source_line(region.dots[0]),
+        "calls": trips,
+        "flops": region.flops * trips,
+        "ops": dict(Counter(node.name for node in nodes if node.inputs)),
+        "weight_bytes": weight_bytes,
+        "weight_format": weight_format,
+        "input_bytes": sum(op.nbytes for op in region.inputs),
+        "output_bytes": sum(op.nbytes for op in region.results),
+    }

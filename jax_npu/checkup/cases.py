@@ -1,0 +1,154 @@
+"""A case or more for every lowering rule, as data. The tests run them, and so does Intel's compiler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_npu.api.freezing import freeze
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str  # The rule that it exercises.
+    variant: str
+    function: Callable[..., Any]  # It takes (weights, x).
+    weights: Shape
+    x: Shape
+    since: tuple[int, ...] = ()  # The first JAX version that has the op. Older ones may spell it out.
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}-{self.variant}".rstrip("-")
+
+    def arguments(self) -> tuple[np.ndarray, np.ndarray]:
+        random = np.random.default_rng(0)
+        return random.standard_normal(self.weights, np.float32) / 4, random.standard_normal(self.x, np.float32)
+
+
+def _after_dot(op: str, function: Callable[[Any], Any], variant: str = "") -> Case:
+    """A case with the op between two dots, since regions grow from dots."""
+    return Case(
+        op,
+        variant,
+        lambda w, x: (y := function(x @ w)).reshape(1, -1) @ jnp.resize(w, (y.size, 16)),
+        (16, 16),
+        (2, 8, 16),
+    )
+
+
+def _dot(variant: str, equation: str, weights: Shape, x: Shape) -> Case:
+    return Case("dot_general", variant, lambda w, x: jnp.einsum(equation, x, w), weights, x)
+
+
+def _conv(
+    variant: str, weights: Shape, x: Shape, strides: Shape = (1, 1), padding: Any = "SAME", **options: Any
+) -> Case:
+    return Case(
+        "convolution", variant, lambda w, x: lax.conv_general_dilated(x, w, strides, padding, **options), weights, x
+    )
+
+
+def _pool(variant: str, initial: float, reducer: Any, window: Shape, strides: Shape, padding: str) -> Case:
+    def function(w: Any, x: Any) -> Any:
+        return lax.reduce_window(lax.conv(x, w, (1,) * axes, "SAME"), initial, reducer, window, strides, padding)
+
+    axes = len(window) - 2
+    return Case("reduce_window", variant, function, (16, 4, *[3] * axes), (1, 4, *[9] * axes))
+
+
+def _indexed(op: str, function: Callable[[Any, Any], Any], variant: str = "") -> Case:
+    """A case whose indices are computed on the host. Some of them are out of range."""
+    return Case(op, variant, lambda w, x: function(x @ w, (x[0, :4] * 8).astype(jnp.int32)) @ w, (16, 16), (8, 16))
+
+
+_FUNCTIONS = {
+    "abs": jnp.abs,
+    "cosine": jnp.cos,
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "exponential": jnp.exp,
+    "exponential_minus_one": jnp.expm1,
+    "negate": jnp.negative,
+    "sine": jnp.sin,
+    "square": jnp.square,
+    "tanh": jnp.tanh,
+}
+_OF_NEWER_JAX = {
+    "exp2": jnp.exp2,
+    "exp_neg_sq": jax.grad(lambda y: lax.erf(y).sum()),
+    "fma": lambda y: jnp.polyval(np.array([0.5, -2, 1], np.float32), y),
+    "log2": lambda y: jnp.log2(y * y + 0.5),
+}
+_OF_POSITIVES = {"log": jnp.log, "log_plus_one": jnp.log1p, "rsqrt": lax.rsqrt, "sqrt": jnp.sqrt}
+_STEPS = {"ceil": jnp.ceil, "floor": jnp.floor, "round_nearest_even": jnp.rint, "sign": jnp.sign}
+_OF_TWO = {name: getattr(jnp, name) for name in ("add", "maximum", "minimum", "multiply", "subtract")}
+_LOGIC = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
+_NHWC, _NWC = ("NHWC", "HWIO", "NHWC"), ("NWC", "WIO", "NWC")
+
+CASES = [
+    *(_after_dot(op, f) for op, f in _FUNCTIONS.items()),
+    *(replace(_after_dot(op, f), since=(0, 12, 2)) for op, f in _OF_NEWER_JAX.items()),
+    *(_after_dot(op, lambda y, f=f: f(y * y + 0.5)) for op, f in _OF_POSITIVES.items()),  # type: ignore[misc]
+    # The inputs stay far from where these functions jump, since rounding could tip the result there.
+    *(_after_dot(op, lambda y, f=f: y + f(jnp.tanh(y) / 8 + 1.25)) for op, f in _STEPS.items()),  # type: ignore[misc]
+    *(_after_dot(op, lambda y, f=f: f(y, y[:1])) for op, f in _OF_TWO.items()),  # type: ignore[misc]
+    *(_after_dot(op, lambda y, f=f: jnp.where(f(y > 0, y < 9), y, 0)) for op, f in _LOGIC.items()),  # type: ignore[misc]
+    _after_dot("not", lambda y: jnp.where(~(y > 0), y, 0)),
+    _after_dot("divide", lambda y: y / (y * y + 1)),
+    _after_dot("power", lambda y: (y * y + 0.5) ** 1.5),
+    _after_dot("clamp", lambda y: lax.clamp(-0.5, y, 1.0)),
+    _after_dot("compare", lambda y: jnp.where(y >= y[:1], y - y[:1], 0)),
+    _after_dot("select", lambda y: jnp.where(np.arange(16) % 3 == 0, y, 2 * y)),
+    _after_dot("is_finite", lambda y: jnp.where(jnp.isfinite(y), y, 0)),
+    _after_dot("convert", lambda y: (y > 0).astype(y.dtype) * y),
+    _after_dot("broadcast_in_dim", lambda y: jnp.broadcast_to(y[:, None], (2, 3, 8, 16))),
+    _after_dot("concatenate", lambda y: jnp.concatenate([y, 2 * y[:, :3]], 1)),
+    _after_dot("pad", lambda y: lax.pad(y, 0.5, [(0, 0, 0), (1, 2, 0), (-3, 1, 0)])),
+    _after_dot("pad", lambda y: lax.pad(y, 0.0, [(0, 0, 0), (0, 1, 2), (0, 0, 0)]), "interior"),
+    _after_dot("reshape", lambda y: y.reshape(4, 4, 16).sum(1)),
+    _after_dot("reverse", lambda y: y[:, ::-1]),
+    _after_dot("slice", lambda y: lax.slice(y, (0, 1, 2), (2, 7, 16), (1, 2, 3))),
+    _after_dot("transpose", lambda y: y.transpose(1, 2, 0)),
+    _after_dot("transpose", lambda y: y.reshape(2, 2, 4, 2, 4, 2).transpose(0, 1, 3, 2, 4, 5), "patches"),
+    _after_dot("reduce", lambda y: y.sum((0, 2)), "sum"),
+    _after_dot("reduce", lambda y: y.max(1), "max"),
+    _after_dot("reduce", lambda y: y.min(2), "min"),
+    _indexed("gather", lambda y, i: jnp.take(y, i, axis=0, mode="clip")),
+    _indexed("dynamic_slice", lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 3)),
+    _indexed("dynamic_update_slice", lambda y, i: lax.dynamic_update_slice_in_dim(y, 2 * y[:3], i[1], 0)),
+    _indexed("scatter", lambda y, i: y.at[i[2] % 8].set(2 * y[0])),
+    _dot("dense", "bi,io->bo", (32, 16), (4, 32)),
+    _dot("vector", "i,oi->o", (16, 32), (32,)),
+    _dot("heads", "bti,ihd->bthd", (32, 2, 8), (2, 4, 32)),
+    _dot("batched", "bhqd,bkhd->bhqk", (2, 5, 3, 16), (2, 3, 4, 16)),
+    _dot("two-axes", "dbh,hod->ob", (3, 16, 8), (8, 4, 3)),
+    _conv("plain", (16, 4, 3, 3), (1, 4, 8, 8)),
+    _conv("strided", (3, 3, 4, 16), (2, 9, 9, 4), (2, 2), dimension_numbers=_NHWC),
+    _conv("one-axis", (5, 4, 16), (2, 20, 4), (2,), [(4, 0)], dimension_numbers=_NWC),
+    _conv("dilated", (16, 4, 3, 3), (1, 4, 9, 9), rhs_dilation=(2, 2)),
+    _conv("grouped", (16, 4, 3, 3), (1, 8, 8, 8), feature_group_count=2),
+    _conv("depthwise", (16, 1, 3, 3), (1, 16, 8, 8), feature_group_count=16),
+    _conv("patches", (16, 3, 8, 8), (1, 3, 17, 24), (8, 8), "VALID"),
+    _conv("cropped", (16, 4, 3, 3), (1, 4, 9, 9), padding=[(-1, 1), (4, -2)]),
+    _conv("transposed", (16, 4, 3, 3), (1, 4, 5, 5), padding=[(2, 1), (1, 3)], lhs_dilation=(2, 2)),
+    _conv("three-axes", (16, 4, 3, 3, 3), (1, 4, 5, 8, 8), (2, 1, 1)),
+    _conv("three-axes-grouped", (16, 4, 1, 3, 3), (2, 8, 4, 6, 6), (1, 1, 1), feature_group_count=2),
+    _conv("three-axes-transposed", (16, 4, 2, 2, 2), (1, 4, 3, 4, 4), (1, 1, 1), [(1, 1)] * 3, lhs_dilation=(2, 2, 2)),
+    _conv("batch-groups", (4, 3, 3, 3), (4, 3, 6, 6), batch_group_count=2),
+    _pool("max", -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME"),
+    _pool("max-three-axes", -np.inf, lax.max, (1, 1, 2, 2, 2), (1, 1, 2, 2, 2), "VALID"),
+    _pool("min", np.inf, lax.min, (1, 1, 1, 2), (1, 1, 1, 2), "VALID"),
+    _pool("sum", 0.0, lax.add, (1, 1, 3, 3), (1, 1, 1, 1), "SAME"),
+]
+
+
+def run_on(device: jax.Device, case: Case) -> np.ndarray:
+    weights, x = jax.device_put(case.arguments(), device)
+    return np.asarray(jax.jit(case.function)(freeze(weights) if device.platform == "npu" else weights, x))

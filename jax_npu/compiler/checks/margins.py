@@ -1,0 +1,37 @@
+"""Decides which of a region's tensors may vary widely without a new comparison with the host.
+
+The scale of a user's data can change what goes on inside a region, so a small change in it is checked. What comes from
+token ids or is kept in a cache varies from call to call in a healthy model, and checking that would run the whole
+model on the host for every few tokens.
+"""
+
+from collections.abc import Collection
+
+from jax_npu.compiler.hlo.program import VIEWS, Op, Program, downstream, with_sources
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.types import FLOATS
+from jax_npu.compiler.plan.region import Region
+
+_WRITES = ("dynamic_update_slice", "scatter")
+_PARTS = (*VIEWS, "convert", "dynamic_slice", "slice")
+
+
+class Margins:
+    def __init__(self, program: Program, constants: Collection[Op], state: Collection[int]) -> None:
+        ops = list(program.main.all_ops())
+        after_a_dot = downstream(ops, (op for op in ops if op.is_dot))
+        writes = (op for op in ops if op.name in _WRITES and not after_a_dot.isdisjoint(op.inputs[1:]))
+        written = (x for op in writes for x in op.inputs if x.dtype in FLOATS)
+        self.cached = set(walk(written, lambda op: op.inputs[:1] if op.name in _PARTS else ()))
+
+        arguments = [op for op in program.main.arguments if op.index not in state]
+        arguments += [x for op in ops for block in op.blocks for x in block.arguments]
+        floats = [op for op in arguments if op.dtype in FLOATS and op not in constants and op not in self.cached]
+        # Integers with more than two axes are taken for images or counts, and others for token ids, masks or positions.
+        counts = [op for op in arguments if len(op.shape) > 2 and op.dtype and op.dtype.kind in "iu"]
+        self.data = downstream(ops, [*floats, *counts, *(op for op in ops if op.blocks)])
+
+    def are_wide(self, region: Region) -> list[bool]:
+        """Whether each input of the region, and then each result, may vary widely without a new comparison."""
+        inputs = [self.data.isdisjoint(with_sources(op)) for op in region.inputs]
+        return inputs + [all(inputs) or op in self.cached for op in region.results]

@@ -1,0 +1,131 @@
+"""Writes the module that a region's results are compared with: its original ops, computed in f32."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.types import F32, FLOATS
+from jax_npu.compiler.plan.exactness import JUMPS
+from jax_npu.compiler.plan.outline import Writer, part_module
+from jax_npu.compiler.plan.region import Region
+
+_LARGEST_TYPICAL = 25
+_LAST_BITS = 1 + 2.0**-21  # A factor that changes only the last bits of an f32 value.
+
+
+def jumps_of(region: Region) -> set[Op]:
+    """The region's comparisons and step functions, whose result may flip when the device rounds their input."""
+    operands = set(region.operands)
+    original = walk(region.results, lambda op: () if op in operands else op.inputs)
+    rounded = set(region.dots)
+    for op in original:
+        if not rounded.isdisjoint(op.inputs) or (op in operands and op.dtype in FLOATS):
+            rounded.add(op)
+    jumps = (op for op in original if op.name in ("compare", *JUMPS) and op not in operands)
+    return {
+        op for op in jumps if op in rounded and op.inputs[0].dtype in FLOATS and len({*op.inputs}) == len(op.inputs)
+    }
+
+
+def reference_module(program: Program, arguments: Sequence[Op], results: Sequence[Op], constants: set[Op]) -> ir.Module:
+    """The original ops in f32. The `constants` keep their types, since the device's were folded in those types."""
+    return part_module(program, arguments, results, _InF32(constants))
+
+
+def nudged_module(
+    program: Program, arguments: Sequence[Op], results: Sequence[Op], constants: set[Op], jumps: Collection[Op]
+) -> tuple[ir.Module, list[Op]]:
+    """Returns the reference module with the last bits of each dot's first operand changed, and its arguments.
+
+    Its last argument moves the threshold of each jump, by that fraction of the typical distance from it.
+    """
+    with program.module.context, ir.Location.unknown():
+        nudge = Op("argument", (), (_f32(()),), (), F32)
+    return part_module(program, [*arguments, nudge], results, _Nudged(constants, jumps, nudge)), [*arguments, nudge]
+
+
+class _InF32(Writer):
+    def __init__(self, constants: set[Op]) -> None:
+        super().__init__({}, {})
+        self.constants = constants
+
+    def results_of(self, ops: Sequence[Op]) -> list[ir.Value]:
+        return [_as(op.types[0], value) for op, value in zip(ops, self.values_of(ops), strict=True)]
+
+    def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        # Constant ops keep the types that they were folded in. Helpers, composites and calls work only in their own.
+        if op in self.constants or op.build or op.operation.name in ("stablehlo.composite", "stablehlo.custom_call"):
+            return super().write_op(op, [_as(x.types[0], value) for x, value in zip(op.inputs, operands, strict=True)])
+        results = super().write_op(op, [_as(_widened(value.type), value) for value in operands])
+        _widen(results[0].owner)
+        return results
+
+
+class _Nudged(_InF32):
+    def __init__(self, constants: set[Op], jumps: Collection[Op], nudge: Op) -> None:
+        super().__init__(constants)
+        self.jumps, self.nudge = jumps, nudge
+
+    def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        if op.name in ("convolution", "dot_general") and op not in self.constants:
+            first = _as(_widened(operands[0].type), operands[0])
+            operands = [hlo.multiply(first, _like(first, _constant(_LAST_BITS))), *operands[1:]]
+        if op not in self.jumps:
+            return super().write_op(op, operands)
+
+        x, *others = (_as(_widened(value.type), value) for value in operands)
+        distance = hlo.abs(hlo.subtract(x, others[0]) if others else x)
+        typical = _mean(hlo.select(hlo.is_finite(distance), distance, _like(x, _constant(0))))
+        if op.name not in ("compare", "sign"):  # A rounding jumps at every whole number, however large.
+            typical = hlo.minimum(typical, _constant(_LARGEST_TYPICAL))
+        shift = _like(x, hlo.multiply(typical, self.values_of([self.nudge])[0]))
+        if others and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in ("EQ", "NE"):
+            # Rounding makes near values equal, as in the gradient of a maximum.
+            is_near = hlo.compare(distance, hlo.abs(shift), hlo.ComparisonDirectionAttr.get("LE"))
+            return super().write_op(op, [hlo.select(is_near, others[0], x), *others])
+        return super().write_op(op, [hlo.add(x, shift), *others])
+
+
+def _f32(shape: Sequence[int]) -> ir.Type:
+    return ir.RankedTensorType.get(shape, ir.F32Type.get())
+
+
+def _widened(tensor: Any) -> ir.Type:
+    return _f32(tensor.shape) if isinstance(tensor.element_type, (ir.BF16Type, ir.F16Type)) else tensor
+
+
+def _widen(operation: Any) -> None:
+    """Changes an operation's 16-bit results to f32, and does the same inside its body, such as a reducer."""
+    if "algorithm" in operation.attributes:
+        del operation.attributes["algorithm"]
+    blocks = [block for region in operation.regions for block in region]
+    for value in (*operation.results, *(argument for block in blocks for argument in block.arguments)):
+        value.set_type(_widened(value.type))
+    for block in blocks:
+        for inner in block:
+            _widen(inner.operation)
+
+
+def _as(tensor: ir.Type, value: ir.Value) -> ir.Value:
+    return value if value.type == tensor else hlo.convert(tensor, value)
+
+
+def _constant(number: float) -> ir.Value:
+    return hlo.constant(ir.DenseElementsAttr.get_splat(_f32(()), ir.FloatAttr.get_f32(number)))  # type: ignore[arg-type]
+
+
+def _like(x: Any, scalar: Any) -> ir.Value:
+    return hlo.broadcast_in_dim(x.type, scalar, [])
+
+
+def _mean(x: Any) -> ir.Value:
+    total = hlo.ReduceOp([_f32(())], [x], [_constant(0)], list(range(x.type.rank)))
+    body = total.regions[0].blocks.append(_f32(()), _f32(()))
+    with ir.InsertionPoint(body):
+        hlo.return_([hlo.add(*body.arguments)])
+    return hlo.divide(total.result, _constant(float(np.prod(x.type.shape))))

@@ -1,0 +1,1 @@
+"""Writes a region's graph as an OpenVINO model."""

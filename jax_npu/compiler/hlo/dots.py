@@ -1,0 +1,22 @@
+"""How much a dot or a convolution computes."""
+
+import math
+
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Op
+
+
+def terms(dot: Op) -> int:
+    """How many products a dot sums for each element of its result."""
+    contracted = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers")).lhs_contracting_dimensions
+    return math.prod(dot.inputs[0].shape[axis] for axis in contracted)
+
+
+def flops_of(op: Op) -> int:
+    """The FLOPs of one run of a dot or a convolution. A multiply-add counts as two."""
+    if op.name == "dot_general":
+        return 2 * op.size * terms(op)
+    kernel = op.inputs[1]
+    features = kernel.shape[hlo.ConvDimensionNumbers(op.attribute("dimension_numbers")).kernel_output_feature_dimension]
+    return 2 * op.size * kernel.size // max(1, features * math.prod(op.ints("lhs_dilation")))

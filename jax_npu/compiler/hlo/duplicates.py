@@ -1,0 +1,32 @@
+"""Merges equal index and mask arithmetic. Each layer of a model repeats it, and a region would take every copy."""
+
+from collections.abc import Hashable
+
+from jax_npu.compiler.hlo.program import Block, Op
+
+
+def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> None:
+    merged = {} if merged is None else merged
+    first: dict[Hashable, Op] = {}
+    for op in block.ops:
+        op.inputs = tuple(merged.get(x, x) for x in op.inputs)
+        for inner in op.blocks:
+            merge_index_arithmetic(inner, merged)
+        if _is_plain(op) and (op.dtype.kind in "biu" or op.name in ("broadcast_in_dim", "constant")):
+            attributes = op.operation.attributes
+            key = (
+                op.name,
+                op.inputs,
+                op.types,
+                *((attributes[i].name, attributes[i].attr) for i in range(len(attributes))),
+            )
+            if first.setdefault(key, op) is not op:
+                merged[op] = first[key]
+    block.ops = [op for op in block.ops if op not in merged]
+    block.results = [merged.get(x, x) for x in block.results]
+
+
+def _is_plain(op: Op) -> bool:
+    is_call = op.name == "custom_call" or op.has_effect
+    is_real = op.dtype is not None and op.dtype.kind != "c"  # MLIR's bindings abort on a complex constant's value.
+    return is_real and op.operation is not None and not is_call and not len(op.operation.regions)

@@ -1,0 +1,113 @@
+"""Has the host compute a few nodes for a region, in f32, before the device would round their inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.graph import nodes_of
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL
+
+_ELEMENTWISE: dict[type[Node], Callable[..., Any]] = {
+    ops.Abs: hlo.abs,
+    ops.Add: hlo.add,
+    ops.Divide: hlo.divide,
+    ops.Equal: lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("EQ")),
+    ops.Greater: lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("GT")),
+    ops.LogicalAnd: hlo.and_,
+    ops.LogicalNot: hlo.not_,
+    ops.LogicalOr: hlo.or_,
+    ops.Maximum: hlo.maximum,
+    ops.Minimum: hlo.minimum,
+    ops.Multiply: hlo.multiply,
+    ops.Select: hlo.select,
+    ops.Subtract: hlo.subtract,
+}
+
+
+def move_to_host(node: Node) -> Node | None:
+    return _on_host(node.x) if isinstance(node, ops.ForHost) else None
+
+
+def _on_host(node: Node) -> Node:
+    """An input of the region with the value of `node`, all of whose ops have the trait ON_HOST."""
+    order = nodes_of([node])
+    leaves = [x for x in order if isinstance(x, ops.Input)]
+    if not leaves:
+        return node
+
+    def build(*arguments: ir.Value) -> ir.Value:
+        values: dict[Node, ir.Value] = {
+            leaf: hlo.convert(_type(leaf), value) for leaf, value in zip(leaves, arguments, strict=True)
+        }
+        for x in order:
+            if x not in values:
+                values[x] = _write(x, *(values[y] for y in x.inputs))
+        return values[node]
+
+    sources = tuple(leaf.source for leaf in leaves)
+    with sources[0].types[0].context, ir.Location.unknown():
+        helper = Op("mask", sources, (_type(node),), node.shape, node.dtype, build=build)
+    return ops.Input(node.shape, helper, node.dtype)
+
+
+def _write(node: Node, *operands: ir.Value) -> ir.Value:
+    match node:
+        case ops.Broadcast():
+            return _expanded(node, *operands)
+        case ops.Concat(axis=axis):
+            return hlo.concatenate(list(operands), axis)
+        case ops.Constant(value):
+            return hlo.convert(_type(node), _constant(value))
+        case ops.ReduceMax():
+            return _reduce_max(node, *operands)
+        case ops.Reshape():
+            return hlo.reshape(_type(node), *operands)
+        case ops.Slice(_, ranges):
+            starts, stops, steps = zip(*((r[0], r[-1] + 1, r.step) for r in ranges), strict=True)
+            return hlo.slice(operands[0], starts, stops, steps)
+        case ops.ToFloat():
+            return hlo.convert(_type(node), *operands)
+        case ops.Transpose(_, order):
+            return hlo.transpose(operands[0], list(order))
+        case ops.Upsample():
+            return _upsample(node, *operands)
+    return _ELEMENTWISE[type(node)](*(_expanded(node, x) for x in operands))
+
+
+def _type(node: Node) -> ir.Type:
+    return ir.RankedTensorType.get(
+        node.shape, ir.IntegerType.get_signless(1) if node.dtype == BOOL else ir.F32Type.get()
+    )
+
+
+def _constant(value: Any) -> ir.Value:
+    as_floats: Any = np.array(value, np.float32, order="C")
+    return hlo.constant(ir.DenseElementsAttr.get(as_floats))
+
+
+def _expanded(node: Node, value: Any) -> ir.Value:
+    return hlo.broadcast_in_dim(
+        ir.RankedTensorType.get(node.shape, value.type.element_type), value, list(range(node.rank))
+    )
+
+
+def _reduce_max(node: ops.ReduceMax, x: ir.Value) -> ir.Value:
+    axes, scalar = node.axes, ir.RankedTensorType.get([], ir.F32Type.get())
+    kept = ir.RankedTensorType.get([n for axis, n in enumerate(node.shape) if axis not in axes], ir.F32Type.get())
+    reduce = hlo.ReduceOp([kept], [x], [_constant(-np.inf)], list(axes))
+    body = reduce.regions[0].blocks.append(scalar, scalar)
+    with ir.InsertionPoint(body):
+        hlo.return_([hlo.maximum(*body.arguments)])
+    return hlo.reshape(_type(node), reduce.result)
+
+
+def _upsample(node: Node, x: Any) -> ir.Value:
+    shape = [n for old, new in zip(x.type.shape, node.shape, strict=True) for n in (old, new // old)]
+    wide = hlo.broadcast_in_dim(ir.RankedTensorType.get(shape, x.type.element_type), x, list(range(0, len(shape), 2)))
+    return hlo.reshape(_type(node), wide)

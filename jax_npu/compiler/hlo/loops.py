@@ -1,0 +1,127 @@
+"""Counts the trips of loops, and unrolls those that run over a stack of layers."""
+
+from collections import Counter
+from dataclasses import replace
+
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.dots import terms
+from jax_npu.compiler.hlo.program import VIEWS, Block, Op, viewed
+
+UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
+_MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.
+_VIEWS = (*VIEWS, "convert")
+
+
+def trip_count(loop: Op) -> int | None:
+    """The number of trips if the loop counts between constants, as `scan` and `fori_loop` do. Otherwise None."""
+    counter = _counter(loop)
+    if counter is None:
+        return None
+    start, stop = loop.inputs[counter].literal(), loop.blocks[0].results[0].inputs[1].literal()
+    return None if start is None or stop is None else max(0, int(stop) - int(start))
+
+
+def _counter(loop: Op) -> int | None:
+    """The index of the carried value that is tested with `<` and goes up by one, or None."""
+    condition, body = loop.blocks
+    test = condition.results[0]
+    if test.name != "compare" or " LT" not in str(test.attribute("comparison_direction")):
+        return None
+    if test.inputs[0] not in condition.arguments or test.inputs[0].dtype.kind not in "iu":
+        return None
+    return test.inputs[0].index if _counts(body, test.inputs[0].index) else None
+
+
+def _counts(body: Block, index: int) -> bool:
+    step = body.results[index]
+    if step.name != "add" or step.shape or step.inputs[0] is not body.arguments[index]:
+        return False
+    return bool(step.inputs[1].literal() == 1)
+
+
+def unroll_layers(main: Block) -> Block:
+    """Unrolls the loops that run over a stack of layers.
+
+    A weight that is indexed at run time cannot become a constant, and XLA copies every slice for a custom call.
+    """
+    return _Unroller(_activations(main)).copy_block(main)
+
+
+def _activations(main: Block) -> set[Op]:
+    """The ops that depend on a dot or a loop. An argument plus a product, as in a merged adapter, stays a weight."""
+    found: set[Op] = set()
+    for op in main.all_ops():
+        is_merged = op.name in ("add", "subtract") and any(x.name == "argument" for x in op.inputs)
+        if op.is_dot or op.blocks or (not is_merged and not found.isdisjoint(op.inputs)):
+            found.add(op)
+    return found
+
+
+def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
+    """Whether a dot multiplies the carry by a slice of a stack of weights. In a loop over time, the slice is data."""
+    body = loop.blocks[1]
+    counters = {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
+    by_carry, by_counter, of_weights = set(body.arguments) - counters, counters, set[Op]()
+    for op in body.all_ops():
+        if not by_carry.isdisjoint(op.inputs):
+            by_carry.add(op)
+        elif not by_counter.isdisjoint(op.inputs):
+            by_counter.add(op)
+            is_slice = op.name in ("dynamic_slice", "gather") and op.inputs[0] not in activations
+            if is_slice or (not op.is_dot and not of_weights.isdisjoint(op.inputs)):
+                of_weights.add(op)
+
+    dots = [op for op in body.all_ops() if op.is_dot and not by_carry.isdisjoint(op.inputs)]
+    # A training step reads its batch twice: once forwards, and once for the gradient of the carried weights.
+    reads = Counter(viewed(x, _VIEWS) for op in dots for x in op.inputs)
+    return any(x in of_weights and reads[viewed(x, _VIEWS)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs)
+
+
+def _is_layer(dot: Op, weights: Op) -> bool:
+    """Whether one matrix or kernel serves all samples."""
+    if dot.name == "convolution":
+        return weights is dot.inputs[1]
+    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
+    return not numbers.lhs_batching_dimensions and 1 < terms(dot) < weights.size
+
+
+class _Unroller:
+    def __init__(self, activations: set[Op]) -> None:
+        self.activations = activations
+        self.budget = UNROLL_BUDGET
+        self.copies: dict[Op, Op] = {}
+        self.unrolled: dict[Op, list[Op]] = {}
+
+    def copy_block(self, block: Block) -> Block:
+        copy = Block([replace(argument) for argument in block.arguments])
+        copy.results = self._copy_into(copy, block, copy.arguments)
+        return copy
+
+    def _copy_into(self, target: Block, block: Block, arguments: list[Op]) -> list[Op]:
+        self.copies.update(zip(block.arguments, arguments, strict=True))
+        for op in block.ops:
+            if op.name == "result" and op.inputs[0] in self.unrolled:
+                self.copies[op] = self.unrolled[op.inputs[0]][op.index]
+                continue
+            inputs = [self.copies[x] for x in op.inputs]
+            if trips := self._trips_to_unroll(op):
+                for _ in range(trips):
+                    inputs = self._copy_into(target, op.blocks[1], inputs)
+                self.unrolled[op] = inputs
+            else:
+                self.unrolled.pop(op, None)  # An earlier copy may have been unrolled, while the budget lasted.
+                self.copies[op] = replace(op, inputs=tuple(inputs), blocks=tuple(map(self.copy_block, op.blocks)))
+                target.ops.append(self.copies[op])
+        return [self.copies[x] for x in block.results]
+
+    def _trips_to_unroll(self, op: Op) -> int:
+        if op.name != "while" or op.has_effect or not (trips := trip_count(op)):
+            return 0
+        if trips > _MOST_LAYERS or not _runs_over_layers(op, self.activations):
+            return 0
+        added = trips * sum(1 for _ in op.blocks[1].all_ops())
+        if added > self.budget:
+            return 0
+        self.budget -= added
+        return trips

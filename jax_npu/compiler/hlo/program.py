@@ -1,0 +1,107 @@
+"""The user's program as a graph of ops. Each keeps its MLIR operation, so that the host can run it as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from jax_npu.compiler.ir.types import Shape
+
+DOTS = ("dot_general", "convolution")  # The ops that regions grow from. "Dot" stands for both.
+VIEWS = ("broadcast_in_dim", "reshape", "transpose")  # The ops that only show their input in another shape.
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    """An op, and its result if it has exactly one. Otherwise ops named "result" pick them out by `index`."""
+
+    name: str
+    inputs: tuple[Op, ...]
+    types: tuple[ir.Type, ...]
+    shape: Shape = ()
+    dtype: Any = None  # A NumPy dtype, if the op has one result and that is a tensor.
+    operation: Any = None  # The ir.Operation.
+    blocks: tuple[Block, ...] = ()  # The blocks of a loop or a branch. They may read the ops around them.
+    index: int = 0
+    callers: tuple[ir.Location, ...] = ()  # The locations of the inlined calls, innermost first.
+    has_effect: bool = False
+    build: Callable[..., ir.Value] | None = None  # Writes a helper op that we add, which has no `operation`.
+
+    @property
+    def is_dot(self) -> bool:
+        return self.name in DOTS
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize if self.dtype else 0
+
+    def attribute(self, name: str) -> Any:
+        attributes = self.operation.attributes
+        return attributes[name] if name in attributes else None  # noqa: SIM401 (older jaxlibs have no `get`)
+
+    def ints(self, name: str, default: Iterable[int] = ()) -> tuple[int, ...]:
+        attribute = self.attribute(name)
+        return tuple(default if attribute is None else map(int, attribute))
+
+    def literal(self) -> np.ndarray | None:
+        """The value of a constant, unless NumPy cannot read its type."""
+        if self.name != "constant" or self.dtype.kind == "c":
+            return None
+        attribute = self.attribute("value")
+        if not isinstance(attribute, ir.DenseElementsAttr):
+            return None
+        if attribute.is_splat:
+            splat: Any = attribute.get_splat_value()
+            return np.broadcast_to(np.array(splat.value).astype(self.dtype), self.shape)
+        return np.asarray(attribute) if self.dtype.isbuiltin == 1 and self.dtype.kind != "b" else None
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    arguments: list[Op]
+    ops: list[Op] = field(default_factory=list)
+    results: list[Op] = field(default_factory=list)
+
+    def all_ops(self) -> Iterator[Op]:
+        """Yields every op in program order, including the ops of inner blocks."""
+        for op in self.ops:
+            for block in op.blocks:
+                yield from block.all_ops()
+            yield op
+
+
+@dataclass(eq=False)
+class Program:
+    module: ir.Module
+    main: Block
+
+
+def with_sources(op: Op) -> tuple[Op, ...]:
+    """The op and, if it is a helper that we added, the program's own ops that it reads."""
+    return (op, *op.inputs) if op.build else (op,)
+
+
+def viewed(op: Op, through: Collection[str] = VIEWS) -> Op:
+    """The op that this one is a view of, or else itself."""
+    return viewed(op.inputs[0], through) if op.name in through else op
+
+
+def downstream(ops: Iterable[Op], roots: Iterable[Op]) -> set[Op]:
+    """The roots, and those of `ops`, which are in program order, that depend on them."""
+    found = set(roots)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.add(op)
+    return found

@@ -1,0 +1,84 @@
+"""What a module's entry function says of its arguments and results."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jax.extend.mlir import ir
+
+from jax_npu.compiler.hlo.types import shape_and_dtype
+from jax_npu.compiler.ir.types import Shape
+
+
+@dataclass(frozen=True)
+class Port:
+    shape: Shape
+    dtype: Any  # None for a token.
+    name: str = ""  # Such as "params['dense']['kernel']".
+    memory: str = "device"
+    donated: bool = False
+    closed_over: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+
+    @cached_property
+    def groups(self) -> dict[str, list[int]]:
+        """The leaves of each argument of the Python function, by its name."""
+        names = {index: port.name for index, port in enumerate(self.arguments) if port.dtype and not port.closed_over}
+        # `*args` holds many arguments, and so may a lone argument of any name.
+        is_lone = len({name.partition("[")[0] for name in names.values()}) == 1
+        groups = defaultdict(list)
+        for index, name in names.items():
+            root = re.match(r"\w+\[\d+\]|\w+" if is_lone else r"\w*args\[[^\]]*\]|\w+", name)
+            groups[root[0] if root else str(index)].append(index)
+        return dict(groups)
+
+    @cached_property
+    def state(self) -> frozenset[int]:
+        """The arguments that a call replaces: those donated, and trees that are mirrored in the results."""
+        returned = Counter((port.shape, port.dtype) for port in self.results)
+        state = {index for index, port in enumerate(self.arguments) if port.donated}
+        for leaves in self.groups.values():
+            types = Counter((self.arguments[index].shape, self.arguments[index].dtype) for index in leaves)
+            if len(leaves) > 1 and (types & returned).total() > len(leaves) / 2:
+                state.update(leaves)
+        return frozenset(state)
+
+
+def entry_function(module: ir.Module) -> Any:
+    return ir.SymbolTable(module.operation)["main"]
+
+
+def read_signature(module: ir.Module) -> Signature:
+    main = entry_function(module)
+    names = [
+        value.location.name_str if isinstance(value.location, ir.NameLoc) else ""
+        for value in main.regions[0].blocks[0].arguments
+    ]
+    attributes: Any = module.operation.attributes
+    return Signature(
+        attributes["sym_name"].value if "sym_name" in attributes else "main",
+        _ports(main, "arg_attrs", main.type.inputs, names),
+        _ports(main, "res_attrs", main.type.results, [""] * len(main.type.results)),
+    )
+
+
+def _ports(main: Any, key: str, types: list[ir.Type], names: list[str]) -> tuple[Port, ...]:
+    dictionaries = main.attributes[key] if key in main.attributes else [{}] * len(types)
+    return tuple(
+        Port(
+            *shape_and_dtype(mlir_type),
+            name,
+            memory=attributes["mhlo.memory_kind"].value if "mhlo.memory_kind" in attributes else "device",
+            donated="tf.aliasing_output" in attributes or "jax.buffer_donor" in attributes,
+            closed_over="jax.const" in attributes,
+        )
+        for mlir_type, name, attributes in zip(types, names, dictionaries, strict=True)
+    )

@@ -1,0 +1,72 @@
+"""Walks and rewrites a graph."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from jax_npu.compiler.ir.node import Node, Origin
+from jax_npu.compiler.ir.ops import Constant
+
+Vertex = TypeVar("Vertex")
+Rule = Callable[[Node], Node | None]  # Gives the node's replacement, or None if it does not apply.
+
+
+class Unsupported(Exception):
+    """Why an op stays on the host. The report prints the message."""
+
+    def __init__(self, reason: str, culprits: Mapping[Any, str] | None = None, is_temporary: bool = False) -> None:
+        """`culprits` are the ops that must go to the host, each with its reason. `is_temporary` asks for a retry."""
+        super().__init__(reason)
+        self.culprits, self.is_temporary = culprits or {}, is_temporary
+
+
+def walk(roots: Iterable[Vertex], inputs: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
+    """The roots and all that they depend on, inputs first. Not recursive, since models are deep."""
+    order, seen = [], set()
+    stack: list[tuple[Any, Iterator[Vertex]]] = [(None, iter(roots))]
+    while stack:
+        for vertex in stack[-1][1]:
+            if vertex not in seen:
+                seen.add(vertex)
+                stack.append((vertex, iter(inputs(vertex))))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
+
+
+def nodes_of(outputs: Iterable[Node]) -> list[Node]:
+    return walk(outputs, lambda node: node.inputs)
+
+
+def rewrite(outputs: list[Node], *rules: Rule) -> list[Node]:
+    """Applies rules, inputs first, until none applies. Equal nodes become one, so rules may compare with `is`."""
+    order = nodes_of(outputs)
+    users = Counter([*outputs, *(x for node in order for x in node.inputs)])
+    final: dict[Node, Node] = {}
+    by_key: dict[Hashable, Node] = {}
+
+    def settle(node: Node, origin: Origin | None) -> Node:
+        copy = node.on(*[final[x] for x in node.inputs])
+        copy.origin = node.origin or origin
+        if (key := _key(copy)) not in by_key:
+            by_key[key] = final[copy] = copy
+            for rule in rules:
+                if replacement := rule(copy):
+                    for fresh in walk([replacement], lambda x: () if x in final else x.inputs):
+                        if fresh not in final:
+                            final[fresh] = settle(fresh, copy.origin)
+                    by_key[key] = final[copy] = final[replacement]
+                    break
+        return by_key[key]
+
+    for node in order:
+        final[node] = settle(node, None)
+        final[node].users += users[node]
+    return [final[node] for node in outputs]
+
+
+def _key(node: Node) -> Hashable:
+    if isinstance(node, Constant):  # Weights are too large to compare, so they go by identity.
+        return node.shape, node.dtype, node.value.tobytes() if node.size <= 4096 else id(node.value)
+    return type(node), node.inputs, *[getattr(node, name) for name in node.attribute_fields]

@@ -1,0 +1,530 @@
+"""The ops of the device graph, which are close to OpenVINO's. Each declares its fields, shape rule and traits once."""
+
+from collections.abc import Hashable
+from dataclasses import field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from jax_npu.compiler.ir.integers import Integers
+from jax_npu.compiler.ir.node import Node, Trait
+from jax_npu.compiler.ir.types import BOOL, F32, Axes, Pairs, Shape, broadcast_shapes, with_length
+
+# Leaves
+
+
+class Input(Node):
+    """A value from the host. Its last two fields tell what the host's ops are known to have put into it."""
+
+    traits = Trait.ON_HOST
+    dims: Shape
+    source: Any = None  # The `Origin` whose value it is.
+    element: np.dtype = F32
+    lowest_fill: float = 0  # The lowest constant that the value may hold, such as a mask's -1e9.
+    epsilons: tuple[float, ...] = ()  # The constants that were added to it, or that it was clamped by.
+
+    def infer_shape(self) -> Shape:
+        return self.dims
+
+    def infer_dtype(self) -> np.dtype:
+        return self.element
+
+
+class Constant(Node):
+    traits = Trait.ON_HOST
+    value: np.ndarray
+    integers: Integers | None = None  # The same weights as the program stores them, if it dequantises them itself.
+
+    def infer_shape(self) -> Shape:
+        return self.value.shape
+
+    def infer_dtype(self) -> np.dtype:
+        return self.value.dtype
+
+    @property
+    def scalar(self) -> float | None:
+        return float(self.value.item()) if self.value.size == 1 else None
+
+
+# Elementwise ops
+
+
+class Elementwise(Node):
+    def infer_shape(self) -> Shape:
+        return broadcast_shapes(*(x.shape for x in self.inputs))
+
+
+class Unary(Elementwise):
+    x: Node
+
+
+class Binary(Elementwise):
+    x: Node
+    y: Node
+
+
+class Add(Binary):
+    traits, fold = Trait.COMMUTATIVE | Trait.KEEPS_NAN | Trait.ON_HOST, np.add
+    is_mask: bool = False  # True if `y` is the mask of a softmax, and is already in f16's range.
+
+
+class Subtract(Binary):
+    traits, fold = Trait.KEEPS_NAN | Trait.ON_HOST, np.subtract
+
+
+class Multiply(Binary):
+    traits, fold = Trait.COMMUTATIVE | Trait.KEEPS_NAN | Trait.ON_HOST, np.multiply
+
+
+class Divide(Binary):
+    traits, fold = Trait.KEEPS_NAN | Trait.MAKES_NAN | Trait.ON_HOST, np.divide
+
+
+class Maximum(Binary):
+    traits, fold = Trait.COMMUTATIVE | Trait.ON_HOST, np.maximum
+    may_round: bool = False  # True if `y` is a floor that a pass chose, whose exact value does not matter.
+
+
+class Minimum(Binary):
+    traits = Trait.COMMUTATIVE | Trait.ON_HOST
+
+
+class Power(Binary):
+    traits = Trait.MAKES_NAN
+
+
+class Select(Elementwise):
+    traits, fold = Trait.ON_HOST, staticmethod(np.where)
+    condition: Node
+    on_true: Node
+    on_false: Node
+
+    def infer_dtype(self) -> np.dtype:
+        return self.on_true.dtype
+
+
+class FakeQuantize(Elementwise):
+    """Rounds x to `levels` even steps over the input range, and maps them to the output range."""
+
+    x: Node
+    input_low: Node
+    input_high: Node
+    output_low: Node
+    output_high: Node
+    levels: int
+    covers: tuple[Hashable, ...] = field(default=(), repr=False)  # The program's earlier ops that it also replaces.
+
+
+class ToFloat(Unary):
+    traits, fold = Trait.NEVER_NEGATIVE | Trait.ON_HOST, staticmethod(np.asarray)
+
+
+class Abs(Unary):
+    traits, fold = Trait.NEVER_NEGATIVE | Trait.ON_HOST, np.abs
+
+
+class Exp(Unary):
+    traits = Trait.NEVER_NEGATIVE | Trait.MAKES_NAN
+
+
+class Sqrt(Unary):
+    traits = Trait.KEEPS_NAN | Trait.MAKES_NAN
+
+
+class Ceiling(Unary): ...
+
+
+class Cos(Unary): ...
+
+
+class Erf(Unary): ...
+
+
+class Floor(Unary): ...
+
+
+class Log(Unary):
+    traits = Trait.MAKES_NAN
+
+
+class Round(Unary): ...
+
+
+class Sign(Unary): ...
+
+
+class Sin(Unary): ...
+
+
+class Tanh(Unary): ...
+
+
+class Compound(Unary):
+    """A function that the device lacks. It stays whole while activations are recognised, and is then spelled out."""
+
+    traits = Trait.TEMPORARY
+
+
+class Erfc(Compound): ...
+
+
+class Expm1(Compound): ...
+
+
+class Log1p(Compound): ...
+
+
+# Activations
+
+
+class Clamp(Unary):
+    low: float
+    high: float
+
+
+class Gelu(Unary):
+    mode: Literal["erf", "tanh"]
+
+
+class LeakyRelu(Unary):
+    slope: float
+
+
+class Swish(Unary):
+    beta: float
+
+
+class Relu(Unary):
+    traits = Trait.NEVER_NEGATIVE
+
+
+class Sigmoid(Unary):
+    traits = Trait.NEVER_NEGATIVE
+
+
+class Softplus(Unary):
+    traits = Trait.NEVER_NEGATIVE
+
+
+class Elu(Unary): ...
+
+
+class Hsigmoid(Unary): ...
+
+
+class Hswish(Unary): ...
+
+
+class Mish(Unary): ...
+
+
+# Comparisons and logic
+
+
+class Predicate(Elementwise):
+    def infer_dtype(self) -> np.dtype:
+        return BOOL
+
+
+class Comparison(Predicate, Binary): ...
+
+
+class Equal(Comparison):
+    traits, fold = Trait.ON_HOST, np.equal
+
+
+class Greater(Comparison):
+    traits, fold = Trait.ON_HOST, np.greater
+
+
+class GreaterEqual(Comparison): ...
+
+
+class Less(Comparison): ...
+
+
+class LessEqual(Comparison): ...
+
+
+class NotEqual(Comparison): ...
+
+
+class LogicalAnd(Predicate, Binary):
+    traits = Trait.ON_HOST
+
+
+class LogicalOr(Predicate, Binary):
+    traits = Trait.ON_HOST
+
+
+class LogicalXor(Predicate, Binary): ...
+
+
+class LogicalNot(Predicate, Unary):
+    traits = Trait.ON_HOST
+
+
+# Ops along axes
+
+
+class AlongAxes(Node):
+    x: Node
+    axes: Axes  # In rising order.
+
+    def infer_dtype(self) -> np.dtype:
+        return self.x.dtype
+
+
+class Reduction(AlongAxes):
+    """A reduction that keeps the reduced axes, at length 1."""
+
+    def infer_shape(self) -> Shape:
+        return tuple(1 if axis in self.axes else length for axis, length in enumerate(self.x.shape))
+
+
+class ReduceSum(Reduction):
+    traits = Trait.KEEPS_NAN
+
+
+class ReduceMean(Reduction):
+    traits = Trait.KEEPS_NAN
+
+
+class ReduceMax(Reduction):
+    traits = Trait.ON_HOST
+
+
+class ReduceMin(Reduction): ...
+
+
+class Softmax(AlongAxes):
+    traits = Trait.NEVER_NEGATIVE
+
+
+class LogSoftmax(AlongAxes): ...
+
+
+class Norm(AlongAxes):
+    epsilon: float
+    mode: Literal["inside_sqrt", "outside_sqrt"] = "inside_sqrt"  # Where the epsilon is added.
+
+
+class LayerNorm(Norm): ...
+
+
+class RmsNorm(Norm): ...
+
+
+# Moving data
+
+
+class Movement(Node):
+    """An op that only moves the elements of its operands, to places that are known at compile time."""
+
+    traits = Trait.KEEPS_NAN | Trait.ON_HOST
+
+    def infer_dtype(self) -> np.dtype:
+        return self.inputs[0].dtype
+
+
+class ToShape(Movement):
+    x: Node
+    dims: Shape
+
+    def infer_shape(self) -> Shape:
+        return self.dims
+
+
+class Broadcast(ToShape): ...
+
+
+class Reshape(ToShape): ...
+
+
+class Upsample(ToShape):
+    """Repeats each element as often as it takes to fill `dims`."""
+
+
+class Transpose(Movement):
+    x: Node
+    order: Axes
+
+    def infer_shape(self) -> Shape:
+        return tuple(self.x.shape[axis] for axis in self.order)
+
+
+class Slice(Movement):
+    x: Node
+    ranges: tuple[range, ...]
+
+    def infer_shape(self) -> Shape:
+        return tuple(map(len, self.ranges))
+
+
+class Reverse(Movement, AlongAxes):
+    traits = Trait.KEEPS_NAN
+
+
+class Concat(Movement):
+    parts: tuple[Node, ...]
+    axis: int
+
+    def operands(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def set_operands(self, inputs: tuple[Node, ...]) -> None:
+        self.parts = inputs
+
+    def infer_shape(self) -> Shape:
+        return with_length(self.parts[0].shape, self.axis, sum(part.shape[self.axis] for part in self.parts))
+
+
+class Pad(Node):
+    traits = Trait.KEEPS_NAN
+    x: Node
+    widths: Pairs  # No width is negative.
+    fill: float
+
+    def infer_shape(self) -> Shape:
+        return tuple(length + sum(both) for length, both in zip(self.x.shape, self.widths, strict=True))
+
+
+# Reading and writing at positions that the host has clamped
+
+
+class Take(Node):
+    x: Node
+    positions: Node
+    axis: int
+
+    def infer_shape(self) -> Shape:
+        return with_length(self.x.shape, self.axis, self.positions.size)
+
+
+class Update(Node):
+    x: Node
+    positions: Node
+    rows: Node
+    axis: int
+
+
+class SetRow(Node):
+    """An update of one row. `position` broadcasts against x, so each member of a batch may have its own."""
+
+    traits = Trait.TEMPORARY
+    x: Node
+    position: Node
+    row: Node
+    axis: int
+
+
+# Dots, convolutions and pooling
+
+
+class Layer(Node):
+    """A product of x and y, where y is the weights if there are any."""
+
+    x: Node
+    y: Node
+
+
+class Matmul(Layer):
+    """NumPy's matmul, for operands of rank 2 and up. Unlike the operands of other ops, they may differ in rank."""
+
+    traits = Trait.KEEPS_NAN
+    swapped: tuple[bool, bool] = (False, False)  # Whether it swaps the last two axes of each operand first.
+    is_enlarged: bool = False  # True if the rows of x have been scaled up, so that they do not underflow.
+
+    def infer_shape(self) -> Shape:
+        rows, columns = self.x.shape[-1 if self.swapped[0] else -2], self.y.shape[-2 if self.swapped[1] else -1]
+        return (*broadcast_shapes(self.x.shape[:-2], self.y.shape[:-2]), rows, columns)
+
+
+class Convolving(Layer):
+    """A kind of convolution. x is (batch, channels, *pixels), and y is (outputs, inputs of a group, *window)."""
+
+    groups: int
+    pads: Pairs
+    strides: Shape
+    dilations: Shape
+
+    def along_pixels(self) -> list[tuple[int, int, int, int]]:
+        """For each axis of pixels: its length, the span of the dilated window, its padding in all, and the stride."""
+        spans = ((n - 1) * dilation + 1 for n, dilation in zip(self.y.shape[2:], self.dilations, strict=True))
+        return list(zip(self.x.shape[2:], spans, map(sum, self.pads), self.strides, strict=True))
+
+
+class Convolution(Convolving):
+    traits = Trait.KEEPS_NAN
+
+    def infer_shape(self) -> Shape:
+        pixels = ((length + pad - span) // stride + 1 for length, span, pad, stride in self.along_pixels())
+        return (self.x.shape[0], self.y.shape[0], *pixels)
+
+
+class TransposedConvolution(Convolving):
+    """A transposed convolution, whose `pads` are cropped from the result."""
+
+    def infer_shape(self) -> Shape:
+        pixels = ((length - 1) * stride + span - crop for length, span, crop, stride in self.along_pixels())
+        return (self.x.shape[0], self.y.shape[0], *pixels)
+
+
+class Pool(Node):
+    x: Node
+    window: Shape
+    strides: Shape
+    pads: Pairs
+
+    def infer_shape(self) -> Shape:
+        axes = zip(self.x.shape[2:], self.window, map(sum, self.pads), self.strides, strict=True)
+        return (*self.x.shape[:2], *((length + pad - span) // stride + 1 for length, span, pad, stride in axes))
+
+
+class AveragePool(Pool): ...
+
+
+class MaxPool(Pool): ...
+
+
+class Attention(Node):
+    """softmax(queries @ keys.T + bias) @ values, with axes of (batch, heads, tokens, features)."""
+
+    queries: Node
+    keys: Node
+    values: Node
+    bias: Node | None = None
+    is_mask: bool = False  # True if `bias` is a mask, and is already in f16's range.
+
+    def infer_shape(self) -> Shape:
+        return (*self.queries.shape[:-1], self.values.shape[-1])
+
+
+# Notes to later passes
+
+
+class Note(Node):
+    traits: ClassVar[Trait] = Trait.TEMPORARY
+    x: Node
+
+    def infer_dtype(self) -> np.dtype:
+        return self.x.dtype
+
+
+class Assume(Note):
+    """The value x, which is right only if the host finds `condition` all true. Otherwise the call falls back."""
+
+    condition: Any  # A boolean op that the host computes.
+
+
+class ForHost(Note):
+    """The value x, which the host is to compute before the region starts."""
+
+
+class IfFinite(Note):
+    """A test of x whose answer is known if x is finite, such as `isnan`."""
+
+    answer: bool
+
+    def infer_dtype(self) -> np.dtype:
+        return BOOL

@@ -1,0 +1,41 @@
+"""Shapes and dtypes, and the limits of half precision."""
+
+from functools import lru_cache
+
+import ml_dtypes
+import numpy as np
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+Pairs = tuple[tuple[int, int], ...]  # For each axis, an amount at its start and one at its end.
+
+F32, I32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)
+F16, BF16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+FLOATS = (F32, F16, BF16)  # The float types that a region takes.
+HALF_MAX = 65504.0
+HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
+HALF_LEAST = 2.0**-24  # The least f16 above zero.
+HALF_TINY = 2.0**-17  # Below this, half precision has fewer than seven bits left.
+
+
+def without_repeats(value: np.ndarray) -> np.ndarray:
+    """The array that `value` is a broadcast of."""
+    return np.asarray(value[tuple(slice(None) if stride else slice(1) for stride in value.strides)])
+
+
+def with_repeats_shared(value: np.ndarray) -> np.ndarray:
+    """The same values, as a broadcast along each axis that they do not vary on."""
+    core = value
+    for axis, length in enumerate(value.shape):
+        if length > 1 and np.array_equal(first := core.take([0], axis), core.take([-1], axis)):
+            core = first if (core == first).all() else core
+    return np.broadcast_to(core, value.shape)
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+@lru_cache(maxsize=4096)
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)

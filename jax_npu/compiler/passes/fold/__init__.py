@@ -1,0 +1,1 @@
+"""Folds constant scales, shifts and padding into the layers beside them."""

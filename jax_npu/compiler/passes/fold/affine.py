@@ -1,0 +1,57 @@
+"""Gathers constant scales and shifts into one of each, right after the dot or convolution before them."""
+
+import numpy as np
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import add, constant, multiply, regrouped, reshape
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import HALF_MAX, HALF_TINY
+
+
+@np.errstate(all="ignore")
+def merge(node: Node) -> Node | None:
+    """Merges two shifts or two scales into one, and moves a scale ahead of a shift if it can then fold into weights."""
+    match node:
+        case ops.Add(ops.Add(x, ops.Constant(a)) as inner, ops.Constant(b)) if inner.users <= 1:
+            return node.on(x, constant(shift)) if _fits(shift := a + b, a, b) else None
+        case ops.Multiply(ops.Multiply(x, ops.Constant(a)) as inner, ops.Constant(b)) if inner.users <= 1:
+            if _fits(scale := a * b, a, b, smallest=HALF_TINY):
+                return node.on(x, constant(np.ones_like(scale) if np.allclose(scale, 1, 2e-7, 0) else scale))
+        case ops.Multiply(ops.Add(x, ops.Constant(a)) as inner, ops.Constant(b)) if inner.users <= 1:
+            # Scaling before shifting can cancel digits, which is worth it only if the scale then vanishes.
+            if _ends_in_weights(x) and _fits(shift := a * b, a, b):
+                return add(multiply(x, node.y), constant(shift))
+    return None
+
+
+def _fits(merged: np.ndarray, a: np.ndarray, b: np.ndarray, smallest: float = 0) -> bool:
+    """Whether a merged constant is no larger than the larger of its parts, and is in the range of half precision."""
+    return merged.size <= max(a.size, b.size) and smallest <= np.abs(merged).max() <= HALF_MAX
+
+
+def _ends_in_weights(x: Node) -> bool:
+    while isinstance(x, ops.Multiply) and isinstance(x.y, ops.Constant):
+        x = x.x
+    return isinstance(x, ops.Layer) and isinstance(x.y, ops.Constant)
+
+
+def before_reshape(node: Node) -> Node | None:
+    """Moves a scale or a shift ahead of a reshape, such as the bias of a projection that is split into heads."""
+    match node:
+        case ops.Binary(ops.Reshape(x) as view, ops.Constant(value)) if isinstance(node, ops.Add | ops.Multiply):
+            if view.users > 1 or view.shape != node.shape or isinstance(x, ops.Input):
+                return None
+            if (shape := regrouped(value.shape, view.shape, x.shape)) is not None:
+                return reshape(node.on(x, constant(value.reshape(shape))), node.shape)
+    return None
+
+
+def before_transpose(node: Node) -> Node | None:
+    """Moves a scale by one number ahead of a transpose, such as that of the queries on its way to their weights."""
+    match node:
+        case ops.Multiply(ops.Transpose(x) as view, ops.Constant(size=1) as scale) if view.users <= 1:
+            return None if isinstance(x, ops.Input) else view.on(multiply(x, scale))
+    return None
+
+
+RULES = (merge, before_reshape, before_transpose)

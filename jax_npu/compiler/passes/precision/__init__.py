@@ -1,0 +1,1 @@
+"""Keeps values within the range of half precision, and NaN from getting lost."""

@@ -1,0 +1,102 @@
+"""Scales down sums that only norms read, such as a transformer's residual sum, which exceeds 65504 in T5.
+
+A norm does not care about the scale of its input, and the power of two folds into the weights that write to the sum.
+Large sums come from large weights, or from large gains of the norms that write to them, as in Gemma. So the constants
+say how much room to make, and nothing has to be calibrated.
+"""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import multiply
+from jax_npu.compiler.ir.graph import nodes_of, walk
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import HALF_MAX
+
+_SMALLEST_WEIGHT_SCALE = 2.0**-7  # This is far above the numbers that lose digits in half precision.
+_FEWEST_HALVINGS, _MOST_HALVINGS = 3, 6
+_MOST_HALVINGS_FOR_GAINS = 8  # An embedding of 0.02 still keeps all its digits.
+
+
+def scale_down(outputs: list[Node]) -> list[Node]:
+    """Multiplies the terms of each such sum by a power of two, and the epsilons of its norms to match."""
+    order = nodes_of(outputs)
+    users = defaultdict(list)
+    for node in order:
+        for x in node.inputs:
+            users[x].append(node)
+    inside: set[Node] = set()  # These linear ops reach nothing but norms, so they may hold scaled values.
+    for node in reversed(order):
+        if (
+            _is_linear(node)
+            and node not in outputs
+            and all(u in inside or isinstance(u, ops.Norm) for u in users[node])
+        ):
+            inside.add(node)
+
+    def neighbours(node: Node) -> list[Node]:
+        return [x for x in node.inputs if x in inside] + (users[node] if node in inside else [])
+
+    bounds: dict[Node, float] = {}
+    for node in order:
+        bounds[node] = _bound_from_norms(node, bounds)
+
+    scales: dict[Node, float] = {}
+    for node in order:
+        if isinstance(node, ops.Norm) and node not in scales:
+            residual: list[Node] = walk([node], neighbours)
+            terms = [x for y in residual for x in y.inputs if x not in inside]
+            largest = max(bounds[y.x] for y in residual if isinstance(y, ops.Norm))
+            scales.update(dict.fromkeys(residual, min(_scale_for_weights(terms), _scale_for_gains(largest))))
+
+    copies: dict[Node, Node] = {}
+    for node in order:
+        scale = scales.get(node, 1)
+        inputs = [copies[x] if scale == 1 or x in inside else multiply(copies[x], scale) for x in node.inputs]
+        if isinstance(node, ops.Multiply):  # Only the first factor takes the scale.
+            inputs[1] = copies[node.y]
+        copy = copies[node] = node.on(*inputs)
+        if isinstance(copy, ops.Norm):
+            copy.epsilon *= scale**2 if copy.mode == "inside_sqrt" else scale
+    return [copies[node] for node in outputs]
+
+
+def _is_linear(node: Node) -> bool:
+    """Whether a scale is passed through the node. Other products are terms, whose constants absorb the scale."""
+    match node:
+        case ops.Add() | ops.Subtract() | ops.Movement() | ops.Multiply(ops.Add() | ops.Subtract(), ops.Constant()):
+            return True
+    return False
+
+
+def _bound_from_norms(node: Node, bounds: dict[Node, float]) -> float:
+    """The most that the results of norms can add to a value."""
+    match node:
+        case ops.Norm(_, axes):  # An element of a normalised row is at most the root of the row's length.
+            return math.sqrt(math.prod(node.shape[axis] for axis in axes))
+        case ops.Multiply(x, ops.Constant(gain)) if bounds[x]:
+            return bounds[x] * float(np.abs(gain).max())
+        case ops.Movement():
+            return max(bounds[x] for x in node.inputs)
+        case ops.Add(x, y) | ops.Subtract(x, y):
+            return bounds[x] + bounds[y]
+    return 0
+
+
+def _scale_for_gains(largest: float) -> float:
+    if not HALF_MAX < largest < math.inf:
+        return 1
+    return 2.0 ** -min(math.ceil(math.log2(largest / HALF_MAX)), _MOST_HALVINGS_FOR_GAINS)
+
+
+def _scale_for_weights(terms: list[Node]) -> float:
+    """The power of two that the weights of the terms can take without losing digits, or 1 if it would gain little."""
+    weights = [x.y.value for x in terms if isinstance(x, ops.Matmul) and isinstance(x.y, ops.Constant)]
+    typical = [np.abs(w[:: len(w) // 64 or 1]).mean() for w in weights]
+    if not np.isfinite(typical).all():  # Such a layer is about to be sent to the host.
+        return 1
+    halvings = math.floor(math.log2(max(min(typical, default=0) / _SMALLEST_WEIGHT_SCALE, 1)))
+    return 2.0 ** -min(halvings, _MOST_HALVINGS) if halvings >= _FEWEST_HALVINGS else 1

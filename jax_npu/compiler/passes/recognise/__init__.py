@@ -1,0 +1,1 @@
+"""Finds the patterns that the NPU has a fast op for."""

@@ -1,0 +1,39 @@
+"""Recognises softmax and log-softmax."""
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.passes.normalise.algebra import factors, is_reduction, is_shifted_exp, product, without
+
+
+def softmax(node: Node) -> Node | None:
+    """Finds exp(x - max(x)) over its sum along one axis. Without the shift it overflows, which a softmax does not."""
+    every = factors(node)
+    for factor in every:
+        match factor:
+            case ops.ReduceSum(ops.Exp(ops.Subtract(x)) as exps, [axis]), -1 if is_shifted_exp(exps, (axis,)):
+                if (rest := without(every, factor, (exps, 1))) is not None:
+                    return product(ops.Softmax(x, (axis,)), rest)
+    return None
+
+
+def log_softmax(node: Node) -> Node | None:
+    """Finds (x - max) - log(sum), or x - (log(sum) + max) as `logsumexp` spells it."""
+    match node:
+        case ops.Subtract(x, ops.Add(ops.Log(total), peak) | ops.Add(peak, ops.Log(total))) | ops.Subtract(
+            ops.Subtract(x, peak), ops.Log(total)
+        ):
+            match total.x if isinstance(total, ops.Abs) else total:
+                case ops.ReduceSum(ops.Exp(ops.Subtract() as shifted), [axis]) if shifted.inputs == (x, peak):
+                    return ops.LogSoftmax(x, (axis,)) if is_reduction(peak, ops.ReduceMax, x, (axis,)) else None
+    return None
+
+
+def exp_of_log_softmax(node: Node) -> Node | None:
+    """Turns the exponential of a log-softmax into a softmax."""
+    match node:
+        case ops.Exp(ops.LogSoftmax(x, axes)):
+            return ops.Softmax(x, axes)
+    return None
+
+
+RULES = (softmax, log_softmax, exp_of_log_softmax)

@@ -1,0 +1,70 @@
+"""Computes, once, the values that depend only on weights and constants."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.types import FLOATS, with_repeats_shared, without_repeats
+from jax_npu.compiler.plan.outline import part_module
+
+# Compiles and runs a module on the host.
+Evaluate = Callable[[ir.Module, Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+def constant_ops(program: Program, bound: Collection[int]) -> set[Op]:
+    """The ops whose value is the same in every call, given the arguments numbered in `bound`."""
+    constants = {program.main.arguments[index] for index in bound}
+    for op in program.main.all_ops():
+        if not (op.blocks or op.has_effect or op.name == "custom_call") and constants.issuperset(op.inputs):
+            constants.add(op)
+    return constants
+
+
+def fold(
+    program: Program, wanted: Iterable[Op], weights: Mapping[int, np.ndarray], evaluate: Evaluate
+) -> dict[Op, np.ndarray]:
+    """The values of the `wanted` constant ops. XLA does the arithmetic, so they match the CPU backend's."""
+    given = {program.main.arguments[index]: value for index, value in weights.items()}
+    ops = walk(wanted, lambda op: op.inputs if _is_view(op) else ())
+    values = given | {op: value for op in ops if (value := op.literal()) is not None}
+
+    if computed := [op for op in ops if op not in values and not _is_view(op)]:
+        arguments = [op for op in walk(computed, lambda op: op.inputs) if op in given]
+        results = evaluate(part_module(program, arguments, computed), [given[op] for op in arguments])
+        values.update(zip(computed, map(with_repeats_shared, results), strict=True))
+    for op in filter(_is_view, ops):
+        values[op] = VIEWS[op.name](op, *(values[x] for x in op.inputs))
+    return values
+
+
+def _is_view(op: Op) -> bool:
+    """Whether NumPy can do the op without arithmetic, and mostly without a copy."""
+    if op.name == "convert":
+        return op.dtype == op.inputs[0].dtype or (op.dtype == np.float32 and op.inputs[0].dtype in FLOATS)
+    return op.name in VIEWS
+
+
+def _broadcast(op: Op, value: np.ndarray) -> np.ndarray:
+    axes = op.ints("broadcast_dimensions")
+    added = [axis for axis in range(len(op.shape)) if axis not in axes]
+    return np.broadcast_to(np.expand_dims(value.transpose(np.argsort(axes)), added), op.shape)
+
+
+def _dynamic_slice(op: Op, value: np.ndarray, *starts: np.ndarray) -> np.ndarray:
+    clamped = (min(max(int(at), 0), whole - n) for at, whole, n in zip(starts, value.shape, op.shape, strict=True))
+    return np.asarray(value[tuple(slice(at, at + n) for at, n in zip(clamped, op.shape, strict=True))])
+
+
+VIEWS: dict[str, Callable[..., np.ndarray]] = {
+    "broadcast_in_dim": _broadcast,
+    "convert": lambda op, value: np.broadcast_to(without_repeats(value).astype(op.dtype, copy=False), op.shape),
+    "dynamic_slice": _dynamic_slice,
+    "reshape": lambda op, value: value.reshape(op.shape),
+    "slice": lambda op, value: np.asarray(
+        value[tuple(map(slice, op.ints("start_indices"), op.ints("limit_indices"), op.ints("strides")))]
+    ),
+    "transpose": lambda op, value: value.transpose(op.ints("permutation")),
+}

@@ -1,0 +1,67 @@
+"""Weights that a program keeps as narrow integers and dequantises itself. They reach the device as those integers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.integers import Integers
+from jax_npu.compiler.ir.types import F32, FLOATS, without_repeats
+from jax_npu.compiler.plan.fold import VIEWS
+
+NARROW = ("int4", "uint4", "int8", "uint8")
+_ROUNDED = ("clamp", "maximum", "minimum", "round_nearest_afz", "round_nearest_even")
+
+
+def dequantisation(op: Op, depth: int = 12) -> list[tuple[Op, Op]]:
+    """The steps that turn integers into this weight, or []. Each is an op, and its input from the step before."""
+    if op.dtype.name in NARROW or op.name in _ROUNDED:
+        return [(op, op)]
+    is_widening = op.name == "convert" and (op.dtype in FLOATS or _holds(op.dtype, op.inputs[0].dtype))
+    if is_widening or (op.name in VIEWS and op.name != "convert") or op.name in ("subtract", "divide"):
+        candidates = op.inputs[:1]
+    else:
+        candidates = op.inputs if op.name in ("add", "multiply") else ()
+    for x in candidates if depth else ():
+        if x.name != "broadcast_in_dim" and (steps := dequantisation(x, depth - 1)):
+            return [*steps, (op, x)]
+    return []
+
+
+def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
+    return narrow.name in NARROW and wide.kind == "i" and wide.itemsize > 1
+
+
+def needed_by(steps: list[tuple[Op, Op]]) -> list[Op]:
+    """The values that `integers_of` reads."""
+    return [steps[0][0], *(y for op, x in steps[1:] for y in op.inputs if y is not x)]
+
+
+def integers_of(steps: list[tuple[Op, Op]], known: Mapping[Op, np.ndarray]) -> Integers | None:
+    values: Any = known[steps[0][0]]
+    if values.dtype.name not in NARROW:  # The program rounded floats itself, as in quantisation-aware training.
+        narrow = values.astype(np.int8 if values.min() < 0 else np.uint8)
+        if not np.array_equal(narrow, values):
+            return None
+        values = narrow
+    result = Integers(values, *(np.broadcast_to(np.float32(n), values.shape) for n in (0, 1)))
+    with np.errstate(all="ignore"):
+        for op, x in steps[1:]:
+            result = _step(result, op, [known[y] for y in op.inputs if y is not x])
+            if result is None:
+                return None
+    return result
+
+
+def _step(before: Integers, op: Op, others: list[np.ndarray]) -> Any:
+    if op.name == "convert":
+        return before
+    if op.name in VIEWS:
+        return before.rearranged(lambda part: VIEWS[op.name](op, part, *others))
+    if len(others) != 1 or (op.dtype not in FLOATS and op.name in ("multiply", "divide")):
+        return None
+    other = without_repeats(others[0]).astype(F32)
+    if op.name in ("multiply", "divide"):
+        return before.scaled(other if op.name == "multiply" else 1 / other)
+    return before.shifted(other if op.name == "add" else -other)

@@ -1,0 +1,209 @@
+"""Decides which ops of a block run on the device.
+
+A block runs in stages: host ops, a region, host ops, a region, and so on. Each op takes the first stage at which its
+inputs are ready. So there is no cycle, and there are as few regions as the host ops between them allow.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from jax_npu.compiler.hlo.program import VIEWS, Block, Op
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.types import BOOL, FLOATS
+from jax_npu.compiler.lowering import Lowered
+from jax_npu.compiler.plan.exactness import JUMPS, Exactness
+
+HOST = -1
+OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"
+
+# The results of these ops never cross to or from a region. The host and each region compute their own copy.
+_ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice", "scatter")
+# These magnify the rounding of their input, so they run on the device only if it has rounded that input already.
+_SENSITIVE = ("cosine", "sine", *JUMPS)
+_SHRINKING = ("dynamic_slice", "gather", "reduce", "slice")
+# A mask is copied to the device while it is small, and these ops expand it there.
+_SPREADING = (*VIEWS, "and", "not", "or")
+
+
+@dataclass
+class Partition:
+    order: list[Op]  # The block's ops and the helper ops that lowering adds, inputs first.
+    members: dict[Op, int] = field(default_factory=dict)  # The stage of each op that runs on the device.
+    repeated: set[Op] = field(default_factory=set)
+    # Members that no region returns. The host computes them again in f32 if it, or another region, needs them.
+    recomputed: set[Op] = field(default_factory=set)
+    host_stage: dict[Op, int] = field(default_factory=dict)
+    needed_by: defaultdict[Op, set[int]] = field(default_factory=lambda: defaultdict(set))  # Stages, or HOST.
+    reasons: dict[Op, str] = field(default_factory=dict)  # Why ops that can be lowered stay on the host.
+
+    def is_on_host(self, op: Op) -> bool:
+        """Whether the host computes the op, if it needs it."""
+        return op not in self.members or op in self.recomputed
+
+
+def partition(
+    exact: Exactness, lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]], state: Collection[Op]
+) -> Partition:
+    """Places a block's ops.
+
+    `captures` is what each loop or branch reads from outside. `state` is the arguments that the block updates.
+    """
+    block, own = exact.block, set(exact.block.ops)
+    reasons = {op: reason for op, reason in exact.only_on_host().items() if op in lowered}
+    lowered = {op: lowered[op] for op in block.ops if op in lowered and op not in reasons}
+
+    def needs(op: Op) -> list[Op]:
+        lowered_op = lowered.get(op)
+        added = [*lowered_op.reads, *lowered_op.conditions] if lowered_op else captures.get(op, [])
+        return [*op.inputs, *added] if op in own else []
+
+    own |= {x for lowered_op in lowered.values() for x in lowered_op.reads + lowered_op.conditions if x.build}
+    order = [op for op in walk(block.ops, needs) if op in own]
+    result = _grow_downstream(order, lowered, captures)
+    epilogue = _epilogue(result, lowered)
+    unwanted = dict.fromkeys(_expanding(result, epilogue, lowered), "its input is cheaper to copy back than its result")
+    unwanted |= dict.fromkeys(
+        _state_updates(result, epilogue, state), "it updates state, which keeps its precision here"
+    )
+    if unwanted:
+        lowered = {op: lowered_op for op, lowered_op in lowered.items() if op not in unwanted}
+        result = _grow_downstream(order, lowered, captures)
+        epilogue = _epilogue(result, lowered)
+    result.reasons = reasons | unwanted
+
+    _mark_recomputed(result, exact.never_returned(result.members, epilogue), epilogue)
+    _grow_upstream(result, block, lowered, captures)
+    return result
+
+
+def _mark_recomputed(result: Partition, reasons: dict[Op, str], epilogue: set[Op]) -> None:
+    """Has the host recompute the ops in `reasons`, and those after them that lead to no dot, to keep them in f32."""
+    for op in result.order:
+        if op in epilogue or op in result.repeated:
+            reasons.update((op, reasons[x]) for x in op.inputs if x in reasons and op not in reasons)
+        if op in result.members and op in reasons:
+            result.recomputed.add(op)
+            result.reasons[op] = reasons[op]
+        elif op not in result.repeated:
+            reasons.pop(op, None)
+
+
+def _needs_on_device(op: Op, lowered_op: Lowered) -> tuple[Op, ...]:
+    """The values that the lowered op reads, and those that the original ops read if the call falls back."""
+    return (*lowered_op.reads, *(x for y in (op, *lowered_op.covers) for x in y.inputs if x not in lowered_op.covers))
+
+
+def _grow_downstream(order: list[Op], lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]]) -> Partition:
+    """A region takes its dots and convolutions, and whatever follows from them without a pass through the host."""
+    result = Partition(order)
+    on_host: dict[Op, int] = defaultdict(int)  # The first stage whose host ops can read each op...
+    on_device: dict[Op, int] = defaultdict(int)  # ...and the first whose region can.
+    computed_in: dict[Op, int] = {}
+    for op in order:
+        inputs = (*op.inputs, *captures.get(op, ()))
+        result.host_stage[op] = on_host[op] = on_device[op] = max((on_host[x] for x in inputs), default=0)
+        if not (lowered_op := lowered.get(op)):
+            continue
+        stage = max(
+            [0, *(on_device[x] for x in _needs_on_device(op, lowered_op)), *(on_host[x] for x in lowered_op.conditions)]
+        )
+        follows = op.is_dot or any(computed_in.get(x) == stage for x in lowered_op.reads)
+        if follows:
+            computed_in[op] = stage
+        if op.name in _ALWAYS_REPEATED or (op.dtype == BOOL and (follows or op.name in _SPREADING)):
+            result.repeated.add(op)
+            on_device[op] = stage
+        elif follows:
+            result.members[op] = on_device[op] = stage
+            on_host[op] = stage + 1
+    return result
+
+
+def _epilogue(result: Partition, lowered: Mapping[Op, Lowered]) -> set[Op]:
+    """The device's ops that are not dots, and that lead to no dot in their region."""
+    stages: dict[Op, set[int]] = defaultdict(set)  # Those in which each op leads to a dot.
+    for op in reversed(result.order):
+        if op in result.members:
+            stages[op] = {result.members[op]} if op.is_dot else stages[op] & {result.members[op]}
+        for x in lowered[op].reads if op in result.members or op in result.repeated else ():
+            stages[x] |= stages[op]
+    return {op for op in result.members if not stages[op]}
+
+
+def _state_updates(result: Partition, epilogue: set[Op], state: Collection[Op]) -> set[Op]:
+    """The epilogue's ops that update state. In f16 an optimiser's step is lost, and squared gradients underflow."""
+    holds_state = {op for op in state if op.dtype in FLOATS}
+    for op in result.order:
+        if (op in epilogue or op not in result.members) and not holds_state.isdisjoint(op.inputs):
+            holds_state.add(op)
+    updates = epilogue & holds_state
+    for op in reversed(result.order):
+        if op in updates and op.name not in VIEWS:
+            updates.update(x for x in op.inputs if x in epilogue and x.name not in _SHRINKING + VIEWS)
+    return updates
+
+
+def _expanding(result: Partition, epilogue: set[Op], lowered: Mapping[Op, Lowered]) -> set[Op]:
+    """Ops such as the concatenation of a new row to a cache, whose inputs are cheaper to copy out than their result."""
+    produced: dict[Op, int] = defaultdict(int)  # The elements that the region would return if the host did the op.
+    for op in filter(lowered.__contains__, result.order):
+        produced[op] = sum(x.size if x in result.members else produced[x] for x in op.inputs)
+    computed_on: set[Op] = set()
+    for op in reversed(result.order):
+        if op in computed_on or (op in result.members and op.name not in (*VIEWS, "concatenate", "pad")):
+            computed_on.update((op, *op.inputs))
+    return {op for op in epilogue - computed_on if op.size > 2 * produced[op]}
+
+
+def _grow_upstream(
+    result: Partition, block: Block, lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]]
+) -> None:
+    """Finds which regions need each op, and whether the host does. A region takes the ops that only it needs."""
+    read: dict[Op, int] = defaultdict(int)  # How many elements of each op are read.
+    for op in result.order:
+        for x in set(op.inputs):
+            read[x] += op.size if op.name in _SHRINKING else x.size
+
+    needed_by = result.needed_by
+    for op in (*block.results, *(op for op in block.ops if op.has_effect)):
+        needed_by[op].add(HOST)
+    for op in reversed(result.order):
+        if not needed_by[op]:
+            result.members.pop(op, None)
+            continue
+        if op in lowered and op not in result.members and op not in result.repeated:
+            if reason := _why_not_pull_in(op, lowered, needed_by[op], read):
+                result.reasons[op] = reason
+            else:
+                (result.members[op],) = needed_by[op]
+
+        places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
+        if op in result.recomputed:
+            places = {place if place in places else HOST for place in needed_by[op]}
+            if places == {HOST}:
+                del result.members[op]
+        for x in (*op.inputs, *captures.get(op, ())) if HOST in places else ():
+            needed_by[x].add(HOST)
+        if stages := places - {HOST}:
+            for x in _needs_on_device(op, lowered[op]):
+                needed_by[x] |= stages
+            for x in lowered[op].conditions:
+                needed_by[x].add(HOST)
+
+
+def _why_not_pull_in(op: Op, lowered: Mapping[Op, Lowered], needed_by: set[int], read: Mapping[Op, int]) -> str | None:
+    if len(needed_by) > 1 or HOST in needed_by:
+        return OUTSIDE_REGIONS
+    if op.name in _SENSITIVE or op.dtype == BOOL:
+        return "its input is exact on the host"
+    # Shrink an input on the host, even a constant embedding table: the NPU would move all of it in every call.
+    source = op.inputs[0]
+    is_part_of_a_norm = op.name == "reduce" and source in lowered
+    if (
+        op.name in _SHRINKING
+        and not is_part_of_a_norm
+        and (op.size if op.name == "gather" else read[source]) <= source.size / 2
+    ):
+        return "its result is cheaper to copy to the device than its input"
+    return None

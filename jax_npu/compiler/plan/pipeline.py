@@ -1,0 +1,84 @@
+"""The passes over a region's graph, in their order."""
+
+from collections.abc import Callable
+from functools import partial
+
+from jax_npu import config
+from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.hlo.host_helpers import move_to_host
+from jax_npu.compiler.ir.graph import Rule, rewrite
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.printer import printed
+from jax_npu.compiler.ir.verify import verify
+from jax_npu.compiler.passes.fold import affine, weights
+from jax_npu.compiler.passes.normalise import compounds, layout, simplify, upsampling
+from jax_npu.compiler.passes.precision import cross_entropy, masks, nan, ranges, residuals, squares
+from jax_npu.compiler.passes.recognise import activations, attention, heads, norms, softmax, updates
+from jax_npu.target import Target
+
+Pass = Callable[[list[Node]], list[Node]]
+
+
+def passes(target: Target) -> list[tuple[str, Pass]]:
+    return [
+        ("assume-finite", nan.assume_finite),
+        ("find-upsampling", _with_simplify(*upsampling.RULES)),
+        # This runs after an einsum's transposes have merged, and before they sink.
+        ("untranspose-scores", _with_simplify(heads.transposed_scores)),
+        ("sink-transposes", layout.sink_transposes),
+        ("share-keys", _with_simplify(layout.into_outer_product, heads.shared_keys)),
+        ("sink-upsampling", _with_simplify(upsampling.after_elementwise, upsampling.scale_after_reshape)),
+        # Each softmax is still spelled out here, which is the form that the masks are found in.
+        ("bring-masks-into-range", partial(masks.bring_into_range, limit=target.input_limit)),
+        ("move-masks-to-host", _alone(move_to_host)),
+        ("find-softmax-and-norms", _with_simplify(*softmax.RULES, *norms.RULES)),
+        ("find-activations", _alone(activations.recognise)),
+        ("spell-out-compounds", _with_simplify(compounds.spell_out, norms.variance_about_the_mean)),
+        ("keep-squares-in-range", squares.keep_in_range),
+        ("enlarge-cross-entropy", _with_simplify(*cross_entropy.RULES)),
+        ("arrange-heads", _with_simplify(heads.softmax_by_head, heads.rows_after_values)),
+        ("scale-queries", _with_simplify(attention.scale_queries)),
+        ("read-old-caches", _with_simplify(updates.out_of_dot)),
+        ("blend-other-updates", _alone(updates.as_blend)),
+        ("move-row-masks-to-host", _alone(move_to_host)),
+        # Scales are gathered before they fold, so that each weight is copied once.
+        ("gather-scales", _with_simplify(*affine.RULES)),
+        ("fold-into-weights", _with_simplify(*weights.RULES)),
+        ("scale-down-residuals", residuals.scale_down),
+        ("gather-residual-scales", _with_simplify(*affine.RULES)),
+        ("fold-residual-scales", _with_simplify(*weights.RULES)),
+        # The scale of the queries has folded into their weights by now.
+        ("find-attention", _with_simplify(attention.recognise, layout.transposed_product)),
+        ("block-false-norm-fusion", norms.block_false_fusion),
+        ("check-ranges", ranges.require_half_precision_suffices),
+        ("add-nan-checks", nan.add_nan_checks),
+        # This is last, since no other rule expects a matmul that swaps its operands.
+        ("swap-matmul-operands", _alone(layout.into_matmul)),
+    ]
+
+
+def optimise(outputs: list[Node], target: Target) -> tuple[list[Node], list[str]]:
+    """Returns the outputs followed by any NaN checks, and the graph's text after each pass if that is to be dumped.
+
+    Raises Unsupported if the device cannot hold some value.
+    """
+    is_debugged = config.DEBUG.get()
+    history, text = list[str](), list[str]()
+    steps: list[tuple[str, Pass]] = [("lower", list), *passes(target)]
+    for name, run in steps:
+        with falling_back_on_a_crash(f"the pass {name}", graph=text):
+            outputs = run(outputs)
+            if is_debugged:
+                verify(outputs, is_final=name == steps[-1][0])
+        if is_debugged and config.DUMP_DIR.get():
+            before, text = text, printed(outputs)
+            history += [f"# after {name}", *(["unchanged"] if text == before else text), ""]
+    return outputs, history
+
+
+def _alone(*rules: Rule) -> Pass:
+    return lambda outputs: rewrite(outputs, *rules)
+
+
+def _with_simplify(*rules: Rule) -> Pass:
+    return _alone(*simplify.RULES, *rules)

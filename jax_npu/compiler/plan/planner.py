@@ -1,0 +1,236 @@
+"""Splits a program, given its weights, into regions and the host ops around them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.duplicates import merge_index_arithmetic
+from jax_npu.compiler.hlo.loops import trip_count, unroll_layers
+from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
+from jax_npu.compiler.hlo.read import read_program
+from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.ops import Assume, Input
+from jax_npu.compiler.ir.types import FLOATS
+from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
+from jax_npu.compiler.plan import cost, integers
+from jax_npu.compiler.plan.exactness import Exactness
+from jax_npu.compiler.plan.fold import Evaluate, constant_ops, fold
+from jax_npu.compiler.plan.inputs import described
+from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition, partition
+from jax_npu.compiler.plan.pipeline import optimise
+from jax_npu.compiler.plan.region import Region, Schedules
+from jax_npu.target import Target
+
+_NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")
+
+
+@dataclass
+class Plan:
+    program: Program
+    constants: set[Op]
+    schedules: Schedules = field(default_factory=dict)
+    reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
+    arguments: set[Op] = field(default_factory=set)  # The arguments that the host program reads.
+    cheap_dots: set[Op] = field(default_factory=set)  # Small dots kept on the host by design, as for rotary angles.
+
+    def steps(self, block: Block | None = None, trips: int = 1) -> Iterator[tuple[Op | Region, int]]:
+        """Every host op and region in the order that they run, with how often that is, as far as is known."""
+        for step in self.schedules[block or self.program.main]:
+            yield step, trips
+            if isinstance(step, Op):
+                inner = trip_count(step) if step.name == "while" else None
+                for body in step.blocks:
+                    yield from self.steps(body, trips * (1 if inner is None else inner))
+
+    @property
+    def regions(self) -> list[Region]:
+        return [step for step, _ in self.steps() if isinstance(step, Region)]
+
+    @property
+    def dots_on_host(self) -> list[Op]:
+        """The dots that the host runs in each call, except constant ones and the `cheap_dots`."""
+        dots = [op for op, _ in self.steps() if isinstance(op, Op) and op.is_dot and op not in self.constants]
+        return [op for op in dots if op not in self.cheap_dots]
+
+
+def prepare(module: ir.Module) -> Program:
+    """The part of the pipeline that needs no weights."""
+    program = read_program(module)
+    if any(op.name == "while" for op in program.main.all_ops()):
+        program.main = unroll_layers(program.main)
+    merge_index_arithmetic(program.main)
+    return program
+
+
+def smallest_region(program: Program, min_flops: int | None) -> int:
+    if min_flops is not None:
+        return min_flops
+    is_eager = sum(op.name not in _NO_WORK for op in program.main.all_ops()) == 1
+    return cost.LONE_OP_FLOPS if is_eager else 0
+
+
+def may_offload(program: Program, target: Target, min_flops: int | None) -> bool:
+    """A quick test that needs no weights. If it fails, no plan would have a region."""
+    dots = [op for op in program.main.all_ops() if op.is_dot]
+    flops = sum(map(flops_of, dots))
+    if not dots or flops < smallest_region(program, min_flops):
+        return False
+    operands = sum(x.nbytes for op in dots for x in op.inputs)
+    return min_flops is not None or not cost.why_not_worth_a_call(target, flops, 0, operands)
+
+
+class Planner:
+    """Folds and lowers once. Then it plans, as often as ops have to be sent back to the host."""
+
+    def __init__(
+        self,
+        program: Program,
+        weights: Mapping[int, np.ndarray],
+        state: frozenset[int],
+        evaluate: Evaluate,
+        target: Target,
+        min_flops: int | None,
+    ) -> None:
+        self.program, self.target, self.min_flops = program, target, min_flops
+        self.smallest = smallest_region(program, min_flops)
+        self.state = [program.main.arguments[index] for index in state]
+        self.constants = constant_ops(program, weights)
+
+        varying = [op for op in program.main.all_ops() if op not in self.constants]
+        wanted = [x for op in varying if op.name in RULES for x in op.inputs if x in self.constants and x.dtype]
+        layers = [x for op in varying if op.is_dot for x in op.inputs if x in self.constants]
+        steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
+        known = fold(program, [*wanted, *(x for s in steps.values() for x in integers.needed_by(s))], weights, evaluate)
+        operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()})
+        self.lowered: dict[Op, Lowered] = {}
+        self.unsupported: dict[Op, str] = {}
+        for op in varying:
+            try:
+                self.lowered[op] = lower(op, operands)
+            except Unsupported as reason:
+                self.unsupported |= {op: str(reason), **reason.culprits}
+
+    def plan(self, excluded: Mapping[Op, str]) -> Plan:
+        """Plans the program. `excluded` has the ops that must stay on the host, each with its reason."""
+        plan = Plan(self.program, self.constants, reasons=self.unsupported | dict(excluded))
+        plan.arguments = set(self._schedule(plan, self.program.main, self.state))
+        for number, region in enumerate(plan.regions):
+            region.name = f"region_{number}"
+        return plan
+
+    def _schedule(self, plan: Plan, block: Block, state: list[Op]) -> list[Op]:
+        """Adds the block to the plan, and returns what it reads but does not compute."""
+        captures = {
+            op: [
+                x
+                for inner in op.blocks
+                for x in self._schedule(plan, inner, inner.arguments)
+                if x not in inner.arguments
+            ]
+            for op in block.ops
+            if op.blocks
+        }
+        quantising = {x for op in block.ops if op in self.lowered for x in self.lowered[op].covers}
+        exact = Exactness(block, self.constants, quantising)
+        plan.cheap_dots |= exact.cheap_dots
+        while True:
+            lowered = {op: self.lowered[op] for op in block.ops if op not in plan.reasons and op not in self.constants}
+            parts = partition(exact, lowered, captures, state)
+            regions, rejected = self._regions(parts)
+            if not rejected:
+                break
+            plan.reasons |= rejected
+        plan.reasons |= parts.reasons
+
+        stages: dict[int, list[Op | Region]] = defaultdict(list)
+        on_host = _live_on_host(parts, block, regions, captures)
+        for op in parts.order:
+            if op in on_host:
+                stages[parts.host_stage[op]].append(op)
+        for stage, region in regions.items():
+            stages[stage] += [*(op for op in region.inputs if op.build and op not in parts.host_stage), region]
+        plan.schedules[block] = [step for stage in sorted(stages) for step in stages[stage]]
+        own = set(parts.order)
+        return [op for op in on_host if op not in own and not op.build]
+
+    def _regions(self, parts: Partition) -> tuple[dict[int, Region], dict[Op, str]]:
+        """The region of each stage, or else ops to send back to the host."""
+        members = defaultdict(list)
+        for op in parts.order:
+            if op in parts.members:
+                members[parts.members[op]].append(op)
+        regions, rejected = {}, {}
+        for stage, ops in members.items():
+            try:
+                results = [op for op in ops if parts.needed_by[op] - {stage} and not parts.is_on_host(op)]
+                regions[stage] = self._region(ops, results, parts.repeated)
+            except Unsupported as reason:
+                known = {op: why for op, why in reason.culprits.items() if op in parts.members or op in parts.repeated}
+                dots = [op for op in ops if op.is_dot]
+                rejected.update(known or dict.fromkeys(dots or ops, str(reason)))
+        return regions, rejected
+
+    def _region(self, ops: list[Op], results: list[Op], repeated: set[Op]) -> Region:
+        inside = repeated.union(ops)
+        outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside)
+        flops = sum(flops_of(op) for op in ops if op.is_dot)
+        self._require_worth(flops, _inputs_of(outputs), results, ops)
+        outputs, history = optimise(outputs, self.target)
+        inputs = _inputs_of(outputs)
+        inside.update(x for op in ops for x in self.lowered[op].covers if x not in inputs)
+        original = walk(results, lambda op: op.inputs if op in inside or op in self.constants else ())
+        given = {*inside, *self.constants, *inputs, *conditions}
+        extras = [op for op in original if op not in given]
+        weights = [op for op in original if op.name == "argument" and op in self.constants]
+        return Region(ops, results, outputs, inputs, conditions, extras, weights, flops, self.target, history)
+
+    def _require_worth(self, flops: int, inputs: list[Op], results: list[Op], ops: list[Op]) -> None:
+        if not flops or not inputs:
+            raise Unsupported(OUTSIDE_REGIONS)
+        if flops < self.smallest and self.min_flops is None:
+            raise Unsupported("a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS")
+        if flops < self.smallest:
+            raise Unsupported(f"its region has {flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {self.smallest:,}")
+        crossing = sum(op.nbytes for op in inputs + results)
+        weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.constants)
+        if self.min_flops is None and (reason := cost.why_not_worth_a_call(self.target, flops, crossing, weights)):
+            raise Unsupported(reason)
+
+
+def _join(outputs: list[Node], lowered: Mapping[Op, Lowered], inside: set[Op]) -> tuple[list[Node], list[Op]]:
+    """Joins the lowered ops `inside` into one graph. Returns its outputs, and the conditions that it assumes."""
+
+    def inputs(node: Node) -> tuple[Node, ...]:
+        return (lowered[node.source].node,) if isinstance(node, Input) and node.source in inside else node.inputs
+
+    joined: dict[Node, Node] = {}
+    for node in walk(outputs, inputs):
+        match node, [joined[x] for x in inputs(node)]:
+            case Input() | Assume(), [value]:
+                joined[node] = value
+            case Input() as outside, _:
+                joined[node] = described(outside)
+            case _, operands:
+                joined[node] = node.on(*operands)
+    conditions = dict.fromkeys(node.condition for node in joined if isinstance(node, Assume))
+    return [joined[node] for node in outputs], list(conditions)
+
+
+def _inputs_of(outputs: list[Node]) -> list[Op]:
+    return [node.source for node in nodes_of(outputs) if isinstance(node, Input)]
+
+
+def _live_on_host(
+    parts: Partition, block: Block, regions: Mapping[int, Region], captures: Mapping[Op, list[Op]]
+) -> dict[Op, None]:
+    """An ordered set of what the host computes or reads. Constants that only regions use are not in it."""
+    own = set(parts.order)
+    roots = [*block.results, *(op for op in block.ops if op.has_effect)]
+    roots += [x for region in regions.values() for op in region.operands for x in with_sources(op)]
+    live = walk(roots, lambda op: (*op.inputs, *captures.get(op, ())) if op in own and parts.is_on_host(op) else ())
+    return {op: None for op in live if parts.is_on_host(op)}

@@ -1,0 +1,39 @@
+"""A part of the program that runs on the device."""
+
+from dataclasses import dataclass
+
+from jax_npu.compiler.hlo.program import Block, Op
+from jax_npu.compiler.ir.graph import nodes_of
+from jax_npu.compiler.ir.node import Node
+from jax_npu.target import Target
+
+
+@dataclass(eq=False)
+class Region:
+    ops: list[Op]  # In program order.
+    results: list[Op]
+    outputs: list[Node]  # One for each result, then the NaN checks: scalars that must turn out finite.
+    inputs: list[Op]
+    conditions: list[Op]  # Booleans that the graph assumes to be all true.
+    extras: list[Op]  # Values that only the original ops read, when a call falls back to the host.
+    weights: list[Op]  # The bound arguments that the original ops read.
+    flops: int  # The FLOPs of one call.
+    target: Target
+    history: list[str]  # The graph's text after each pass, if that is to be dumped.
+    name: str = ""
+
+    @property
+    def operands(self) -> list[Op]:
+        return self.inputs + self.conditions + self.extras
+
+    @property
+    def dots(self) -> list[Op]:
+        return [op for op in self.ops if op.is_dot]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return nodes_of(self.outputs)
+
+
+# What each block runs, in order.
+Schedules = dict[Block, list[Op | Region]]

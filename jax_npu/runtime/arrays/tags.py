@@ -1,0 +1,23 @@
+"""What the integer tag on an array means. The plugin only carries it, and 0 means no tag.
+
+Every tag makes its array a weight. Where a layer is made from several arrays, the highest tag counts.
+"""
+
+import itertools
+
+FROZEN, INT8, INT4 = 1, 2, 3
+FORMATS = {"int8": INT8, "int4": INT4}
+_calibrations = itertools.count(INT4 + 1)
+
+
+def new_calibration() -> int:
+    return next(_calibrations)
+
+
+def is_calibration(tag: int) -> bool:
+    """Whether the tag names a Calibration, and so asks for int8 activations as well as weights."""
+    return tag > INT4
+
+
+def is_quantised(tag: int) -> bool:
+    return tag in FORMATS.values() or is_calibration(tag)

@@ -1,0 +1,1 @@
+"""Finds and opens the device, and compiles and loads models for it."""

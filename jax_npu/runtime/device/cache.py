@@ -1,0 +1,129 @@
+"""The disk cache: one checksummed file for each key. A fault in it costs a compile, never a result."""
+
+import hashlib
+import os
+import re
+import stat
+import struct
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_npu import config
+from jax_npu.log import warn_once
+
+_MAGIC = b"jax-npu\0"
+_FORMAT = 1
+_HEADER = struct.Struct("<8sI32s")  # Magic, format, and the SHA-256 of key and content.
+_NAME = re.compile(r"[0-9a-f]{64}\.jaxnpu(\.\w+\.tmp)?")
+_ABANDONED_SECONDS = 3600
+
+
+class Entry(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
+
+
+def folder() -> Path:
+    if chosen := config.CACHE_DIR.get():
+        return chosen
+    variable, usual = ("LOCALAPPDATA", "~/AppData/Local") if sys.platform == "win32" else ("XDG_CACHE_HOME", "~/.cache")
+    return Path(os.environ.get(variable) or os.path.expanduser(usual), "jax-npu")
+
+
+def capacity() -> int:
+    """The cache's limit in bytes. 0 means that the cache is off."""
+    return int(min(config.CACHE_MB.get() * 2**20, sys.maxsize))
+
+
+def key_of(*parts: str | Path) -> str:
+    """A hash of the parts. A path stands for the content of its file."""
+    key = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            with part.open("rb") as file:
+                key.update(hashlib.file_digest(file, "sha256").digest())
+        else:
+            key.update(hashlib.sha256(part.encode()).digest())
+    return key.hexdigest()
+
+
+def read(key: str) -> bytes | None:
+    path = _path(key)
+    try:
+        with path.open("rb", buffering=0) as file:
+            status, header, content = os.fstat(file.fileno()), file.read(_HEADER.size), file.read()
+    except OSError:
+        return None
+    # Refuse a file that another user could have written: a blob is code, and its checksum does not prove its author.
+    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH):
+        fault = "may have been written by another user"
+    elif header != _header(key, content):
+        fault = "is damaged, or from another version"
+    else:
+        with suppress(OSError):
+            os.utime(path)
+        return content
+    warn_once(f"the cache entry {path} {fault}, so its region is compiled again")
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    if _HEADER.size + len(content) > capacity():
+        warn_once("a compiled region is larger than the whole cache, so it is not kept: raise JAX_NPU_CACHE_MB")
+        return
+    path = _path(key)
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor, unfinished = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_header(key, content))
+                file.write(content)
+            os.replace(unfinished, path)
+        finally:
+            Path(unfinished).unlink(missing_ok=True)
+        _trim()
+    except OSError as error:
+        warn_once(
+            f"cannot write to the cache in {folder()} ({error.strerror}), so the next run will compile again. "
+            "JAX_NPU_CACHE_DIR moves the cache, and JAX_NPU_CACHE_MB=0 turns it off."
+        )
+
+
+def entries() -> list[Entry]:
+    """The files that are ours by both name and content, least recently used first. The folder may hold others."""
+    found = []
+    with suppress(FileNotFoundError):
+        for path in folder().iterdir():
+            with suppress(OSError):
+                if _NAME.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
+                    with path.open("rb") as file:
+                        if _MAGIC.startswith(file.read(len(_MAGIC))):
+                            found.append(Entry(status.st_mtime, status.st_size, path))
+    return sorted(found)
+
+
+def _trim() -> None:
+    # A recent unfinished file belongs to a process that is still writing it.
+    settled = [e for e in entries() if e.path.suffix != ".tmp" or e.last_used < time.time() - _ABANDONED_SECONDS]
+    excess = sum(entry.size for entry in settled) - capacity()
+    for entry in settled:
+        if excess > 0 or entry.path.suffix == ".tmp":
+            with suppress(PermissionError):  # On Windows, another process may have it open.
+                entry.path.unlink(missing_ok=True)
+                excess -= entry.size
+
+
+def _path(key: str) -> Path:
+    return folder() / f"{key}.jaxnpu"
+
+
+def _header(key: str, content: bytes) -> bytes:
+    checksum = hashlib.sha256(key.encode())
+    checksum.update(content)
+    return _HEADER.pack(_MAGIC, _FORMAT, checksum.digest())

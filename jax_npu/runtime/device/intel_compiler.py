@@ -1,0 +1,38 @@
+"""Asks Intel's compiler about a model, which needs no NPU."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jax_npu import config
+from jax_npu.runtime.device import worker
+from jax_npu.runtime.device.scratch import scratch_folder
+from jax_npu.target import PLATFORMS
+
+
+def properties_for(platform: str) -> dict[str, str]:
+    """The properties to compile for a platform. They choose the wheel's compiler, since the driver's needs an NPU."""
+    if platform not in PLATFORMS:
+        raise ValueError(f"{platform!r} is not an NPU platform: use one of {', '.join(map(repr, PLATFORMS))}")
+    return {"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform} | config.PROPERTIES.get()
+
+
+def estimate(model: Any, platform: str) -> float:
+    """The compiler's estimate of one call, in microseconds. Raises CompilerError, a RuntimeError, if it gives none."""
+    from jax_npu.compiler.emit.openvino_import import ov
+
+    with scratch_folder() as folder:
+        xml = Path(folder, "region.xml")
+        ov.serialize(model, xml, xml.with_suffix(".bin"))
+        return estimate_ir(xml, platform)
+
+
+def estimate_ir(xml_path: str | os.PathLike[str], platform: str) -> float:
+    """Like `estimate`, for a model in OpenVINO's IR files."""
+    properties = properties_for(platform) | {"LOG_LEVEL": "LOG_INFO"}
+    with scratch_folder() as folder:
+        output = worker.compile_blob(Path(xml_path).resolve(strict=True), Path(folder, "region.blob"), properties)
+    if not (found := re.findall(r"Estimated inference latency\W+([\d.e+]+) *us", output)):
+        raise worker.CompilerError("Intel's compiler took the model, but printed no estimate")
+    return float(found[-1])

@@ -1,0 +1,1 @@
+"""Has NNCF quantise a region, where the user asked for that."""

@@ -1,0 +1,90 @@
+"""Finds what quantisation the user asked of a region. Most ask for none, and then NNCF is not loaded."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.signature import Signature
+from jax_npu.compiler.plan.planner import Plan
+from jax_npu.compiler.plan.region import Region
+from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
+from jax_npu.log import warn_once
+from jax_npu.runtime.arrays.tags import is_quantised
+from jax_npu.runtime.evaluation import evaluator
+from jax_npu.runtime.quantise.calibration import Calibration
+
+
+@dataclass(frozen=True)
+class Precision:
+    """One way to give a region to the device: as its plain graph, or quantised."""
+
+    region: Region
+    name: str = "f16"
+    quantise: Callable[[], Any] | None = None
+    is_calibrated: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.quantise is None
+
+    @cached_property
+    def quantised(self) -> Any:
+        """NNCF's model, or None for the plain precision. Raises Unsupported if NNCF fails."""
+        return self.quantise() if self.quantise else None
+
+    def model(self) -> Any:
+        """A new OpenVINO model, which the caller may change."""
+        from jax_npu.compiler.emit.openvino_model import build_model  # Loads OpenVINO.
+
+        return build_model(self.region) if self.is_plain else self.quantised.clone()
+
+
+def precisions_of(
+    region: Region,
+    plan: Plan,
+    signature: Signature,
+    weights: Mapping[int, np.ndarray],
+    argument_tags: Mapping[int, int],
+) -> Iterator[Precision]:
+    """Yields each precision to try, narrowest first. The last is the plain one."""
+    arguments = plan.program.main.arguments
+    tags = {arguments[index]: tag for index, tag in argument_tags.items()}
+    literals = (op for op in plan.constants if op.name == "constant" and op.attribute(TAG_ATTRIBUTE) is not None)
+    tags |= {op: op.attribute(TAG_ATTRIBUTE).value for op in literals}
+    if any(map(is_quantised, tags.values())):
+        from jax_npu.runtime.quantise import compression
+
+        layers = compression.layer_tags(region, tags, plan.constants)
+        if calibration := Calibration.by_tag.get(max(layers.values(), default=0)):
+            calibration.require_same_function(plan.program, signature)
+            if samples := _samples(calibration, region, plan, weights):
+                yield Precision(region, "int8 activations", partial(compression.calibrated, region, samples), True)
+            else:
+                warn_once(
+                    f"the region at {source_line(region.dots[0])} is in or after a loop, so only its weights are int8"
+                )
+        if narrow := compression.int4_layers(layers):
+            yield Precision(
+                region, "int4 weights", partial(compression.compressed, region, narrow, layers.keys() - narrow)
+            )
+        if layers:
+            yield Precision(region, "int8 weights", partial(compression.compressed, region, set(), set(layers)))
+    yield Precision(region)
+
+
+def _samples(
+    calibration: Calibration, region: Region, plan: Plan, weights: Mapping[int, np.ndarray]
+) -> list[list[np.ndarray]]:
+    """The region's inputs, for each batch of the calibration."""
+    free = [op for op in plan.program.main.arguments if op.index not in weights]
+    batches = calibration.batches_for(free)
+    if (inputs := evaluator(plan.program, region.inputs)) is None:
+        return []
+    return [
+        inputs({**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}})
+        for batch in batches
+    ]

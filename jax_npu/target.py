@@ -1,0 +1,25 @@
+"""What the compiler knows of the NPU that it plans for."""
+
+from dataclasses import dataclass
+
+PLATFORMS = ("3720", "4000", "5010")
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str = "4000"  # Its name for Intel's compiler.
+    input_limit: float = 65504.0  # Values from this magnitude up may not cross to or from the device.
+    port_rank: int = 4  # Intel's compiler refuses inputs and outputs of a higher rank.
+
+    # The cost model. docs/performance.md gives the source of each figure.
+    plugin_seconds: float = 100e-6
+    driver_seconds: float = 150e-6
+    wake_seconds: float = 1e-3  # The kernel suspends an NPU that has been idle for 10 or 100 ms.
+    share_of_calls_that_wake: float = 0.1
+    host_flops_per_second: float = 100e9
+    device_flops_per_second: float = 3000e9
+    bytes_per_second: float = 10e9
+
+    @property
+    def call_seconds(self) -> float:
+        return self.plugin_seconds + self.driver_seconds + self.share_of_calls_that_wake * self.wake_seconds

@@ -1,0 +1,201 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_npu
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.runtime.device import loading
+from jax_npu.runtime.quantise.nncf_import import import_nncf
+from support import assert_close, check, counting, normal, on_cpu, on_npu, run_python
+
+PARAMS = {"up": normal(256, 384, scale=0.06), "bias": normal(384), "down": normal(384, 64, scale=0.05)}
+X = normal(8, 256)
+CNN = {"k": normal(16, 3, 3, 3, scale=0.2), "b": normal(16, 1, 1, scale=0.1), "w": normal(16, 10)}
+IMAGES = [(normal(4, 3, 16, 16, seed=seed),) for seed in range(4)]
+
+
+def mlp(p, x):
+    return jax.nn.relu(x @ p["up"] + p["bias"]) @ p["down"]
+
+
+def cnn(p, x):
+    return jax.nn.relu(lax.conv(x, p["k"], (1, 1), "SAME") + p["b"]).mean((2, 3)) @ p["w"]
+
+
+def region_of(function, *args):
+    (region,) = jax_npu.explain(function, *args).to_dict()["regions"]
+    return region
+
+
+def error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("emulator", ["emulator", "emulator-fp16"])
+@pytest.mark.parametrize(("compress", "share", "largest"), [("int8", 0.55, 0.02), ("int4", 0.3, 0.2)])
+def test_compressed_weights(compress, share, largest, emulator, monkeypatch, capsys):
+    monkeypatch.setenv("JAX_NPU_DEVICE", emulator)
+    params = jax_npu.freeze(PARAMS, compress=compress)
+    region = region_of(mlp, params, X)
+    assert region["weight_format"] == compress
+    assert region["weight_bytes"] < share * region_of(mlp, PARAMS, X)["weight_bytes"]
+    with counting() as grown:
+        measured = error(jax.jit(mlp)(params, X), on_cpu(mlp, PARAMS, X))
+    assert (grown["device_flops"], grown["host_fallbacks"]) == (region["flops"], 0)
+    assert largest / 10 < measured < largest
+    assert measured == pytest.approx(region["quantization_error"], rel=0.1)
+    assert_close(params, PARAMS, 0)
+    assert capsys.readouterr().out == ""
+
+
+def test_only_marked_weights_are_compressed_even_when_closed_over():
+    params = on_npu(PARAMS) | {"up": jax_npu.freeze(PARAMS["up"], compress="int8")}
+    region = region_of(lambda x: mlp(params, x), on_npu(X))
+    assert region["weight_bytes"] == pytest.approx(PARAMS["up"].size + 2 * PARAMS["down"].size, rel=0.02)
+    assert 1e-3 < error(jax.jit(lambda x: mlp(params, x))(on_npu(X)), on_cpu(mlp, PARAMS, X)) < 2e-2
+
+
+def test_a_fault_is_told_from_the_intended_error(monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    function, tiny = jax.jit(lambda w, x: x @ w), 1e-7 * X
+    with counting() as grown:
+        actual = function(jax_npu.freeze(PARAMS["up"], compress="int4"), tiny)
+    assert grown["host_fallbacks"] == 1
+    assert_close(actual, tiny @ PARAMS["up"])
+
+
+def test_a_refused_format_falls_back_to_the_next_wider(monkeypatch, caplog):
+    load_model = loading.load_model
+
+    def refusing_int4(device, model, *rest):
+        if any(op.get_output_element_type(0).bitwidth == 4 for op in model.get_ops()):
+            raise Unsupported("Intel's compiler crashed")
+        return load_model(device, model, *rest)
+
+    monkeypatch.setattr(loading, "load_model", refusing_int4)
+    assert 1e-3 < error(jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int4"), X), on_cpu(mlp, PARAMS, X)) < 2e-2
+    (warning,) = caplog.messages
+    assert "int4" in warning and "crashed" in warning
+
+
+def test_calibrated_int8(cache_folder, capsys):
+    quantized = jax_npu.quantize(cnn, CNN, iter(IMAGES))
+    assert "Statistics collection" in capsys.readouterr().err
+    assert region_of(quantized, *IMAGES[0])["weight_format"] == "int8, int8 activations"
+    for function, batch in ((quantized, 4), (quantized, 1), (jax.jit(quantized), 4)):
+        image = on_npu(normal(batch, 3, 16, 16, seed=9))
+        assert 1e-4 < error(function(image), on_cpu(cnn, CNN, image)) < 3e-2
+    with counting() as grown:
+        jax_npu.quantize(cnn, CNN, IMAGES)
+    assert (grown["device_compiles"], grown["cache_hits"]) == (0, 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="only axis 0 may differ"):
+        quantized(normal(4, 3, 8, 8))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="quantise the larger one"):
+        jax.jit(lambda x: quantized(jnp.tanh(x)))(on_npu(IMAGES[0][0]))
+
+
+def test_inputs_far_outside_the_calibrated_range_fall_back():
+    bright = jax.device_put(20 * IMAGES[0][0], jax.devices("cpu")[0])
+    assert_close(jax_npu.quantize(cnn, CNN, IMAGES)(bright), on_cpu(cnn, CNN, bright))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: jax_npu.freeze(PARAMS, compress="int2"), "'int2' is not valid: use None, 'int8' or 'int4'"),
+        (lambda: jax_npu.freeze({"w": X * np.nan}, compress="int8"), r"weights\['w'\] have NaN"),
+        (lambda: jax_npu.quantize(cnn, CNN | {"w": CNN["w"] * np.nan}, IMAGES), "have NaN"),
+        (lambda: jax_npu.quantize(cnn, CNN, IMAGES)({"x": X}), "calibrated on batches like"),
+        (lambda: jax_npu.quantize(cnn, CNN, []), "calibration data is empty"),
+        (lambda: jax_npu.quantize(cnn, CNN, [X]), r"calibration data of shapes \[\(8, 256\)\]"),
+        (lambda: jax_npu.quantize(cnn, CNN, [*IMAGES, X]), "batch 4 has shapes"),
+    ],
+)
+def test_errors_name_the_cause(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake()
+
+
+def test_without_the_extra_the_error_names_the_install_command():
+    code = "import sys, jax_npu; sys.modules['nncf'] = None; jax_npu.freeze({}, compress='int8')"
+    assert 'pip install "nncf>=3.4"' in run_python(code).stderr
+
+
+def integers(dtype, *shape):
+    return np.random.default_rng(0).integers(jnp.iinfo(dtype).min, jnp.iinfo(dtype).max + 1, shape).astype(dtype)
+
+
+DEQUANTISATIONS = {
+    "by-channel": (lambda q, s, x: x @ (q.astype(jnp.float32) * s[0]), jnp.int8),
+    "scaled-after": (lambda q, s, x: (x @ q.astype(jnp.float32)) * s[0], jnp.int8),
+    "zero-point": (lambda q, s, x: x @ ((q.astype(jnp.int32) - 128).astype(jnp.float32) * s[0, 0]), jnp.uint8),
+    "transposed": (
+        lambda q, s, x: x.reshape(-1, 64) @ (s[0] * (q.astype(jnp.float32) - 7)).T,
+        jnp.uint8,
+    ),
+    "groups": (lambda q, s, x: x @ (q.astype(jnp.float32).reshape(2, 128, 64) * s[:, None]).reshape(256, 64), jnp.int4),
+    "offset": (lambda q, s, x: x @ (q.astype(jnp.float32) * s[0] - s[1]), jnp.uint4),
+}
+
+
+@pytest.mark.parametrize("name", DEQUANTISATIONS)
+def test_weights_that_are_already_integers_stay_so(name):
+    layer, dtype = DEQUANTISATIONS[name]
+    params = {"q": integers(dtype, 256, 64), "s": 0.01 + np.abs(normal(2, 64, scale=0.01))}
+    region, bits = region_of(lambda p, x: layer(p["q"], p["s"], x), params, X), jnp.iinfo(dtype).bits
+    assert region["weight_format"] == f"int{bits}"
+    assert region["weight_bytes"] < 1.1 * params["q"].size * bits / 8
+    check(lambda p, x: layer(p["q"], p["s"], x), params, X, host_ops=[])
+
+
+PAIRS = {
+    "floats": lambda x, s, z: (jnp.clip(jnp.round(x / s) + z, 0, 255) - z) * s,
+    "uint8": lambda x, s, z: (jnp.clip(jnp.round(x / s + z), 0, 255).astype(jnp.uint8).astype(jnp.int32) - z) * s,
+    "int8": lambda x, s, z: jnp.round(x * (1 / s)).astype(jnp.int8).astype(jnp.float32) * s,
+    "straight-through": lambda x, s, z: x + lax.stop_gradient(jnp.round(jnp.clip(x / s, -127, 127)) * s - x),
+}
+
+
+def between_pairs(pair):
+    def function(p, x):
+        y = lax.conv(pair(x, 0.03, 120), p["q"].astype(jnp.float32) * p["s"], (1, 1), "SAME")
+        return pair(jax.nn.relu(y + p["b"]), 0.02, 0)
+
+    return function, {
+        "q": integers(np.int8, 16, 3, 3, 3),
+        "s": 0.002 + np.abs(normal(16, 1, 1, 1)) / 1e3,
+        "b": CNN["b"],
+    }
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_quantise_dequantise_pairs_become_the_int8_form(name):
+    function, params = between_pairs(PAIRS[name])
+    assert region_of(function, params, *IMAGES[0])["weight_format"] == "int8, int8 activations"
+    nodes = check(function, params, *IMAGES[0], host_ops=[], tolerance=1e-2)  # A value may fall to the next level.
+    assert nodes == {"fake_quantize": 2, "convolution": 1, "add": 1, "relu": 1}
+    check(function, params, IMAGES[0][0] * 1e30, fallbacks=1)
+
+
+def test_integers_that_wrap_are_no_such_pair():
+    def wrapping(x, s, z):
+        return (jnp.round(x / s).astype(jnp.int8) + jnp.int8(100)).astype(jnp.float32) * s
+
+    assert not check(*between_pairs(wrapping), *IMAGES[0], tolerance=1e-2)["fake_quantize"]
+
+
+def test_a_true_int8_dot_stays_exact():
+    q = integers(np.int8, 2048, 8)
+    check(lambda a, b: lax.dot(a, b, preferred_element_type=jnp.int32), q.T, q, regions=0)
+
+
+def test_other_threads_can_print_while_nncf_runs(monkeypatch, capsys):
+    nncf, stdout, seen = import_nncf(), sys.stdout, []
+    compress = nncf.compress_weights
+    monkeypatch.setattr(nncf, "compress_weights", lambda *a, **k: seen.append(sys.stdout) or compress(*a, **k))
+    jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int8"), X)
+    assert (seen, capsys.readouterr().out) == ([stdout], "")

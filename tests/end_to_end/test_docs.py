@@ -1,0 +1,39 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+GENERATED = runpy.run_path(str(ROOT / "tools" / "generate_docs.py"))["PAGES"]
+PAGES = {page: page.read_text(encoding="utf-8") for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_generated_pages_are_up_to_date(name):
+    assert PAGES[ROOT / "docs" / name] == GENERATED[name](), "run tools/generate_docs.py"
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python\n" in text], ids=lambda p: p.name)
+def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, cost_model, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    exec(compile(code, "model.py", "exec"), {})
+    printed = capsys.readouterr().out
+    assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", PAGES[page], re.DOTALL)), printed
+
+
+def test_excerpts_and_paths_are_the_sources_own():
+    source = "".join(
+        path.read_text(encoding="utf-8")
+        for path in (*ROOT.glob("jax_npu/**/*.py"), *ROOT.glob("tests/compiler/**/*.py"))
+    )
+    text = "".join(PAGES.values())
+    assert all(excerpt.strip() in source for excerpt in re.findall(r"```py\n(.*?)```", text, re.DOTALL))
+    paths = re.findall(r"`((?:jax_npu|plugin|tests|tools|benchmarks)/[\w/.]*)`", text)
+    assert paths and not [path for path in paths if not (ROOT / path).exists()]
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / link for page, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    assert links and not [link for link in links if not link.exists()]

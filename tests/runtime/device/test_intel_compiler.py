@@ -1,0 +1,77 @@
+"""There is no NPU to test on. That Intel's own compiler takes our regions is the nearest thing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_npu
+from jax_npu.compiler.emit.openvino_import import opset, ov
+from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.runtime.device.worker import CompilerError
+from models import minilm, resnet
+from support import check, counting, normal, on_npu
+
+
+@pytest.fixture
+def real_compiler(intel_compiler, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_COMPILER", intel_compiler)
+
+
+def test_it_accepts_resnet18_for_every_platform(real_compiler, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("JAX_NPU_DUMP_DIR", str(tmp_path))
+    with counting() as grown:
+        jax.jit(resnet.resnet18)(*on_npu((resnet.load(), normal(1, 3, 224, 224))))
+    assert grown["region_calls"] == 1, caplog.text  # So it has passed the compiler for 4000.
+    (xml,) = tmp_path.glob("*.xml")
+    assert estimate_ir(xml, "3720") > estimate_ir(xml, "5010") > 0
+
+
+def test_it_accepts_a_bf16_model(real_compiler):
+    def block(params, x):
+        hidden = jax.nn.gelu(jax.nn.standardize(x) @ params["up"])
+        heads = (hidden @ params["down"]).reshape(1, 16, 4, 16)
+        return x + jax.nn.dot_product_attention(heads, *jnp.split(heads, 2, 2), is_causal=True).reshape(x.shape)
+
+    args = {"up": normal(64, 128, scale=0.1), "down": normal(128, 64, scale=0.1)}, normal(16, 64)
+    check(block, *jax.tree.map(lambda x: x.astype(jnp.bfloat16), args), tolerance=2e-2)
+
+
+def test_a_zero_size_tensor_ends_only_the_worker(real_compiler, tmp_path):
+    x = opset.parameter([0, 16], ov.Type.f32)
+    model = ov.Model([opset.matmul(x, normal(16, 16), False, False)], [x])
+    ov.serialize(model, tmp_path / "empty.xml", tmp_path / "empty.bin")
+    with pytest.raises(CompilerError, match=r"crashed|refused") as failure:
+        estimate_ir(tmp_path / "empty.xml", "4000")
+    print(failure.value)
+
+
+def minilm_at_128_tokens():
+    ids = np.ones((1, 128), np.int32)
+    return minilm.embed, minilm.load(), ids, ids
+
+
+@pytest.mark.parametrize(
+    ("model", "ceiling"),
+    [(lambda: (resnet.resnet18, resnet.load(), normal(1, 3, 224, 224)), 660), (minilm_at_128_tokens, 1300)],
+    ids=["resnet18", "minilm"],
+)
+def test_the_estimate_for_lunar_lake_is_under_its_ceiling(model, ceiling, real_compiler, cost_model):
+    """In microseconds. An estimate is the same on every run of one release of the compiler, and that is pinned."""
+    report = jax_npu.explain(*model())
+    assert report.to_dict()["offloaded_flops_fraction"] > 0.999  # Work left on the host would lower the estimate.
+    (microseconds,) = report.estimate("4000").values()
+    print(f"estimated: {microseconds} us")
+    assert 0 < microseconds <= ceiling
+
+
+@pytest.mark.parametrize("function", [jnp.dot, jnp.add], ids=["a-region", "no-region"])
+def test_an_unknown_platform_is_told_the_known_ones(function):
+    with pytest.raises(ValueError, match=r"'4001' is not an NPU platform.*3720.*4000.*5010"):
+        jax_npu.explain(function, normal(16, 16), normal(16, 16)).estimate("4001")
+
+
+def test_an_estimate_without_a_compiler_says_how_to_get_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_NPU_COMPILER", (tmp_path / "absent").as_posix())
+    with pytest.raises(RuntimeError, match=r"compiler is not available.*set JAX_NPU_COMPILER"):
+        jax_npu.explain(jnp.dot, normal(16, 16), normal(16, 16)).estimate("4000")
