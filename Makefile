@@ -33,8 +33,8 @@ CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(f
 ACTIONLINT := build/actionlint/bin/actionlint
 STAND_IN := $(CURDIR)/$(VENV)/stand-in
 ON_THE_STAND_IN = LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" $(BIN)/pytest --device npu --numprocesses 2
-DRIVER_TESTS := tests/driver tests/plugin/test_lifetimes.py
-SANITIZED_TESTS := tests/plugin tests/runtime/execution/test_binding.py
+DRIVER_TESTS := tests/driver tests/plugin/test_lifetimes.py tests/runtime/arrays/test_any_sequence.py
+SANITIZED_TESTS := tests/plugin tests/runtime/arrays/test_any_sequence.py tests/runtime/execution/test_forwarding.py
 
 # What stubtest says of every nanobind function or class. An allowlist of names would also hide one that is missing.
 NANOBIND_QUIRKS := is not a function|metaclass differs|is a disjoint base|__init__ is inconsistent|__nb_enum__
@@ -49,7 +49,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo generate embed test test-driver stand-in test-models differential bench overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo generate embed test test-driver stand-in test-models differential bench bench-in-environment overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -85,13 +85,19 @@ PROGRAMS ?= 2000
 differential: $(VENV)/test.group $(VENV)/installed
 	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest --numprocesses 2 tests/end_to_end/test_differential.py $(ARGS)
 
+# The tests need Transformers 4 for its Flax models, and the benchmarks need 5, so they get their own environment.
+bench:
+	$(MAKE) bench-in-environment VENV=$(VENV)-bench
+
 # Only the estimates get Intel's compiler: it would slow the emulator's first calls. If it cannot be set up, they try
 # this Python's own OpenVINO.
-bench: $(VENV)/bench.group $(VENV)/installed
+bench-in-environment: $(VENV)/bench.group $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/overhead.py)
 	$(BIN)/python benchmarks/memory.py $(ARGS)
 	$(BIN)/python benchmarks/startup.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 

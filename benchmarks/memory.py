@@ -34,7 +34,7 @@ def resident_bytes() -> int:
 def growth(load: Callable[[], Callable[[], object]]) -> int:
     before = resident_bytes()
     call = load()
-    for _ in range(6):  # weights may be bound only after a few calls
+    for _ in range(6):
         call()
     return resident_bytes() - before
 

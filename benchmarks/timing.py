@@ -27,7 +27,7 @@ def median_seconds(
     """
     calls_a_turn = {}
     for name, call in contenders.items():
-        fastest = min(seconds_of(call) for _ in range(5))  # compiles; weights may be bound only after a few calls
+        fastest = min(seconds_of(call) for _ in range(5))  # compiles
         calls_a_turn[name] = max(1, min(calls, int(TURN_SECONDS / fastest)))
 
     names = list(contenders)

@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 import flax_networks
 from models import common, dinov2, gpt2, minilm, resnet
+from models import llama as llama
 
 
 @dataclass(frozen=True)

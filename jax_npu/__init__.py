@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from jax_npu.api.freezing import freeze
     from jax_npu.api.quantization import quantize
     from jax_npu.profiler.counters import stats
+    from jax_npu.profiler.profile import profile
 
-__all__ = ["explain", "freeze", "quantize", "stats"]
+__all__ = ["explain", "freeze", "profile", "quantize", "stats"]
 
 # JAX imports this package in every program, so the public names load on first use.
 _HOMES = {
     "explain": "api.explanation",
     "freeze": "api.freezing",
+    "profile": "profiler.profile",
     "quantize": "api.quantization",
     "stats": "profiler.counters",
 }

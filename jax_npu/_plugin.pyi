@@ -18,6 +18,7 @@ def region_call_handler() -> Any: ...
 def inject_device_error(launches_from_now: int, /) -> None: ...
 def set_tracing(on: bool, /) -> None: ...
 def counters() -> dict[str, int]: ...
+def times() -> dict[str, list[int]]: ...
 
 class Shape:
     def __init__(self, dtype: str, dims: Sequence[int], /) -> None: ...
@@ -30,25 +31,31 @@ class Array:
     @property
     def transferred(self) -> bool: ...
     tag: int
+    first_user: int
     def bytes(self) -> np.ndarray: ...
 
 def identify(ask_for_pointer: Callable[[], object], /) -> Array | None: ...
 
 class Invocation:
-    """A call that has no variant yet, or is being observed.
+    """A call that has no variant yet.
 
-    In its methods, `bound` has the serial number of each bound argument, and 0 for each free one.
+    In its methods, `bound` has the serial number of each argument that must be that very array, and else 0.
     """
 
     @property
     def arguments(self) -> list[Array]: ...
-    def set_observing(self, observing: bool, /) -> None: ...
-    def reuse_variant(self, must_be_bound: Sequence[int], /) -> bool: ...
+    def reuse_variant(self) -> bool: ...
     def add_host_variant(
-        self, bound: Sequence[int], regions: Sequence[int], executable: Any, operands: Sequence[int], lifetime: int, /
+        self,
+        bound: Sequence[int],
+        regions: Sequence[Region],
+        executable: Any,
+        operands: Sequence[int],
+        lifetime: int,
+        /,
     ) -> None: ...
     def add_direct_variant(
-        self, bound: Sequence[int], region: int, operands: Sequence[int], lifetime: int, /
+        self, bound: Sequence[int], region: Region, operands: Sequence[int], lifetime: int, /
     ) -> None: ...
 
 class CompiledModel: ...
@@ -71,8 +78,6 @@ class CheckReason(enum.Enum):
     DEVICE_ERROR = ...
 
 class Region:
-    @property
-    def id(self) -> int: ...
     name: str
     @property
     def accepted_calls(self) -> int: ...
@@ -84,12 +89,10 @@ class Region:
 
 def create_region(
     model: CompiledModel,
-    inputs: Sequence[Shape],
-    conditions: Sequence[Shape],
-    results: Sequence[Shape],
-    wide_margins: Sequence[bool],
-    flops: int,
+    interface: Any,
+    is_half: bool,
     limit: float,
     verify: bool,
-    checker: Callable[[Region, CheckReason, str, list[int], list[int]], bool],
+    arrange: Callable[[int, Array], tuple[int, object]],
+    checker: Callable[[Region, CheckReason, str, list[Array], list[int], list[int]], bool],
 ) -> Region: ...

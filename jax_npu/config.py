@@ -114,7 +114,7 @@ BIND = Option(
     "JAX_NPU_BIND",
     "auto",
     *_words("auto", "frozen"),
-    "Which arguments are compiled in as weights: those that look like weights, or only those from `freeze`.",
+    "Which weights may be compiled in as constants: those that look like a model's, or only those from `freeze`.",
 )
 VERIFY = Option(
     "JAX_NPU_VERIFY",
@@ -137,6 +137,7 @@ DUMP_DIR: Option[Path | None] = Option(
     "Gets each region as OpenVINO IR, exactly as the NPU's compiler would receive it, with that compiler's "
     "settings as JSON and the region's graph as text.",
 )
+PROFILE = Option("JAX_NPU_PROFILE", False, *_SWITCH, "Print where the time of each function went, at exit.")
 DEBUG = Option(
     "JAX_NPU_DEBUG",
     False,

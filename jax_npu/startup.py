@@ -19,6 +19,7 @@ def _start() -> Any:
     """Returns the plugin's function table. If it raises, JAX shows the error to those who ask for the NPU."""
     from jax_npu import _plugin
     from jax_npu.jax_bridge import profiling
+    from jax_npu.profiler import profile
     from jax_npu.runtime.device import hardware
 
     config.check_all()
@@ -32,6 +33,8 @@ def _start() -> Any:
     _plugin.configure(version, hardware.device_kind(), jax_bridge.stablehlo_version(), _compile)
     profiling.watch(_plugin.set_tracing)
     atexit.register(_stop_other_threads)
+    if config.PROFILE.get():
+        atexit.register(profile.print_to_stderr, profile.Profile())
     return _plugin.pjrt_api()
 
 

@@ -10,14 +10,15 @@
 #include <new>
 #include <utility>
 
+#include "device_copy.h"
 #include "program.h"
 
 namespace jax_npu {
-namespace {
 
-std::atomic<uint64_t> last_serial{0};
-
-}  // namespace
+uint64_t NewSerial() {
+  static std::atomic<uint64_t> last{0};
+  return ++last;
+}
 
 Bytes Allocate(size_t size, size_t alignment) {
   const size_t rounded = std::max<size_t>(1, (size + alignment - 1) / alignment) * alignment;
@@ -26,13 +27,12 @@ Bytes Allocate(size_t size, size_t alignment) {
           [align](std::byte* data) { ::operator delete(data, align); }};
 }
 
-Array::Array(Shape shape)
-    : shape(std::move(shape)), serial(++last_serial), data_(Allocate(this->shape.Bytes(), kXlaAlignment)) {}
+Array::Array(Shape shape) : shape(std::move(shape)), data_(Allocate(this->shape.Bytes(), kXlaAlignment)) {}
 
-Array::Array(Shape shape, std::shared_ptr<HostArray> result)
-    : shape(std::move(shape)), serial(++last_serial), host(std::move(result)) {}
+Array::Array(Shape shape, std::shared_ptr<HostArray> result) : shape(std::move(shape)), host(std::move(result)) {}
 
 Array::~Array() {
+  DropCopiesOf(serial);
   for (const auto& weak : bound_into_) {
     if (auto program = weak.lock()) program->Forget(serial);
   }

@@ -23,6 +23,9 @@ constexpr size_t kXlaAlignment = 64;  // XLA:CPU views memory aligned to this, a
 // Allocates aligned memory. The size is rounded up to the alignment.
 Bytes Allocate(size_t size, size_t alignment);
 
+// A serial number is never 0 and, unlike an address, never reused.
+uint64_t NewSerial();
+
 // An array that XLA:CPU holds.
 struct HostArray {
   virtual ~HostArray() = default;
@@ -43,10 +46,11 @@ class Array : Census<Array> {
   void BindInto(std::weak_ptr<Program> program);
 
   const Shape shape;
-  // A serial number is never 0 and, unlike an address, never reused. So equal numbers mean equal contents.
-  const uint64_t serial;
+  const uint64_t serial = NewSerial();  // Equal numbers mean equal contents.
   // The tag from `jax_npu.freeze` or `quantize`, or 0. Only Python gives the numbers a meaning.
   std::atomic<int> tag{0};
+  // Python's number for the first program that took it as a weight, or 0.
+  std::atomic<int64_t> first_user{0};
   bool transferred = false;
   // XLA's array, which owns the memory or is a view that is kept since making one is slow. Set only under the GIL.
   std::shared_ptr<HostArray> host;

@@ -5,6 +5,7 @@
 
 #include "error.h"
 #include "region.h"
+#include "tokens.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_npu {
@@ -12,22 +13,25 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error CallRegion(ffi::RemainingArgs operands, ffi::RemainingRets results, int64_t id) {
+// The last operand is the token of the call, and `number` is the region's place among those of that call.
+ffi::Error CallRegion(ffi::RemainingArgs operands, ffi::RemainingRets results, int64_t number) {
   try {
-    Region::Call call;
+    Buffers buffers;
     for (size_t i = 0; i < operands.size(); ++i)
-      call.operands.push_back(operands.get<ffi::AnyBuffer>(i)->untyped_data());
+      buffers.operands.push_back(operands.get<ffi::AnyBuffer>(i)->untyped_data());
     for (size_t i = 0; i < results.size(); ++i) {
-      call.results.push_back(results.get<ffi::AnyBuffer>(i).value()->untyped_data());
+      buffers.results.push_back(results.get<ffi::AnyBuffer>(i).value()->untyped_data());
     }
-    Region::WithId(id)->Run(call);
+    Call& call = Tokens::CallOf(buffers.operands.back());
+    buffers.operands.pop_back();
+    call.regions.at(number)->Run(call, buffers);
     return ffi::Error::Success();
   } catch (...) {
     return ffi::Error::Internal(DescribeCurrentException().message);
   }
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, CallRegion, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int64_t>("id"));
+XLA_FFI_DEFINE_HANDLER(kHandler, CallRegion, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int64_t>("number"));
 
 }  // namespace
 

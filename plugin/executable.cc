@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -60,8 +61,11 @@ void Compile(PJRT_Client_Compile_Args& args) {
   if (std::string_view(source.format, source.format_size) != "mlir") {
     throw Error(PJRT_Error_Code_INVALID_ARGUMENT, "jax-npu compiles StableHLO only");
   }
+  const auto start = std::chrono::steady_clock::now();
   auto program =
       TheFrontend().compile({source.code, source.code_size}, {args.compile_options, args.compile_options_size});
+  const uint64_t spent = (std::chrono::steady_clock::now() - start) / std::chrono::nanoseconds(1);
+  program->times->compiles += spent, program->times->total += spent;
   args.executable = new PJRT_LoadedExecutable{&args.client->device, std::move(program)};
 }
 
@@ -82,22 +86,24 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   for (size_t i = 0; i < args.num_args; ++i) {
     arguments.push_back(buffers[i]->Contents());
     if (!program.donated[i]) continue;
-    if (std::count(spared, spared_end, static_cast<int64_t>(i))) {
-      arguments.back() = arguments.back()->Copy();
-    } else if (std::count(buffers, buffers + args.num_args, buffers[i]) > 1) {
+    if (std::count(spared, spared_end, static_cast<int64_t>(i))) continue;
+    if (std::count(buffers, buffers + args.num_args, buffers[i]) > 1) {
       throw Error(PJRT_Error_Code_INVALID_ARGUMENT,
                   "Attempt to donate a buffer which is used by the same call (argument " + std::to_string(i) + " of " +
                       program.name + ")");
-    } else {
-      consumed.push_back(buffers[i]);
     }
+    consumed.push_back(buffers[i]);
   }
 
   // As on other backends, a donated buffer is gone even if the call fails: it may be half overwritten.
   for (PJRT_Buffer* buffer : consumed) buffer->Delete();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    // Another buffer or another call may still have these contents, as after a function returned its argument.
+    if (program.written[i] && arguments[i].use_count() > 1) arguments[i] = arguments[i]->Copy();
+  }
   Arrays results;
   try {
-    results = program.Run(arguments);
+    results = program.Run(std::move(arguments));
   } catch (const Interrupted&) {
     // Return no error: JAX would raise it before the interrupt, and `except KeyboardInterrupt` would miss it.
   }

@@ -8,12 +8,16 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
+#include "counters.h"
 #include "openvino/c/ov_common.h"
 #include "openvino/c/ov_compiled_model.h"
 #include "openvino/c/ov_core.h"
 #include "openvino/c/ov_infer_request.h"
 #include "openvino/c/ov_model.h"
+#include "openvino/c/ov_node.h"
+#include "openvino/c/ov_remote_context.h"
 #include "openvino/c/ov_shape.h"
 #include "openvino/c/ov_tensor.h"
 #include "os.h"
@@ -35,6 +39,13 @@ struct Functions {
   OV_FUNCTION(core_compile_model);
   OV_FUNCTION(model_free);
   OV_FUNCTION(core_import_model);
+  OV_FUNCTION(core_get_default_context);
+  OV_FUNCTION(remote_context_create_host_tensor);
+  OV_FUNCTION(remote_context_free);
+  OV_FUNCTION(compiled_model_input_by_index);
+  OV_FUNCTION(const_port_get_shape);
+  OV_FUNCTION(port_get_element_type);
+  OV_FUNCTION(output_const_port_free);
   OV_FUNCTION(compiled_model_inputs_size);
   OV_FUNCTION(compiled_model_outputs_size);
   OV_FUNCTION(compiled_model_create_infer_request);
@@ -75,6 +86,7 @@ namespace {
 PJRT_Buffer_Type BufferType(ov_element_type_e type) {
   if (type == F32) return PJRT_Buffer_Type_F32;
   if (type == F16) return PJRT_Buffer_Type_F16;
+  if (type == BF16) return PJRT_Buffer_Type_BF16;
   if (type == I32) return PJRT_Buffer_Type_S32;
   // The NPU's driver has no boolean ports, and reports them as bytes.
   return type == BOOLEAN || type == U8 ? PJRT_Buffer_Type_PRED : PJRT_Buffer_Type_INVALID;
@@ -93,28 +105,75 @@ Port AlignedTensor(const Functions& ov, ov_infer_request_t* request, size_t inde
   ov.Check(ov.tensor_get_element_type(given.get(), &type));
   ov.Check(ov.tensor_get_byte_size(given.get(), &size));
   if (reinterpret_cast<uintptr_t>(data) % kPageBytes == 0)
-    return {{given, static_cast<std::byte*>(data)}, size, BufferType(type)};
+    return {Counted({given, static_cast<std::byte*>(data)}, size), size, BufferType(type)};
 
   ov_shape_t dims{};
   ov.Check(ov.tensor_get_shape(given.get(), &dims));
   const std::unique_ptr<ov_shape_t, decltype(ov.shape_free)> release_dims(&dims, ov.shape_free);
   Bytes pages = Allocate(size, kPageBytes);
   ov.Check(set(request, index, ov.Own(ov.tensor_free, ov.tensor_create_from_host_ptr, type, dims, pages.get()).get()));
-  return {pages, size, BufferType(type)};
+  return {Counted(pages, size), size, BufferType(type)};
+}
+
+// A view of a host tensor is neither copied nor imported by the NPU's plugin.
+void SetInPlace(const Functions& ov, const ov_compiled_model_t* model, ov_infer_request_t* request, size_t index,
+                const Port& memory) {
+  const auto port = ov.Own(ov.output_const_port_free, ov.compiled_model_input_by_index, model, index);
+  ov_element_type_e type{};
+  ov_shape_t dims{};
+  ov.Check(ov.port_get_element_type(port.get(), &type));
+  const std::unique_ptr<ov_shape_t, decltype(ov.shape_free)> release_dims(&dims, ov.shape_free);
+  // The emulator's ports for large weights have no shape: they are flat, and of any length.
+  const bool has_shape = ov.const_port_get_shape(port.get(), &dims) == OK;
+  int64_t length = memory.size / Shape{memory.type, {}}.ElementBytes();
+  const auto view = ov.Own(ov.tensor_free, ov.tensor_create_from_host_ptr, type,
+                           has_shape ? dims : ov_shape_t{1, &length}, memory.data.get());
+  size_t size = 0;
+  ov.Check(ov.tensor_get_byte_size(view.get(), &size));
+  if (size != memory.size) throw WrongPorts();
+  ov.Check(ov.infer_request_set_input_tensor_by_index(request, index, view.get()));
 }
 
 }  // namespace
 
 void Request::Infer() const { functions->Check(functions->infer_request_infer(handle.get())); }
 
-Request CompiledModel::NewRequest() const {
+PJRT_Buffer_Type CompiledModel::InputType(size_t index) const {
+  const Functions& ov = *functions;
+  const auto port = ov.Own(ov.output_const_port_free, ov.compiled_model_input_by_index, handle.get(), index);
+  ov_element_type_e type{};
+  ov.Check(ov.port_get_element_type(port.get(), &type));
+  return BufferType(type);
+}
+
+Port CompiledModel::NewMemory(const Shape& shape) const {
+  const Functions& ov = *functions;
+  const size_t size = shape.Bytes();
+  if (!has_driver) return {Counted(Allocate(size, kPageBytes), size), size, shape.type};
+  int64_t length = size;
+  const auto context = ov.Own(ov.remote_context_free, ov.core_get_default_context, core.get(), "NPU");
+  const auto tensor =
+      ov.Own(ov.tensor_free, ov.remote_context_create_host_tensor, context.get(), U8, ov_shape_t{1, &length});
+  void* data = nullptr;
+  ov.Check(ov.tensor_data(tensor.get(), &data));
+  // The core must outlast the tensor, whose code is in a library that the core has loaded.
+  const auto owner = std::make_shared<std::pair<Core, std::shared_ptr<ov_tensor_t>>>(core, tensor);
+  return {Counted({owner, static_cast<std::byte*>(data)}, size), size, shape.type};
+}
+
+Request CompiledModel::NewRequest(const std::vector<Port>& given) const {
   const Functions& ov = *functions;
   Request request{
       functions, {}, {}, ov.Own(ov.infer_request_free, ov.compiled_model_create_infer_request, handle.get())};
   size_t inputs = 0, outputs = 0;
   ov.Check(ov.compiled_model_inputs_size(handle.get(), &inputs));
   ov.Check(ov.compiled_model_outputs_size(handle.get(), &outputs));
+  if (inputs != given.size()) throw WrongPorts();
   for (size_t i = 0; i < inputs; ++i) {
+    if (given[i].data) {
+      SetInPlace(ov, handle.get(), request.handle.get(), i, request.inputs.emplace_back(given[i]));
+      continue;
+    }
     request.inputs.push_back(AlignedTensor(ov, request.handle.get(), i, ov.infer_request_get_input_tensor_by_index,
                                            ov.infer_request_set_input_tensor_by_index));
   }
@@ -152,7 +211,7 @@ CompiledModel Device::Compile(std::string_view files) const {
   bin.copy(static_cast<char*>(data), bin.size());
   const auto model =
       ov.Own(ov.model_free, ov.core_read_model_from_memory_buffer, core_.get(), xml.data(), xml.size(), weights.get());
-  return {functions_, core_, nullptr,
+  return {functions_, core_, false, Counted(nullptr, files.size()),
           ov.Own(ov.compiled_model_free, ov.core_compile_model, core_.get(), model.get(), name_.c_str(), size_t{0})};
 }
 
@@ -164,7 +223,7 @@ CompiledModel Device::Import(const std::string& path) const {
   const char* content = reinterpret_cast<char*>(blob.get());
   const auto model = ov.Own(ov.compiled_model_free, ov.core_import_model, core_.get(), content, size, name_.c_str());
   ReleasePages(blob.get(), size);
-  return {functions_, core_, blob, model};
+  return {functions_, core_, true, Counted(blob, size), model};
 }
 
 }  // namespace jax_npu::openvino

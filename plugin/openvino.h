@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,10 +19,14 @@ namespace jax_npu::openvino {
 struct Functions;
 using Core = std::shared_ptr<ov_core_t>;
 
+struct WrongPorts : std::runtime_error {
+  WrongPorts() : std::runtime_error("the compiled model has other ports than the region that it was compiled from") {}
+};
+
 struct Port {
   Bytes data;
-  size_t size;
-  PJRT_Buffer_Type type;  // INVALID if no region has ports of this type.
+  size_t size = 0;
+  PJRT_Buffer_Type type = PJRT_Buffer_Type_INVALID;  // INVALID if no region has ports of this type.
 };
 
 // An infer request on page-aligned tensors that last as long as it does. It serves one call at a time.
@@ -34,11 +39,18 @@ struct Request {
 };
 
 struct CompiledModel {
-  Request NewRequest() const;
+  // The request reads each of the `given` inputs in place. It gets memory of its own for those that have no data.
+  Request NewRequest(const std::vector<Port>& given) const;
+  PJRT_Buffer_Type InputType(size_t index) const;
+  // Memory that every model of this device can read in place: the driver's host tensor, or else plain pages.
+  Port NewMemory(const Shape& shape) const;
+  // The core whose driver owns such memory, or null if the device has no driver.
+  const ov_core_t* Driver() const { return has_driver ? core.get() : nullptr; }
 
   const Functions* functions;
   Core core;
-  Bytes blob;  // The bytes of an imported model, which must outlive it.
+  bool has_driver;
+  Bytes blob;  // It is null, and only counts the model's bytes, unless the model was imported.
   std::shared_ptr<ov_compiled_model_t> handle;
 };
 

@@ -15,6 +15,7 @@ namespace jax_npu {
 namespace {
 
 constexpr std::chrono::seconds kTimeThatCountsAsACall{10};  // Time counts too, so that rare calls get a retry.
+constexpr int kLastPlainTag = 1;  // A higher tag asks for quantised weights, and so for other regions.
 
 bool IsRetired(const Variant& variant) {
   if (variant.lifetime) {
@@ -25,45 +26,68 @@ bool IsRetired(const Variant& variant) {
                      [](const auto& region) { return region->retired.load(); });
 }
 
+bool Serves(const Variant& variant, const Arrays& arguments) {
+  for (size_t i = 0; i < variant.bound.size(); ++i) {
+    if (variant.bound[i] && variant.bound[i] != arguments[i]->serial) return false;
+    if (std::max(variant.tags[i], kLastPlainTag) != std::max(arguments[i]->tag.load(), kLastPlainTag)) return false;
+  }
+  return !IsRetired(variant);
+}
+
+// Gives each state's device copy to its result. The next call patches the stale rows.
+void HandOverStates(Call& call, const Arrays& results) {
+  const auto is_retired = [](const auto& region) { return region->retired.load(); };
+  if (std::any_of(call.regions.begin(), call.regions.end(), is_retired)) return;  // The device may have been lost.
+  for (auto& [key, state] : call.states) {
+    if (state.result >= 0 && state.trip == call.trips[state.last_reader])
+      GiveCopy(results[state.result]->serial, state.copy);
+  }
+}
+
 }  // namespace
 
-Run RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands, std::vector<Shape> results) {
-  return [=](const Arrays& arguments) {
-    Region::Call call;
-    for (size_t index : operands) call.operands.push_back(arguments[index]->Data().get());
+Run RunRegionDirectly(std::vector<size_t> operands, std::vector<Shape> results) {
+  return [=](const std::shared_ptr<Call>& call) {
+    Buffers buffers;
+    for (size_t index : operands) buffers.operands.push_back(call->arguments[index]->Data().get());
     Arrays arrays;
     for (const Shape& shape : results) {
-      call.results.push_back(arrays.emplace_back(std::make_shared<Array>(shape))->Data().get());
+      buffers.results.push_back(arrays.emplace_back(std::make_shared<Array>(shape))->Data().get());
     }
-    region->Run(call);
+    call->regions[0]->Run(*call, buffers);
     return arrays;
   };
 }
 
-Arrays Program::Run(const Arrays& arguments) {
-  std::shared_ptr<Variant> variant = observing ? nullptr : Find(arguments);
-  if (!variant) variant = Specialize(arguments);
+Arrays Program::Run(Arrays arguments) {
+  ++times->calls;
+  const Stopwatch in_all(times->total);
+  std::shared_ptr<Variant> variant = Find(arguments);
+  if (!variant) {
+    const Stopwatch compiling(times->compiles);
+    variant = Specialize(arguments);
+  }
   for (const auto& region : variant->regions) ++region->function_calls;
   if (variant->lifetime) {
     std::lock_guard lock(mutex_);
     ++variant->calls;
   }
-  return variant->run(arguments);
-}
+  const std::shared_ptr<Call> call(new Call{std::move(arguments), variant->regions, *times});
+  const Arrays computed = variant->run(call);
+  HandOverStates(*call, computed);
 
-bool Program::Serves(const Variant& variant, const Arrays& arguments) const {
-  for (size_t i = 0; i < variant.bound.size(); ++i) {
-    const bool must_bind = arguments[i]->tag != 0 && !donated[i];
-    if (variant.bound[i] ? variant.bound[i] != arguments[i]->serial : must_bind) return false;
-  }
-  return !IsRetired(variant);
+  Arrays all;
+  all.reserve(forwarded.size());
+  auto next = computed.begin();
+  for (const int argument : forwarded) all.push_back(argument < 0 ? *next++ : call->arguments[argument]);
+  return all;
 }
 
 std::shared_ptr<Variant> Program::Find(const Arrays& arguments) {
   std::lock_guard lock(mutex_);
-  const auto found = std::find_if(variants_.rbegin(), variants_.rend(),
+  const auto found = std::find_if(variants_.begin(), variants_.end(),
                                   [&](const auto& variant) { return Serves(*variant, arguments); });
-  return found == variants_.rend() ? nullptr : *found;
+  return found == variants_.end() ? nullptr : *found;
 }
 
 void Program::Add(std::shared_ptr<Variant> variant, const Arrays& arguments) {

@@ -1,7 +1,6 @@
-// A compiled module. It runs as one of a few variants, each with its own weights compiled in.
+// A compiled module. It runs as one of a few variants, which differ in the weights that they have compiled in.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -14,15 +13,19 @@
 #include <vector>
 
 #include "array.h"
+#include "call.h"
+#include "counters.h"
 #include "region.h"
 
 namespace jax_npu {
 
-using Run = std::function<Arrays(const Arrays&)>;
+// Gives the results that are not arguments. It may outlast the call of Program::Run, if that is interrupted.
+using Run = std::function<Arrays(const std::shared_ptr<Call>&)>;
 
 struct Variant {
-  // For each argument, the serial number of the array that is compiled in, or 0 if the argument is free.
+  // For each argument, the serial number of the one array that the variant serves, or 0 for any.
   std::vector<uint64_t> bound;
+  std::vector<int> tags;  // Those that the arguments had.
   std::vector<std::shared_ptr<Region>> regions;
   Run run;
   // The calls that it serves before the program is planned anew, or 0 for no limit. Ten seconds count as a call.
@@ -32,15 +35,15 @@ struct Variant {
 };
 
 // The `run` of a program that is one region and nothing else: no XLA, no Python.
-Run RunRegionDirectly(std::shared_ptr<Region> region, std::vector<size_t> operands, std::vector<Shape> results);
+Run RunRegionDirectly(std::vector<size_t> operands, std::vector<Shape> results);
 
 class Program : public std::enable_shared_from_this<Program>, Census<Program> {
  public:
   virtual ~Program() = default;
 
-  Arrays Run(const Arrays& arguments);
+  Arrays Run(Arrays arguments);
 
-  // The newest variant that may serve these arguments, or null.
+  // The oldest variant that may serve these arguments, or null. Only the first has constants, which make it faster.
   std::shared_ptr<Variant> Find(const Arrays& arguments);
   void Add(std::shared_ptr<Variant> variant, const Arrays& arguments);
   void Forget(uint64_t serial);
@@ -57,11 +60,11 @@ class Program : public std::enable_shared_from_this<Program>, Census<Program> {
   std::vector<Shape> results;
   std::vector<std::string> result_memories;
   std::vector<bool> donated;
-  // While set, every call goes through Specialize, which is learning which arguments are weights.
-  std::atomic<bool> observing{true};
+  std::vector<bool> written;   // The donated arguments whose memory the host program may overwrite.
+  std::vector<int> forwarded;  // For each result, the argument that it is, or -1.
+  Times* times = nullptr;
 
  private:
-  bool Serves(const Variant& variant, const Arrays& arguments) const;
   void DropIf(const std::function<bool(const Variant&)>& unwanted);
 
   std::mutex mutex_;

@@ -9,16 +9,13 @@
 #include <string>
 #include <vector>
 
+#include "call.h"
 #include "census.h"
+#include "launcher.h"
 #include "openvino.h"
 #include "shape.h"
 
 namespace jax_npu {
-
-struct Counters {
-  std::atomic<uint64_t> region_calls{0}, host_fallbacks{0}, host_checks{0}, device_flops{0};
-};
-inline Counters counters;
 
 // While `jax.profiler` takes a trace, each call of a region holds a span of its name.
 inline std::atomic<bool> tracing{false};
@@ -26,38 +23,29 @@ inline std::shared_ptr<void> (*open_span)(const std::string& name) = nullptr;
 
 class Region : public std::enable_shared_from_this<Region>, Census<Region> {
  public:
-  struct Signature {
-    // The operands of a call are the model's inputs, then the conditions, then any that only the checker reads.
-    std::vector<Shape> inputs;
+  // The operands of a run are the model's inputs, then the conditions, then any that only the checker or a Write reads.
+  struct Guards {
     std::vector<Shape> conditions;  // Booleans that the model assumes to be all true.
-    std::vector<Shape> results;     // Outputs of the model beyond these are float32 scalars that must be finite.
-    // For each input and then each result: whether one comparison covers a wide range of its magnitudes.
+    // For each input, weight and result: whether one comparison covers a wide range of its magnitudes.
     std::vector<bool> wide_margins;
-    uint64_t flops;
-    float limit;  // Magnitudes from here up are not safe on the device.
     bool verify;  // Whether a call with new magnitudes is compared with the host.
-  };
-
-  struct Call {
-    std::vector<void*> operands, results;
   };
 
   enum class CheckReason { kNone, kUnchecked, kUnsafeInput, kUnsafeResult, kBrokenCondition, kDeviceError };
 
   // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
-  using Checker = std::function<bool(Region&, const Call&, CheckReason, const std::string& error)>;
+  using Checker = std::function<bool(Region&, const Call&, const Buffers&, CheckReason, const std::string& error)>;
 
-  static std::shared_ptr<Region> Create(openvino::CompiledModel model, Signature signature, Checker checker);
-  // Finds a region by its id, which is how the host program names it.
-  static std::shared_ptr<Region> WithId(int64_t id);
-  // Retires every region of a device that was lost, and frees its model. Calls that are under way go to the checker.
+  static std::shared_ptr<Region> Create(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops,
+                                        Checker checker);
+  // Retires every region of a device that was lost, and frees its models and device copies. Calls that are under way go
+  // to the checker.
   static void UnloadAll(const openvino::Core& core);
   ~Region();
 
   // Many threads may call this at once, without the GIL.
-  void Run(const Call& call);
+  void Run(Call& call, const Buffers& buffers);
 
-  const int64_t id;
   std::string name;  // The name in profiles. It is set before the first call.
   // The result checker sets this to have the program planned anew before its next call.
   std::atomic<bool> retired{false};
@@ -75,22 +63,18 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     bool zero = false;
   };
 
-  Region(openvino::CompiledModel model, Signature signature, Checker checker);
-  CheckReason Launch(const Call& call, std::vector<float>& magnitudes);
-  CheckReason LaunchOn(const openvino::Request& request, const Call& call, std::vector<float>& magnitudes) const;
+  Region(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops, Checker checker);
+  CheckReason Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
   bool WasChecked(const std::vector<float>& magnitudes);
   void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 
-  const Signature signature_;
+  const std::shared_ptr<Launcher> launcher_;
+  const Guards guards_;
+  const uint64_t flops_;
   const Checker checker_;
   std::mutex mutex_;
-  std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
-  std::vector<openvino::Request> idle_requests_;
-  std::vector<CheckedRange> checked_;  // The magnitude of each input and result, then the offset of each input.
+  std::vector<CheckedRange> checked_;  // The magnitude of each input, weight and result, then the offset of each input.
   int passes_owed_ = 0;                // Comparisons that must pass before the ranges grow again.
 };
-
-// For tests: the launch that is `launches` from now fails as a device would.
-void InjectDeviceError(int launches);
 
 }  // namespace jax_npu

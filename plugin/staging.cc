@@ -2,72 +2,110 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
 namespace jax_npu {
 namespace {
 
-// Floats are handled as bits. Without the sign they order like integers, with NaN on top, and the loop vectorises.
-template <typename From, typename To, typename Convert>
-int32_t CopyAndFindLargest(const void* from, void* to, size_t count, Convert convert) {
-  constexpr From kMagnitude = static_cast<From>(~From{0}) >> 1;
-  const From* __restrict source = static_cast<const From*>(from);
-  To* __restrict target = static_cast<To*>(to);
-  // The maximum is kept in independent lanes, so that it is not one long chain of dependent instructions.
+constexpr float kOverflowsHalf = 65520;
+
+template <typename To, typename From>
+To BitCast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+// Chooses by a mask, since a branch would keep the loops below from being vectorised.
+uint32_t Choose(bool condition, uint32_t yes, uint32_t no) { return no ^ ((yes ^ no) & (0u - condition)); }
+
+// Each format converts its bits from and to those of a float32, and rounds to even.
+struct Single {
+  using Bits = uint32_t;
+  static uint32_t Widen(Bits bits) { return bits; }
+  static Bits Narrow(uint32_t bits) { return bits; }
+};
+
+struct Brain {
+  using Bits = uint16_t;
+  static uint32_t Widen(Bits bits) { return uint32_t{bits} << 16; }
+  static Bits Narrow(uint32_t bits) { return static_cast<Bits>((bits + 0x7fff + (bits >> 16 & 1)) >> 16); }
+};
+
+struct Half {
+  using Bits = uint16_t;
+  static constexpr uint32_t kBias = (127 - 15) << 23;  // The difference between the two formats' exponents.
+
+  static uint32_t Widen(Bits bits) {
+    const int32_t magnitude = bits & 0x7fff;
+    const uint32_t normal = (magnitude << 13) + Choose(magnitude >= 0x7c00, 2 * kBias, kBias);
+    const auto subnormal = BitCast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+    return (bits & 0x8000u) << 16 | Choose(magnitude < 0x400, subnormal, normal);
+  }
+
+  // The result has no meaning for a value that overflows, which Stage reports.
+  static Bits Narrow(uint32_t bits) {
+    const int32_t magnitude = bits & 0x7fffffff;
+    const uint32_t normal = (magnitude - kBias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // The last bit of 0.5 is worth as much as that of a subnormal float16, so this sum rounds it.
+    const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - BitCast<uint32_t>(0.5f);
+    return static_cast<Bits>((bits >> 16 & 0x8000) | Choose(magnitude < (113 << 23), subnormal, normal));
+  }
+};
+
+template <typename From, typename To>
+float Convert(size_t count, const void* from, void* to) {
+  const auto* __restrict source = static_cast<const typename From::Bits*>(from);
+  auto* __restrict target = static_cast<typename To::Bits*>(to);
+  // The lanes are independent, so that the maximum is not one long chain of dependent instructions.
   constexpr size_t kLanes = 32;
   int32_t lanes[kLanes] = {};
   const auto step = [&](size_t i, size_t lane) {
-    target[i] = convert(source[i]);
-    lanes[lane] = std::max<int32_t>(lanes[lane], source[i] & kMagnitude);
+    const uint32_t bits = From::Widen(source[i]);
+    target[i] = To::Narrow(bits);
+    // Without their sign, floats order like integers, with NaN on top.
+    lanes[lane] = std::max<int32_t>(lanes[lane], bits & 0x7fffffff);
   };
   size_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
     for (size_t lane = 0; lane < kLanes; ++lane) step(i + lane, lane);
   }
   for (; i < count; ++i) step(i, 0);
-  return *std::max_element(lanes, lanes + kLanes);
+  return BitCast<float>(*std::max_element(lanes, lanes + kLanes));
 }
 
-float FromSingleBits(int32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof(value));
-  return value;
-}
-
-float FromHalfBits(int32_t bits) {
-  const int exponent = bits >> 10, fraction = bits & 0x3ff;
-  if (exponent == 31) return fraction ? NAN : INFINITY;
-  return exponent ? std::ldexp(fraction + 1024.0f, exponent - 25) : std::ldexp(static_cast<float>(fraction), -24);
-}
-
-float CopyUnchanged(const Shape& shape, const void* from, void* to) {
-  const auto same = [](auto bits) { return bits; };
-  switch (shape.type) {
-    case PJRT_Buffer_Type_F32:
-      return FromSingleBits(CopyAndFindLargest<uint32_t, uint32_t>(from, to, shape.Elements(), same));
-    case PJRT_Buffer_Type_F16:
-      return FromHalfBits(CopyAndFindLargest<uint16_t, uint16_t>(from, to, shape.Elements(), same));
-    default:
-      std::memcpy(to, from, shape.Bytes());
-      return 1;
-  }
+template <typename From>
+float ConvertFrom(size_t count, const void* from, PJRT_Buffer_Type to_type, void* to) {
+  if (to_type == PJRT_Buffer_Type_F32) return Convert<From, Single>(count, from, to);
+  if (to_type == PJRT_Buffer_Type_BF16) return Convert<From, Brain>(count, from, to);
+  const float largest = Convert<From, Half>(count, from, to);
+  return largest >= kOverflowsHalf ? INFINITY : largest;
 }
 
 }  // namespace
 
-float StageIn(const Shape& shape, const void* from, void* device) {
-  if (shape.type != PJRT_Buffer_Type_BF16) return CopyUnchanged(shape, from, device);
-  const auto widen = [](uint16_t bits) { return uint32_t{bits} << 16; };
-  return FromSingleBits(CopyAndFindLargest<uint16_t, uint32_t>(from, device, shape.Elements(), widen) << 16);
+bool IsReal(PJRT_Buffer_Type type) {
+  return type == PJRT_Buffer_Type_F32 || type == PJRT_Buffer_Type_F16 || type == PJRT_Buffer_Type_BF16;
 }
 
-float StageOut(const Shape& shape, const void* device, void* to) {
-  if (shape.type != PJRT_Buffer_Type_BF16) return CopyUnchanged(shape, device, to);
-  const auto round_to_even = [](uint32_t bits) {
-    return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-  };
-  return FromSingleBits(CopyAndFindLargest<uint32_t, uint16_t>(device, to, shape.Elements(), round_to_even));
+float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to) {
+  if (from_type == PJRT_Buffer_Type_F32) return ConvertFrom<Single>(count, from, to_type, to);
+  if (from_type == PJRT_Buffer_Type_BF16) return ConvertFrom<Brain>(count, from, to_type, to);
+  if (from_type == PJRT_Buffer_Type_F16) return ConvertFrom<Half>(count, from, to_type, to);
+  std::memcpy(to, from, count * Shape{from_type, {}}.ElementBytes());
+  return 1;
+}
+
+float LargestOf(const Shape& shape, const std::byte* values) {
+  constexpr size_t kChunk = 4096;
+  float scratch[kChunk], largest = 0;
+  for (size_t at = 0, count = shape.Elements(); at < count && !std::isnan(largest); at += kChunk) {
+    const std::byte* from = values + at * shape.ElementBytes();
+    largest = std::max(Stage(std::min(kChunk, count - at), shape.type, from, PJRT_Buffer_Type_F32, scratch), largest);
+  }
+  return largest;
 }
 
 float OffsetOf(const Shape& shape, const void* values, float largest) {

@@ -1,4 +1,4 @@
-// Copies values to and from the device's tensors, and notes their range on the way.
+// Copies to and from the device's tensors, which convert the values and note their range as they go.
 #pragma once
 
 #include <cstddef>
@@ -7,13 +7,18 @@
 
 namespace jax_npu {
 
-// Both return the largest magnitude: NaN if there is one, and 1 for types that are not floating-point.
-// The device has no bfloat16, so on its side that is float32.
-float StageIn(const Shape& shape, const void* from, void* device);
-float StageOut(const Shape& shape, const void* device, void* to);
+// Whether it is float32, float16 or bfloat16.
+bool IsReal(PJRT_Buffer_Type type);
+
+// Copies `count` elements. The two types are both real, or else equal. Returns the largest magnitude: NaN if there is
+// one, infinity if the target cannot hold it, and 1 for types that are not real.
+float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to);
+
+// What Stage would return for these values.
+float LargestOf(const Shape& shape, const std::byte* values);
 
 // How many times larger a float32 tensor's values are than their spread. Half precision loses that factor of the
-// differences between them. It is estimated from a few values, and is never under 2. `largest` is StageIn's result.
+// differences between them. It is estimated from a few values, and is never under 2. `largest` is Stage's result.
 float OffsetOf(const Shape& shape, const void* values, float largest);
 
 }  // namespace jax_npu

@@ -7,6 +7,8 @@ import stand_in
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
+# The tests compile thousands of small programs for the host, and run each once or twice.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 
 # With `--device npu` these still get the emulator, as does a test that is marked `emulator` or sets JAX_NPU_DEVICE.
 NEED_THE_EMULATOR = (

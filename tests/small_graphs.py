@@ -3,8 +3,9 @@
 import itertools
 import textwrap
 
+from jax_npu.compiler.ir.builders import resident
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
-from jax_npu.compiler.ir.ops import Input
+from jax_npu.compiler.ir.ops import Input, Magnitudes
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.types import F32
 from jax_npu.compiler.ir.verify import verify
@@ -18,6 +19,10 @@ _serials = itertools.count(1)
 def given(*shape, dtype=F32, **known):
     """A new input, which no rewrite takes for another of the same type."""
     return Input(shape, next(_serials), dtype, **known)
+
+
+def resident_weights(*shape):
+    return resident(given(*shape), shape, Magnitudes(0.25, 1))
 
 
 def after(step, *outputs):

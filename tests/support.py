@@ -14,6 +14,7 @@ import jax_npu
 
 # Half-precision hardware is held to the promise in docs/precision.md.
 TOLERANCE = 2e-2 if os.environ.get("JAX_NPU_DEVICE") == "npu" else 1e-4
+PORT_BYTES = 2 if os.environ.get("JAX_NPU_DEVICE") == "npu" else 4  # For each float.
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -64,6 +65,11 @@ def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, fallba
     assert fallbacks or bool(grown["device_flops"]) == bool(regions)
     assert_close(actual, on_cpu(function, *args), tolerance)
     return sum((Counter(region["ops"]) for region in plan["regions"]), Counter())
+
+
+def places(function, *args):
+    """For each argument's name, how it reaches the regions."""
+    return {array["name"]: array["place"] for array in jax_npu.explain(function, *args).to_dict()["arrays"]}
 
 
 def assert_a_cache_hit_is_exact(function, *args):

@@ -10,18 +10,22 @@ import numpy as np
 from jax_npu import config
 from jax_npu.api.quantization import Quantized
 from jax_npu.api.report import Report
+from jax_npu.compiler.hlo.forwarding import drop_forwarded
 from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.signature import Port, read_signature
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.compiler.plan.integers import NARROW
+from jax_npu.compiler.ir.types import NARROW
 from jax_npu.compiler.plan.planner import prepare
 from jax_npu.jax_bridge import tracing
-from jax_npu.runtime.arrays.handles import handle_of, tag_of, value_of
+from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.handles import handle_of, value_of
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.execution.offload import Offload
 from jax_npu.runtime.guard.comparison import relative_error
-from jax_npu.runtime.quantise.precisions import Precision, precisions_of
+from jax_npu.runtime.quantise.precisions import Precision
 from jax_npu.target import Target
+
+_KERAS_METHODS = ("predict", "predict_on_batch")
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -33,29 +37,43 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"explain takes a function and then its arguments, not a {type(fn).__name__}")
     if isinstance(fn, Quantized):
         return explain(fn._jitted, fn._weights, *args, **kwargs)
+    if getattr(fn, "__name__", "") in _KERAS_METHODS and hasattr(
+        model := getattr(fn, "__self__", None), "stateless_call"
+    ):
+        return _explain_keras(model, *args, **kwargs)
     module, leaves = tracing.lower(fn, args, kwargs)
-    signature = read_signature(module)
+    signature = read_signature(module, drop_forwarded(module))
     offload = Offload(prepare(module), signature).as_last_run()
 
     arrays = dict(zip((i for i, port in enumerate(signature.arguments) if port.dtype), leaves, strict=True))
-    tags = {index: tag for index, leaf in arrays.items() if (tag := tag_of(leaf))}
-    weights = {index: _value(arrays[index], signature.arguments[index]) for index in offload.binder.weights(tags)}
-    handles = {index: handle for index in weights if (handle := handle_of(arrays[index]))}
-    plan = offload.planner(weights, Target(config.PLATFORM.get())).plan(
-        offload.excluded(handles) if len(handles) == len(weights) else {}
+    values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
+    handles = {index: handle for index, leaf in arrays.items() if (handle := handle_of(leaf))}
+    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    binding = offload.binder.choose(values, handles, is_abstract)
+    plan = offload.planner(binding, values, Target(config.PLATFORM.get())).plan(
+        offload.exclusions_for(binding, handles)[0].reasons
     )
 
-    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
-    precisions = {
-        region: _first_possible(precisions_of(region, plan, signature, weights, tags)) for region in plan.regions
+    precisions = {region: _first_possible(offload.precisions(binding, values, plan, region)) for region in plan.regions}
+    errors = {
+        region: _quantisation_error(plan.program, precision, values)
+        for region, precision in precisions.items()
+        if not precision.is_plain and not is_abstract
     }
-    errors = {}
-    for region, precision in precisions.items():
-        if not precision.is_plain and not is_abstract:
-            values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
-            errors[region] = _quantisation_error(plan.program, precision, values)
     is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
-    return Report(signature.name, plan, precisions, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract))
+    return Report(
+        signature, binding, plan, precisions, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract)
+    )
+
+
+def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> Report:
+    """Plans one batch of `predict`. Tracing that method itself would leave tracers in the model's variables."""
+
+    def predict_step(state: tuple[list[Any], list[Any]], data: Any) -> Any:
+        return model.stateless_call(*state, data, training=False)[0]
+
+    groups = model.trainable_variables, model.non_trainable_variables
+    return explain(predict_step, tuple([variable.value for variable in group] for group in groups), x)
 
 
 def _first_possible(precisions: Iterable[Precision]) -> Precision:
@@ -74,10 +92,13 @@ def _quantisation_error(program: Program, precision: Precision, arguments: Mappi
     if (exact := evaluator(program, region.inputs + region.results)) is None:
         return None
     values, count = exact(arguments), len(region.inputs)
-    return max(map(relative_error, run_in_f32(precision.quantised, values[:count]), values[count:]))
+    weights = (arranged(copy, arguments[copy.argument]) for copy in precision.copies)
+    return max(map(relative_error, run_in_f32(precision.quantised, [*values[:count], *weights]), values[count:]))
 
 
 def _value(leaf: Any, port: Port) -> np.ndarray:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return np.asarray(jax.random.key_data(leaf))
     if handle := handle_of(leaf):
         return value_of(handle, port)
     if not isinstance(leaf, jax.ShapeDtypeStruct):

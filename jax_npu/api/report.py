@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +12,14 @@ from jax_npu.api import report_page
 from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
-from jax_npu.compiler.ir.ops import Constant, FakeQuantize
+from jax_npu.compiler.hlo.signature import Signature
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.ops import Constant, FakeQuantize, Resident
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device import intel_compiler
+from jax_npu.runtime.execution.binding import Binding
 from jax_npu.runtime.quantise.precisions import Precision
 from jax_npu.tables import amount, table
 
@@ -28,15 +32,17 @@ class Report:
 
     def __init__(
         self,
-        name: str,
+        signature: Signature,
+        binding: Binding,
         plan: Plan,
         precisions: Mapping[Region, Precision],
         fallbacks: Mapping[Op, tuple[str, int]],
         errors: Mapping[Region, float | None],
         on_cpu: bool,
     ) -> None:
-        self._name, self._plan, self._fallbacks, self._on_cpu = name, plan, dict(fallbacks), on_cpu
+        self._name, self._plan, self._fallbacks, self._on_cpu = signature.name, plan, dict(fallbacks), on_cpu
         self._precisions, self._errors = precisions, errors
+        self._arrays = _describe_arrays(signature, binding, plan)
         self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -45,6 +51,7 @@ class Report:
         total = sum(step["flops"] for step in steps)
         return {
             "regions": regions,
+            "arrays": copy.deepcopy(self._arrays),
             "host_ops": [step for step in steps if "op" in step],
             "fallbacks": [
                 {"op": op.name, "source": source_line(op), "reason": reason, "calls": calls}
@@ -122,6 +129,8 @@ class Report:
                 for r in regions
             ]
             lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
+        if regions:
+            lines += ["", *table(("Argument", "Place", "Arrays", "Size"), _array_rows(report["arrays"]))]
         if quantised := [r for r in regions if r["weight_format"] != "f16"]:
             errors = ["-" if (e := r["quantization_error"]) is None else f"{e:.2%}" for r in quantised]
             formats = [(r["name"], r["weight_format"], error) for r, error in zip(quantised, errors, strict=True)]
@@ -135,6 +144,32 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def _describe_arrays(signature: Signature, binding: Binding, plan: Plan) -> list[dict[str, Any]]:
+    """How each argument reaches the regions."""
+    regions = plan.regions
+    copied = walk(
+        [op for region in regions for op in region.inputs],
+        lambda op: () if op.is_dot or op.name == "gather" else op.inputs,
+    )
+    read = {op.index for region in regions for op in region.weights}
+    places = {op.index: "copied" for op in set(copied).intersection(plan.program.main.arguments)}
+    places |= {index: "constant" if index in binding.constants else "resident" for index in read}
+    places |= {state.argument: "resident" for region in regions for state in region.states.values()}
+    return [
+        {"name": port.name or f"argument {op.index}", "place": places.get(op.index, "host"), "bytes": op.nbytes}
+        for op, port in zip(plan.program.main.arguments, signature.arguments, strict=True)
+        if port.dtype
+    ]
+
+
+def _array_rows(arrays: list[dict[str, Any]]) -> list[tuple[str, str, int, str]]:
+    """The leaves of one argument that have one place share a row."""
+    groups = defaultdict(list)
+    for array in arrays:
+        groups[re.split(r"[\[.]", array["name"])[0], array["place"]].append(array["bytes"])
+    return [(*group, len(sizes), amount(sum(sizes), "B")) for group, sizes in groups.items()]
 
 
 def _host_rows(host_ops: list[dict[str, Any]]) -> list[tuple[str, int, str, str]]:
@@ -151,13 +186,15 @@ def _first_few(names: list[str]) -> str:
 
 def _describe_region(precision: Precision, trips: int) -> dict[str, Any]:
     region, nodes = precision.region, precision.region.nodes
-    weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if isinstance(node, Constant))
-    if not precision.is_plain or any(
-        isinstance(x, FakeQuantize) or (isinstance(x, Constant) and x.integers) for x in nodes
+    weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if isinstance(node, Constant | Resident))
+    if (
+        not precision.is_plain
+        or any(copy.integers for copy in precision.copies)
+        or any(isinstance(x, FakeQuantize) or (isinstance(x, Constant) and x.integers) for x in nodes)
     ):
         from jax_npu.runtime.quantise.compression import describe
 
-        weight_format, weight_bytes = describe(precision.model())
+        weight_format, weight_bytes = describe(precision.model(), precision.copies)
     return {
         "name": region.name,
         "source": source_line(region.dots[0]),
@@ -166,6 +203,6 @@ def _describe_region(precision: Precision, trips: int) -> dict[str, Any]:
         "ops": dict(Counter(node.name for node in nodes if node.inputs)),
         "weight_bytes": weight_bytes,
         "weight_format": weight_format,
-        "input_bytes": sum(op.nbytes for op in region.inputs),
+        "input_bytes": sum(op.nbytes for op in region.inputs if op not in region.states),
         "output_bytes": sum(op.nbytes for op in region.results),
     }

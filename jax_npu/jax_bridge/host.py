@@ -43,6 +43,14 @@ def read_module(code: bytes) -> ir.Module:
     return stablehlo.deserialize_portable_artifact(mlir.make_ir_context(), code)
 
 
+def parse_module(bytecode: bytes) -> ir.Module:
+    return ir.Module.parse(bytecode, mlir.make_ir_context())
+
+
+def bytecode_of(module: ir.Module) -> bytes:
+    return mlir.module_to_bytecode(module)
+
+
 def as_received(module: ir.Module) -> ir.Module:
     """The module as PJRT would hand it to the plugin, with most `chlo` ops spelled out."""
     code = _jax.mlir.serialize_portable_artifact(mlir.module_to_bytecode(module), stablehlo.get_current_version(), True)

@@ -35,7 +35,8 @@ def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
     """Jits a function. Leaves that are not arrays, such as flags and Equinox's activations, become static."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     is_array = [isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float)) for x in leaves]
-    if all(is_array):
+    is_wrapped = hasattr(function, "lower")  # A library has jitted it.
+    if all(is_array) and not is_wrapped:
         return jax.jit(function), args, kwargs
 
     def with_static_leaves(*args: Any) -> Any:
@@ -43,10 +44,18 @@ def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
         args, kwargs = jax.tree.unflatten(
             tree, (next(given) if array else x for x, array in zip(leaves, is_array, strict=True))
         )
-        return function(*args, **kwargs)
+        before = [jax.tree.leaves(argument) for argument in args]
+        results = [function(*args, **kwargs)]
+        # `nnx.jit` updates its arguments in place, and Equinox's results may have leaves that are not arrays.
+        results += [new for new, old in zip(args, before, strict=True) if is_wrapped and _has_changed(new, old)]
+        return [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
 
     # Each argument's arrays stay in one list, since binding tells weights from inputs by these groups.
     flags = iter(is_array)
     groups = [[x for x in jax.tree.leaves(a) if next(flags)] for a in (*args, *(kwargs[k] for k in sorted(kwargs)))]
     with_static_leaves.__name__ = getattr(function, "__name__", type(function).__name__)
     return jax.jit(with_static_leaves), groups, {}
+
+
+def _has_changed(tree: Any, leaves: list[Any]) -> bool:
+    return list(map(id, jax.tree.leaves(tree))) != list(map(id, leaves))

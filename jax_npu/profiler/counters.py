@@ -16,5 +16,7 @@ def stats() -> dict[str, int]:
     host_fallbacks: calls of a region that the host answered instead.
     host_checks: calls of a region that the host also ran, to compare.
     device_flops: FLOPs of the launches whose result was used.
+    bytes_copied: bytes copied or converted into and out of regions' ports and device copies.
+    device_bytes: bytes held now in device copies, ports and loaded blobs.
     """
     return {**counts, **_plugin.counters()}

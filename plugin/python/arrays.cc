@@ -13,6 +13,7 @@
 #include "../buffer.h"
 #include "../error.h"
 #include "../shutdown.h"
+#include "../tokens.h"
 #include "bindings.h"
 
 namespace jax_npu {
@@ -41,8 +42,8 @@ struct XlaArray : HostArray {
 };
 
 // XLA cannot stop a program. So it runs on another thread, which Ctrl-C leaves behind, as on JAX's CPU backend.
-Arrays RunInterruptibly(std::shared_ptr<Run> run, const Arrays& arguments) {
-  std::packaged_task<Arrays()> task([run, arguments] { return (*run)(arguments); });
+Arrays RunInterruptibly(std::shared_ptr<Run> run, const std::shared_ptr<Call>& call) {
+  std::packaged_task<Arrays()> task([run, held = call]() mutable { return (*run)(std::shared_ptr(std::move(held))); });
   std::future<Arrays> results = task.get_future();
   RunDetached(std::move(task));
   while (results.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) CheckSignals();
@@ -58,12 +59,13 @@ std::shared_ptr<Array> ArrayHandle::Lock() const {
 
 Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results) {
   const auto run = [run = Share(executable.attr("run")), view = Share(executable.attr("view")),
-                    locate = Share(executable.attr("locate")), kept = std::move(kept),
-                    results = std::move(results)](const Arrays& arguments) {
+                    locate = Share(executable.attr("locate")), kept = std::move(kept), results = std::move(results),
+                    tokens = std::make_shared<Tokens>()](const std::shared_ptr<Call>& call) {
+    const std::shared_ptr<Array> token = call->regions.empty() ? nullptr : tokens->Lend(*call);
     return WithGil([&] {
       nb::list operands;
-      for (size_t i = 0; i < kept.size(); ++i) {
-        Array& argument = *arguments[kept[i]];
+      for (size_t i = 0; i < kept.size() + bool(token); ++i) {
+        Array& argument = i < kept.size() ? *call->arguments[kept[i]] : *token;
         if (!argument.host) {
           auto made = std::make_shared<XlaArray>(nb::handle(view.get())(i, ViewOf(argument)), locate);
           if (!argument.host) argument.host = std::move(made);  // Another thread may have set it meanwhile.
@@ -80,8 +82,8 @@ Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape
     });
   };
   if (!nb::cast<bool>(executable.attr("may_run_long"))) return run;
-  return [run = std::make_shared<Run>(run)](const Arrays& arguments) {
-    return IsMainThread() ? RunInterruptibly(run, arguments) : (*run)(arguments);
+  return [run = std::make_shared<Run>(run)](const std::shared_ptr<Call>& call) {
+    return IsMainThread() ? RunInterruptibly(run, call) : (*run)(call);
   };
 }
 
@@ -96,6 +98,9 @@ void BindArrays(nb::module_& module) {
       .def_prop_rw(
           "tag", [](const ArrayHandle& self) { return self.Lock()->tag.load(); },
           [](const ArrayHandle& self, int tag) { self.Lock()->tag = tag; })
+      .def_prop_rw(
+          "first_user", [](const ArrayHandle& self) { return self.Lock()->first_user.load(); },
+          [](const ArrayHandle& self, int64_t user) { self.Lock()->first_user = user; })
       .def("bytes", [](const ArrayHandle& self) { return ViewOf(*self.Lock()); });
 
   module.def("identify", [](nb::callable ask_for_pointer) {

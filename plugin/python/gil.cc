@@ -98,6 +98,7 @@ void ThrowAsError(nb::python_error& error) {
   // Our errors and XLA's are RuntimeErrors, with messages for users. Any other is a bug, so it keeps its traceback.
   if (error.matches(PyExc_RuntimeError))
     throw Error(PJRT_Error_Code_FAILED_PRECONDITION, nb::str(error.value()).c_str());
+  if (error.matches(PyExc_MemoryError)) throw Error(PJRT_Error_Code_RESOURCE_EXHAUSTED, "out of memory");
   throw Error(PJRT_Error_Code_INTERNAL, error.what());
 }
 

@@ -37,8 +37,10 @@ NB_MODULE(_plugin, module) {
   module.def("trim_heap", &TrimHeap);
   module.def("release_queued_objects", &ReleaseQueuedObjects);
   module.def("live_objects", [] {
-    return std::map<std::string, int64_t>{
-        {"arrays", Census<Array>::alive}, {"programs", Census<Program>::alive}, {"regions", Census<Region>::alive}};
+    return std::map<std::string, int64_t>{{"arrays", Census<Array>::alive},
+                                          {"programs", Census<Program>::alive},
+                                          {"regions", Census<Region>::alive},
+                                          {"copies", Census<DeviceCopy>::alive}};
   });
   BindArrays(module);
   BindRegions(module);

@@ -24,8 +24,19 @@ struct Invocation {
     return *program;
   }
 
-  void Add(Variant variant) {
-    chosen = std::make_shared<Variant>(std::move(variant));
+  std::vector<Shape> ComputedResults() const {
+    std::vector<Shape> shapes;
+    for (size_t i = 0; i < LiveProgram().results.size(); ++i) {
+      if (program->forwarded[i] < 0) shapes.push_back(program->results[i]);
+    }
+    return shapes;
+  }
+
+  void Add(std::vector<uint64_t> bound, const std::vector<Region*>& regions, Run run, uint64_t lifetime) {
+    chosen = std::make_shared<Variant>(Variant{std::move(bound), {}, {}, std::move(run), lifetime});
+    for (const auto& argument : arguments) chosen->tags.push_back(argument->tag);
+    // This is the region's own shared_ptr. One made from its Python object would need the GIL to be dropped.
+    for (Region* region : regions) chosen->regions.push_back(region->shared_from_this());
     LiveProgram().Add(chosen, arguments);
   }
 };
@@ -38,6 +49,9 @@ class PythonProgram : public Program {
     results = nb::cast<std::vector<Shape>>(executable.attr("results"));
     result_memories = nb::cast<std::vector<std::string>>(executable.attr("result_memories"));
     donated = nb::cast<std::vector<bool>>(executable.attr("donated"));
+    written = nb::cast<std::vector<bool>>(executable.attr("written"));
+    forwarded = nb::cast<std::vector<int>>(executable.attr("forwarded"));
+    times = &TimesOf(name);
   }
 
   std::shared_ptr<Variant> Specialize(const Arrays& arguments) override {
@@ -71,13 +85,6 @@ class PythonProgram : public Program {
   SharedObject executable_;
 };
 
-// Finds regions by id, since a shared_ptr made from a region's Python object would need the GIL when it is dropped.
-std::vector<std::shared_ptr<Region>> RegionsWithIds(const std::vector<int64_t>& ids) {
-  std::vector<std::shared_ptr<Region>> regions;
-  for (int64_t id : ids) regions.push_back(Region::WithId(id));
-  return regions;
-}
-
 }  // namespace
 
 std::shared_ptr<Program> WrapExecutable(nb::object executable) {
@@ -89,26 +96,17 @@ void BindPrograms(nb::module_& module) {
       .def_prop_ro(
           "arguments",
           [](Invocation& self) { return std::vector<ArrayHandle>(self.arguments.begin(), self.arguments.end()); })
-      .def("set_observing", [](Invocation& self, bool observing) { self.LiveProgram().observing = observing; })
       .def("reuse_variant",
-           [](Invocation& self, const std::vector<size_t>& bound) {
-             self.chosen = self.LiveProgram().Find(self.arguments);
-             const auto is_bound = [&](size_t i) { return self.chosen->bound.empty() || self.chosen->bound[i] != 0; };
-             return self.chosen && std::all_of(bound.begin(), bound.end(), is_bound);
-           })
+           [](Invocation& self) { return bool(self.chosen = self.LiveProgram().Find(self.arguments)); })
       .def("add_host_variant",
-           [](Invocation& self, std::vector<uint64_t> bound, const std::vector<int64_t>& regions, nb::object executable,
+           [](Invocation& self, std::vector<uint64_t> bound, const std::vector<Region*>& regions, nb::object executable,
               std::vector<size_t> kept, uint64_t lifetime) {
-             self.Add({std::move(bound), RegionsWithIds(regions),
-                       RunOnHost(executable, std::move(kept), self.LiveProgram().results), lifetime});
+             self.Add(std::move(bound), regions, RunOnHost(executable, std::move(kept), self.ComputedResults()),
+                      lifetime);
            })
-      .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, int64_t id,
+      .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, Region* region,
                                     std::vector<size_t> operands, uint64_t lifetime) {
-        const auto region = Region::WithId(id);
-        self.Add({std::move(bound),
-                  {region},
-                  RunRegionDirectly(region, std::move(operands), self.LiveProgram().results),
-                  lifetime});
+        self.Add(std::move(bound), {region}, RunRegionDirectly(std::move(operands), self.ComputedResults()), lifetime);
       });
 }
 

@@ -1,4 +1,6 @@
 // OpenVINO devices, and the regions that run on them.
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -8,6 +10,7 @@
 #include <vector>
 
 #include "../custom_call.h"
+#include "../staging.h"
 #include "bindings.h"
 
 namespace jax_npu {
@@ -19,21 +22,66 @@ std::vector<uintptr_t> Addresses(const std::vector<void*>& pointers) {
   return addresses;
 }
 
-std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, std::vector<Shape> inputs,
-                                     std::vector<Shape> conditions, std::vector<Shape> results,
-                                     std::vector<bool> wide_margins, uint64_t flops, float limit, bool verify,
-                                     nb::callable checker) {
-  const auto ask = [checker = Share(checker)](Region& region, const Region::Call& call, Region::CheckReason reason,
-                                              const std::string& error) {
+constexpr float kHalfMax = 65504.0f;
+constexpr float kHalfTiny = 0x1p-17f;
+
+template <typename Field>
+Field Get(nb::handle object, const char* name) {
+  return nb::cast<Field>(object.attr(name));
+}
+
+Shape ShapeOf(nb::handle port) {
+  return {TypeNamed(Get<std::string>(port, "dtype")), Get<std::vector<int64_t>>(port, "shape")};
+}
+
+std::vector<Shape> ShapesOf(nb::handle ports) {
+  std::vector<Shape> shapes;
+  for (nb::handle port : ports) shapes.push_back(ShapeOf(port));
+  return shapes;
+}
+
+// `signature` is a runtime.execution.bundle.Interface.
+std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::handle signature, bool is_half,
+                                     float limit, bool verify, nb::callable arrange, nb::callable checker) {
+  // A tiny tensor may not matter. A comparison would tell, and without one it has to count as unsafe.
+  const float floor = !verify && limit <= kHalfMax ? kHalfTiny : 0;
+  Launcher::Ports ports{
+      {}, {}, ShapesOf(signature.attr("results")), is_half ? PJRT_Buffer_Type_F16 : PJRT_Buffer_Type_F32, floor, limit};
+  for (nb::handle port : signature.attr("inputs")) {
+    Input& input = ports.inputs.emplace_back(Input{ShapeOf(port),
+                                                   Get<int>(port, "argument"),
+                                                   Get<bool>(port, "is_invariant"),
+                                                   Get<int>(port, "state"),
+                                                   Get<int>(port, "result"),
+                                                   {}});
+    for (const auto& [axis, rows, count] : Get<std::vector<std::array<size_t, 3>>>(port, "writes"))
+      input.writes.push_back({axis, rows, count});
+  }
+  for (nb::handle port : signature.attr("weights")) {
+    const Shape shape = ShapeOf(port);
+    const auto type = IsReal(shape.type) ? model.InputType(ports.inputs.size() + ports.weights.size()) : shape.type;
+    ports.weights.push_back({shape, Get<size_t>(port, "argument"), Get<std::string>(port, "name"), type});
+  }
+
+  const auto arranged = [arrange = Share(arrange)](size_t weight, const std::shared_ptr<Array>& array) {
     return WithGil([&] {
-      return nb::cast<bool>(nb::handle(checker.get())(region.shared_from_this(), reason, error,
-                                                      Addresses(call.operands), Addresses(call.results)));
+      const auto [address, owner] =
+          nb::cast<std::pair<uintptr_t, nb::object>>(nb::handle(arrange.get())(weight, ArrayHandle(array)));
+      return Bytes(Share(owner), reinterpret_cast<std::byte*>(address));
+    });
+  };
+  const auto ask = [checker = Share(checker)](Region& region, const Call& call, const Buffers& buffers,
+                                              Region::CheckReason reason, const std::string& error) {
+    return WithGil([&] {
+      const std::vector<ArrayHandle> arguments(call.arguments.begin(), call.arguments.end());
+      return nb::cast<bool>(nb::handle(checker.get())(region.shared_from_this(), reason, error, arguments,
+                                                      Addresses(buffers.operands), Addresses(buffers.results)));
     });
   };
   return Region::Create(
-      model,
-      {std::move(inputs), std::move(conditions), std::move(results), std::move(wide_margins), flops, limit, verify},
-      ask);
+      std::make_shared<Launcher>(model, std::move(ports), arranged),
+      {ShapesOf(signature.attr("conditions")), Get<std::vector<bool>>(signature, "wide_margins"), verify},
+      Get<uint64_t>(signature, "flops"), ask);
 }
 
 std::shared_ptr<void> OpenSpan(const std::string& name) {
@@ -79,25 +127,25 @@ void BindRegions(nb::module_& module) {
       .value("DEVICE_ERROR", Region::CheckReason::kDeviceError);
 
   nb::class_<Region>(module, "Region")
-      .def_ro("id", &Region::id)
       .def_rw("name", &Region::name)
       .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
       .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
       .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 
-  module.def("create_region", &CreateRegion, "model"_a, "inputs"_a, "conditions"_a, "results"_a, "wide_margins"_a,
-             "flops"_a, "limit"_a, "verify"_a, "checker"_a);
+  module.def("create_region", &CreateRegion, "model"_a, "interface"_a, "is_half"_a, "limit"_a, "verify"_a, "arrange"_a,
+             "checker"_a);
   module.def("region_call_handler", [] { return nb::capsule(RegionCallHandler()); });
   open_span = OpenSpan;
   module.def("set_tracing", [](bool on) { tracing = on; });
   module.def("inject_device_error", &InjectDeviceError);
   module.def("counters", [] {
-    return std::map<std::string, uint64_t>{{"region_calls", counters.region_calls},
-                                           {"host_fallbacks", counters.host_fallbacks},
-                                           {"host_checks", counters.host_checks},
-                                           {"device_flops", counters.device_flops}};
+    return std::map<std::string, uint64_t>{
+        {"region_calls", counters.region_calls}, {"host_fallbacks", counters.host_fallbacks},
+        {"host_checks", counters.host_checks},   {"device_flops", counters.device_flops},
+        {"bytes_copied", counters.bytes_copied}, {"device_bytes", counters.device_bytes}};
   });
+  module.def("times", &AllTimes);
 }
 
 }  // namespace jax_npu

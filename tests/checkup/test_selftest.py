@@ -50,7 +50,10 @@ def test_a_call_that_falls_back_is_no_pass():
 
 
 def test_a_wrong_result_is_not_repaired(monkeypatch):
+    round_to_half = loading.round_to_half
+
     def spoil(model, saturate):
+        round_to_half(model, saturate)
         result = model.get_results()[0]
         result.input(0).replace_source_output(loading.ov.opset13.abs(result.input_value(0)).output(0))
 

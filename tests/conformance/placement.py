@@ -4,7 +4,8 @@ import weakref
 from collections import Counter
 
 from jax_npu.compiler.ir.types import FLOATS
-from jax_npu.runtime.execution.offload import Offload
+from jax_npu.runtime.execution import bundle
+from jax_npu.runtime.execution.builder import Builder
 
 IN_A_REGION = "in a region"
 
@@ -21,16 +22,18 @@ class Placement:
 
     def __init__(self, monkeypatch):
         self.plans, self.seen = [], weakref.WeakSet()
-        original = Offload.compile
+        build, bundle_of, latest = Builder.build, bundle.bundle_of, []
 
-        def compile_and_note(offload, *args, **kwargs):
-            compiled = original(offload, *args, **kwargs)
-            if offload not in self.seen:
-                self.seen.add(offload)
-                self.plans.append((compiled.plan, compiled.regions))
-            return compiled
+        def build_and_note(builder):
+            built = build(builder)
+            if builder.offload not in self.seen:
+                self.seen.add(builder.offload)
+                self.plans.append((latest[-1], dict(zip(latest[-1].regions, built.regions, strict=True))))
+            latest.clear()
+            return built
 
-        monkeypatch.setattr(Offload, "compile", compile_and_note)
+        monkeypatch.setattr(bundle, "bundle_of", lambda plan, *rest: latest.append(plan) or bundle_of(plan, *rest))
+        monkeypatch.setattr(Builder, "build", build_and_note)
 
     def take(self):
         """How many ops ran where, or why not in a region, since the last time."""

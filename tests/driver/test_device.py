@@ -160,3 +160,20 @@ def test_the_stand_in_imports_whole_pages_where_the_driver_does(platform, extens
     """
     result = run_python(code, STAND_IN_PLATFORM=platform, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH)
     assert result.stdout == f"{imports} 1\n", result.stderr
+
+
+# If the driver cannot update a command list, OpenVINO gives each request a copy of its own.
+@pytest.mark.parametrize(("extensions", "copies"), [(1, 1), (0, 4)])
+def test_functions_read_one_host_tensor_in_place_which_goes_with_its_array(extensions, copies):
+    code = """
+        import jax, numpy as np, stand_in
+
+        w, size = jax.device_put(np.ones((1024, 1024), np.float32), jax.devices("npu")[0]), 2 * 1024 * 1024
+        function = jax.jit(lambda w, x: x @ w)
+        sums = [float(function(w, np.ones((rows, 1024), np.float32))[0, 0]) for rows in (1, 2, 3, 1)]
+        held = stand_in.count("bytes")
+        del w
+        print(sums, held // size, stand_in.count("bytes") // size, stand_in.count("imports"))
+    """
+    result = run_python(code, STAND_IN_PLATFORM=3720, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH)
+    assert result.stdout == f"{[1024.0] * 4} {copies} 0 0\n", result.stderr

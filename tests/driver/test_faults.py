@@ -96,3 +96,25 @@ def test_a_blob_from_another_driver_is_compiled_again(monkeypatch, caplog):
         assert grown["device_compiles"] == compiles
     (warning,) = caplog.messages
     assert "compiled again" in warning and "another version of the driver" in warning
+
+
+@pytest.mark.parametrize(("fault", "says"), [("out of memory", "OUT_OF_HOST_MEMORY"), ("lost", "device was lost")])
+def test_device_copies_are_made_again_after_a_fault(fault, says, monkeypatch, caplog):
+    def step(w, cache, x, at):
+        cache = lax.dynamic_update_slice(cache, jnp.tanh(x @ w), (at, 0))
+        return x @ cache.T, cache
+
+    function, cache, used = jax.jit(step), on_npu(jnp.zeros((32, 64))), []
+    for at in range(12):
+        with monkeypatch.context() as playing, counting() as grown:
+            if at in (2, 3):
+                playing.setenv("STAND_IN_FAULT", fault)
+            if at < 3:
+                w = on_npu(weights(at)["w"])
+            expected = on_cpu(step, w, cache, batch(at), at)
+            _, cache = actual = function(w, cache, batch(at), at)
+        assert_close(actual, expected)
+        used.append(bool(grown["device_flops"]))
+    assert used[:4] == [True, True, False, False] and used[-1]
+    (warning,) = caplog.messages
+    assert says in warning

@@ -14,8 +14,13 @@ def test_generated_pages_are_up_to_date(name):
     assert PAGES[ROOT / "docs" / name] == GENERATED[name](), "run tools/generate_docs.py"
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python\n" in text], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page, text in PAGES.items() if "```python\n" in text and page.name != "libraries.md"],
+    ids=lambda p: p.name,
+)
 def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, cost_model, capsys, monkeypatch, tmp_path):
+    """test_libraries.py runs the page on libraries, which may not work with the newest JAX."""
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     exec(compile(code, "model.py", "exec"), {})

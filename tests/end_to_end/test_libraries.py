@@ -1,17 +1,111 @@
 """Libraries on top of JAX work as they come."""
 
+import re
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
 import optax
+import pytest
 from flax import linen, nnx
+from jax import lax
 
 import jax_npu
-from support import assert_close, check, counting, normal, on_npu
+from support import PORT_BYTES, assert_close, check, counting, normal, on_npu, places
 
 X = normal(8, 16)
+INTRODUCTION, *SECTIONS = (
+    (Path(__file__).parents[2] / "docs" / "libraries.md").read_text(encoding="utf-8").split("\n## ")
+)
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.partition("\n")[0])
+def test_a_recipe_of_the_manual(section, cost_model, caplog):
+    def recipe(device):
+        code = "".join(re.findall(r"```python\n(.*?)```", INTRODUCTION + section, re.DOTALL))
+        keras.utils.set_random_seed(0)
+        exec(code.replace('"npu"', repr(device)), names := {})
+        return names["predict"]
+
+    predict = recipe("npu")
+    with counting() as first:
+        predict()
+    with counting() as later:
+        actual = predict()
+    assert (first["device_compiles"], later["device_compiles"], later["region_calls"]) == (1, 0, 1)
+    assert later["bytes_copied"] < PORT_BYTES * 2 * 64 * 1024
+    assert not [message for message in caplog.messages if "jax-npu" in message]
+    assert_close(np.asarray(actual), np.asarray(recipe("cpu")()))
+
+
+class Decoder(nnx.Module):
+    def __init__(self):
+        self.up, self.down = nnx.Linear(1024, 1024, rngs=nnx.Rngs(0)), nnx.Linear(1024, 64, rngs=nnx.Rngs(1))
+        self.cache, self.position = nnx.Cache(jnp.zeros((4096, 64))), nnx.Cache(jnp.zeros((), int))
+
+    def __call__(self, x):
+        row = self.down(nnx.relu(self.up(x)))
+        self.cache[...] = lax.dynamic_update_slice(self.cache[...], row, (self.position[...], 0))
+        self.position[...] += 1
+        return nnx.softmax(row @ self.cache[...].T) @ self.cache[...]
+
+
+def test_a_decode_step_under_nnx_jit_copies_only_its_rows(npu, cost_model):
+    step, on_the_cpu, model = nnx.jit(lambda model, x: model(x)), Decoder(), Decoder()
+    nnx.update(model, on_npu(nnx.state(model)))
+    for seed in range(4):
+        with counting() as grown:
+            actual = step(model, normal(1, 1024, seed=seed))
+        assert_close(actual, step(on_the_cpu, normal(1, 1024, seed=seed)))
+        assert grown["region_calls"] == 1
+        assert not seed or (grown["device_compiles"] == 0 and grown["bytes_copied"] < 4096 * 64)
+
+
+def test_explain_sees_what_a_librarys_jit_updates():
+    assert (
+        sorted(places(nnx.jit(lambda model, x: model(x)), Decoder(), normal(1, 1024)).values()).count("resident") == 1
+    )
+
+    @eqx.filter_jit
+    def step(model, x):
+        return eqx.apply_updates(model, eqx.filter_grad(lambda model: jax.vmap(model)(x).var())(model))
+
+    assert set(places(step, eqx.nn.MLP(16, 4, 32, 1, key=jax.random.key(0)), X).values()) <= {"copied", "host"}
+
+
+def test_keras_fit_leaves_a_frozen_base_on_the_device(npu, cost_model):
+    def fit(epochs):
+        model.fit(normal(64, 1024), normal(64, 4), epochs=epochs, shuffle=False, verbose=0)
+
+    trained = []
+    for device in (jax.devices("cpu")[0], npu):
+        with jax.default_device(device):
+            keras.utils.set_random_seed(0)
+            base = keras.layers.Dense(1024, "relu", trainable=False)
+            model = keras.Sequential([keras.Input((1024,)), base, keras.layers.Dense(4)])
+            model.compile("sgd", "mse")
+            fit(1)
+            with counting() as grown:
+                fit(2)
+            trained.append(model.get_weights())
+    assert (grown["region_calls"], grown["device_compiles"]) == (4, 0)
+    assert grown["bytes_copied"] < PORT_BYTES * 1024 * 1024
+    assert_close(*trained)
+
+
+def test_explaining_keras_predict_shows_its_constants_and_leaves_no_tracer(npu):
+    with jax.default_device(npu):
+        layers = keras.layers.Conv1D(8, 3), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)
+        model, x = keras.Sequential([keras.Input((8, 16)), *layers]), X[None]
+        report = jax_npu.explain(model.predict, x, verbose=0).to_dict()
+        assert not any(isinstance(variable.value, jax.core.Tracer) for variable in model.variables)
+        with counting() as grown:
+            model.predict(x, verbose=0)
+    assert [array["place"] for array in report["arrays"]].count("constant") == 6
+    assert grown["device_flops"] == report["total_flops"] > 0
 
 
 def test_flax_linen():

@@ -50,15 +50,19 @@ def test_everything_goes_with_the_caches(program):
 
 @pytest.mark.parametrize("name", ["region", "mixed"])
 @pytest.mark.parametrize("drop", [dict.clear, lambda params: params["w"].delete()], ids=["dropped", "deleted"])
-def test_a_region_goes_with_its_weights(name, drop):
-    function, before, sets = jax.jit(PROGRAMS[name]), alive()["regions"], on_npu([weights(0), weights(1)])
+def test_constants_and_device_copies_go_with_their_weights(name, drop):
+    def grown():
+        now = alive()
+        return now["regions"] - before["regions"], now["copies"] - before["copies"]
+
+    function, before, sets = jax.jit(PROGRAMS[name]), alive(), on_npu([weights(0), weights(1)])
     for params in sets:
         function(params, batch())
         function(params, batch() * np.nan)
-    for left, params in zip((2, 1), sets, strict=True):
-        assert alive()["regions"] == before + left
+    for left, params in zip([(2, 2), (1, 2)], sets, strict=True):
+        assert grown() == left
         drop(params)
-    assert alive()["regions"] == before
+    assert grown() == (1, 0 if drop is dict.clear else 1)
 
 
 @each_program

@@ -69,11 +69,11 @@ def test_what_a_killed_compile_left_is_removed_and_a_running_one_is_spared(monke
         assert list(tmp_path.iterdir()) == [running]
 
 
-@pytest.mark.parametrize("interrupted", ["offload.Offload.compile", "checker.Checker._accepts"])
+@pytest.mark.parametrize("interrupted", ["builder.Builder.build", "checker.Checker._accepts"])
 def test_a_traceback_can_be_inspected_after_ctrl_c(interrupted):
     code = f"""
         import gc, sys, traceback, jax, numpy as np
-        from jax_npu.runtime.execution import offload
+        from jax_npu.runtime.execution import builder
         from jax_npu.runtime.guard import checker
 
         def interrupt(*args):

@@ -52,7 +52,7 @@ class Blame:
 
     def __init__(self, region: Region) -> None:
         self.inside, self.dots, self.assumed = set(region.ops), region.dots, region.conditions
-        self.floats = [op for op in region.inputs if op.dtype in FLOATS]
+        self.floats = [op for op in (*region.inputs, *{x.source for x in region.residents}) if op.dtype in FLOATS]
         self.readers: dict[Op, list[Op]] = defaultdict(list)
         given = self.inside.union(region.operands)
         for op in region.ops:
@@ -73,6 +73,8 @@ class Blame:
         if np.isnan(list(largest.values())).any():  # No op is at fault.
             return Finding(self.dots[0], "an input has NaN, or a mask has a row of nothing but -inf", ())
         unsafe = [op for op in largest if largest[op] >= limit] or [op for op in largest if 0 < largest[op] < HALF_TINY]
+        if not unsafe:
+            return self.whole_region("a part of a weight is beyond the range of half precision")
         return self.values(unsafe, str(why_unsafe(largest[unsafe[0]])))
 
     def values(self, values: Iterable[Op], reason: str) -> Finding:

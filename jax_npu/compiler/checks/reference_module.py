@@ -51,7 +51,7 @@ def nudged_module(
 
 class _InF32(Writer):
     def __init__(self, constants: set[Op]) -> None:
-        super().__init__({}, {})
+        super().__init__()
         self.constants = constants
 
     def results_of(self, ops: Sequence[Op]) -> list[ir.Value]:

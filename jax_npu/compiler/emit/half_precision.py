@@ -1,6 +1,6 @@
-"""Makes an OpenVINO model compute as a half-precision device does, on a device that computes in f32.
+"""Turns a model in f32 into one in half precision: for the NPU, or as an emulation on a device that computes in f32.
 
-The CPU device removes conversions to f16 and back, so the rounding is done by arithmetic.
+The CPU device removes conversions to f16 and back, so the emulation rounds by arithmetic.
 """
 
 from typing import Any
@@ -10,23 +10,53 @@ import numpy as np
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL
 
-_EXACT = {"Broadcast", "Concat", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
+_EXACT = {"Broadcast", "Concat", "Convert", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
 _OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
 
 
+def convert_to_half(model: Any) -> None:
+    """Makes every float f16, in place. In a model that has any f32, weights that are inputs cost the NPU far more."""
+    for node in model.get_ordered_ops():
+        kind = node.get_type_name()
+        if kind == "Result" or node.get_output_element_type(0) != ov.Type.f32:
+            continue
+        if kind == "Parameter":
+            node.set_element_type(ov.Type.f16)
+        elif kind == "Constant":
+            _replace(node, ov.op.Constant(np.array(_clamped_to_half(node), order="C")))
+        elif kind == "Convert":
+            x = node.input_value(0).get_node()
+            _replace(node, x if node.get_input_element_type(0).is_real() else opset.convert(x, ov.Type.f16))
+    model.validate_nodes_and_infer_types()
+
+
+def _replace(node: Any, replacement: Any, users: Any = None) -> None:
+    for user in node.output(0).get_target_inputs() if users is None else users:
+        user.replace_source_output(replacement.output(0))
+
+
+def _clamped_to_half(constant: Any) -> np.ndarray:
+    return constant.data.clip(-HALF_MAX, HALF_MAX).astype(np.float16)  # Intel's compiler clamps constants too.
+
+
 def round_to_half(model: Any, saturate: bool) -> None:
-    """Rounds every constant, input and result of a node, in place. Overflow gives infinity unless `saturate`."""
+    """Gives the model f16 ports, and rounds each value in it. Overflow gives infinity, or else the largest f16."""
     for node in model.get_ordered_ops():
         kind = node.get_type_name()
         if kind == "Result" or kind in _EXACT or node.get_output_element_type(0) != ov.Type.f32:
             continue
         users = node.output(0).get_target_inputs()
-        if kind == "Constant":  # Intel's compiler clamps constants to f16's range.
-            rounded = _constant(node.data.clip(-HALF_MAX, HALF_MAX).astype(np.float16))
+        if kind == "Constant":
+            rounded = _constant(_clamped_to_half(node))
+        elif kind == "Parameter":
+            node.set_element_type(ov.Type.f16)
+            rounded = opset.convert(node, ov.Type.f32)
         else:
             rounded = rounded_to_half(node, saturate)
-        for user in users:
-            user.replace_source_output(rounded.output(0))
+        _replace(node, rounded, users)
+    for result in model.get_results():
+        if result.get_input_element_type(0) == ov.Type.f32:
+            result.input(0).replace_source_output(opset.convert(result.input_value(0), ov.Type.f16).output(0))
     model.validate_nodes_and_infer_types()
 
 

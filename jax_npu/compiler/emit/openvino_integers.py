@@ -6,9 +6,9 @@ import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.ir.integers import Integers
-from jax_npu.compiler.ir.types import F32, with_repeats_shared, without_repeats
+from jax_npu.compiler.ir.types import F32, packed, with_repeats_shared, without_repeats
 
-_TYPES = {"int4": ov.Type.i4, "uint4": ov.Type.u4, "int8": ov.Type.i8, "uint8": ov.Type.u8}
+INTEGER_TYPES = {"int4": ov.Type.i4, "uint4": ov.Type.u4, "int8": ov.Type.i8, "uint8": ov.Type.u8}
 
 
 def dequantised(weights: Integers) -> Any:
@@ -36,10 +36,8 @@ def _floats(values: np.ndarray) -> Any:
 
 
 def _converted(values: np.ndarray) -> Any:
-    tensor = ov.Tensor(_TYPES[values.dtype.name], ov.Shape(values.shape))
-    flat: Any = values.astype(np.int16).astype(np.uint8).ravel()
-    if tensor.element_type.bitwidth == 4:  # Pack two values into each byte, the first in its low half.
-        flat = np.pad(flat & 15, (0, len(flat) % 2))
-        flat = flat[::2] | flat[1::2] << 4
-    tensor.data.view(np.uint8).reshape(-1)[:] = flat
+    tensor = ov.Tensor(INTEGER_TYPES[values.dtype.name], ov.Shape(values.shape))
+    tensor.data.view(np.uint8).reshape(-1)[:] = (
+        packed(values) if tensor.element_type.bitwidth == 4 else values.view(np.uint8).ravel()
+    )
     return opset.convert(ov.op.Constant(tensor), ov.Type.f32)

@@ -1,42 +1,66 @@
 """Writes a region's graph as an OpenVINO model, with a port for each input and output."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
+from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
-from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BF16, F32, Shape
+from jax_npu.compiler.ir.types import F32, FLOATS, Shape
+from jax_npu.compiler.plan.copies import Compression, copies_of
 from jax_npu.compiler.plan.region import Region
+
+Compressions = Mapping[Node, Compression]
 
 
 def build_model(region: Region) -> Any:
-    return build_named_model(region)[0]
+    return build_named_model(region, {})[0]
 
 
 @falling_back_on_a_crash("writing the model")
-def build_named_model(region: Region) -> tuple[Any, dict[Node, str]]:
-    """The model of the region's graph, and the name that each node has in it."""
+def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, dict[Node, str]]:
+    """The model of the region's graph, in f32, and the name that each node has in it.
+
+    It has a port for each input, and then for each device copy of a weight.
+    """
     rank = region.target.port_rank
-    parameters = {op: opset.parameter(_port_shape(op.shape, rank), _port_dtype(op)) for op in region.inputs}
-    values: dict[Node, Value] = {}
+    ports = {
+        op: opset.parameter(_port_shape(op.shape, rank), F32 if op.dtype in FLOATS else op.dtype)
+        for op in region.inputs
+    }
+    parameters, values = list(ports.values()), dict[Node, Value]()
+    for weights in region.residents:
+        values[weights], own = _resident(weights, compressions.get(weights), rank)
+        parameters += own
     for node in walk(region.outputs, operands_of):
         if isinstance(node, ops.Input):
-            values[node] = as_type(parameters[node.source], node.shape, node.dtype)
-        else:
+            values[node] = as_type(ports[node.source], node.shape, node.dtype)
+        elif node not in values:
             values[node] = emit(node, *(values[x] for x in operands_of(node)))
 
-    dtypes = [*map(_port_dtype, region.results), *[F32] * (len(region.outputs) - len(region.results))]
-    outputs = [as_type(values[x], _port_shape(x.shape, rank), t) for x, t in zip(region.outputs, dtypes, strict=True)]
-    model = ov.Model([opset.result(output) for output in outputs], list(parameters.values()), "region")
+    outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
+    model = ov.Model([opset.result(output) for output in outputs], parameters, "region")
     renumber(model)
     return model, {node: value.get_friendly_name() for node, value in values.items()}
+
+
+def _resident(node: ops.Resident, compression: Compression | None, rank: int) -> tuple[Value, list[Value]]:
+    """The weights as floats, and the ports that they come from."""
+    first, *_ = copies_of(node, compression)
+    kind = INTEGER_TYPES[first.integers] if first.integers else ov.Type.f32
+    if not compression:
+        port = opset.parameter(_port_shape(node.shape, rank), kind)
+        return as_type(port, node.shape, F32), [port]
+    groups = node.size // compression.group
+    outputs = math.gcd(groups, node.shape[0])
+    rows = (groups,) if compression.bits == 8 else (outputs, groups // outputs)
+    integers, scales = opset.parameter([*rows, compression.group], kind), opset.parameter([*rows, 1], F32)
+    return as_type(opset.multiply(opset.convert(integers, ov.Type.f32), scales), node.shape, F32), [integers, scales]
 
 
 def renumber(model: Any) -> None:
@@ -50,7 +74,3 @@ def renumber(model: Any) -> None:
 def _port_shape(shape: Shape, rank: int) -> Shape:
     """Merges the leading axes of a shape that has too many. The bytes stay as they are."""
     return (math.prod(shape[: 1 - rank]), *shape[1 - rank :]) if len(shape) > rank else shape or (1,)
-
-
-def _port_dtype(op: Op) -> np.dtype:
-    return F32 if op.dtype == BF16 else op.dtype  # The NPU has no bf16, so the plugin converts it as it copies.

@@ -20,3 +20,8 @@ def flops_of(op: Op) -> int:
     kernel = op.inputs[1]
     features = kernel.shape[hlo.ConvDimensionNumbers(op.attribute("dimension_numbers")).kernel_output_feature_dimension]
     return 2 * op.size * kernel.size // max(1, features * math.prod(op.ints("lhs_dilation")))
+
+
+def has_batch_axes(dot: Op) -> bool:
+    numbers = dot.attribute("dot_dimension_numbers")
+    return numbers is not None and bool(hlo.DotDimensionNumbers(numbers).lhs_batching_dimensions)

@@ -3,9 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from jax.extend.mlir.dialects import stablehlo as hlo
-
-from jax_npu.compiler.hlo.dots import terms
+from jax_npu.compiler.hlo.dots import has_batch_axes, terms
 from jax_npu.compiler.hlo.program import VIEWS, Block, Op, viewed
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
@@ -82,8 +80,7 @@ def _is_layer(dot: Op, weights: Op) -> bool:
     """Whether one matrix or kernel serves all samples."""
     if dot.name == "convolution":
         return weights is dot.inputs[1]
-    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
-    return not numbers.lhs_batching_dimensions and 1 < terms(dot) < weights.size
+    return not has_batch_axes(dot) and 1 < terms(dot) < weights.size
 
 
 class _Unroller:

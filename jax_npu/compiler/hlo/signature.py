@@ -2,14 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from jax.extend.mlir import ir
 
 from jax_npu.compiler.hlo.types import shape_and_dtype
 from jax_npu.compiler.ir.types import Shape
+
+ALIAS, DONOR = "tf.aliasing_output", "jax.buffer_donor"  # Either attribute marks an argument as donated.
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,16 @@ class Port:
     closed_over: bool = False
 
 
+# The last argument of a host program, by which its regions find their call. See plugin/tokens.h.
+CALL_TOKEN = Port((8,), np.dtype(np.uint8))
+
+
 @dataclass(frozen=True)
 class Signature:
     name: str
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
+    forwarded: frozenset[int] = frozenset()  # The arguments that the function also returns as they are.
 
     @cached_property
     def groups(self) -> dict[str, list[int]]:
@@ -36,7 +45,7 @@ class Signature:
         is_lone = len({name.partition("[")[0] for name in names.values()}) == 1
         groups = defaultdict(list)
         for index, name in names.items():
-            root = re.match(r"\w+\[\d+\]|\w+" if is_lone else r"\w*args\[[^\]]*\]|\w+", name)
+            root = re.match(r"\w+\[[^\]]*\]|\w+" if is_lone else r"\w*args\[[^\]]*\]|\w+", name)
             groups[root[0] if root else str(index)].append(index)
         return dict(groups)
 
@@ -45,7 +54,8 @@ class Signature:
         """The arguments that a call replaces: those donated, and trees that are mirrored in the results."""
         returned = Counter((port.shape, port.dtype) for port in self.results)
         state = {index for index, port in enumerate(self.arguments) if port.donated}
-        for leaves in self.groups.values():
+        for group in self.groups.values():
+            leaves = [index for index in group if index not in self.forwarded]
             types = Counter((self.arguments[index].shape, self.arguments[index].dtype) for index in leaves)
             if len(leaves) > 1 and (types & returned).total() > len(leaves) / 2:
                 state.update(leaves)
@@ -56,7 +66,7 @@ def entry_function(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
-def read_signature(module: ir.Module) -> Signature:
+def read_signature(module: ir.Module, forwarded: Iterable[int] = ()) -> Signature:
     main = entry_function(module)
     names = [
         value.location.name_str if isinstance(value.location, ir.NameLoc) else ""
@@ -67,6 +77,7 @@ def read_signature(module: ir.Module) -> Signature:
         attributes["sym_name"].value if "sym_name" in attributes else "main",
         _ports(main, "arg_attrs", main.type.inputs, names),
         _ports(main, "res_attrs", main.type.results, [""] * len(main.type.results)),
+        frozenset(index for index in forwarded if index >= 0),
     )
 
 
@@ -77,7 +88,7 @@ def _ports(main: Any, key: str, types: list[ir.Type], names: list[str]) -> tuple
             *shape_and_dtype(mlir_type),
             name,
             memory=attributes["mhlo.memory_kind"].value if "mhlo.memory_kind" in attributes else "device",
-            donated="tf.aliasing_output" in attributes or "jax.buffer_donor" in attributes,
+            donated=ALIAS in attributes or DONOR in attributes,
             closed_over="jax.const" in attributes,
         )
         for mlir_type, name, attributes in zip(types, names, dictionaries, strict=True)

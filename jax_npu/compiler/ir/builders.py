@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Broadcast, Constant, Reshape, Slice, Transpose
+from jax_npu.compiler.ir.ops import Broadcast, Constant, Reshape, Resident, Slice, Transpose
 from jax_npu.compiler.ir.types import F32, Axes, Shape, without_repeats
 
 
@@ -18,6 +19,11 @@ def constant(value: Any, dtype: np.dtype = F32) -> Node:
     """A constant, or a broadcast of a smaller one if the array is such a broadcast."""
     value = np.asarray(value)
     return broadcast(Constant(without_repeats(value).astype(dtype, copy=False)), value.shape)
+
+
+def resident(source: Any, shape: Shape, magnitudes: ops.Magnitudes) -> Node:
+    """The whole of an argument, from its device copy."""
+    return reshape(Resident((math.prod(shape),), (1,), source=source, magnitudes=magnitudes), shape)
 
 
 def _rearranged(x: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
@@ -96,9 +102,22 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
             return x
         case Constant():
             return _rearranged(x, lambda value: value.reshape(shape))
+        case Resident() if (strides := _reshaped_strides(x, shape)) is not None:
+            return replace(x, dims=shape, strides=strides)
         case Broadcast(core) if (inner := regrouped(core.shape, x.shape, shape)) is not None:
             return broadcast(reshape(core, inner), shape)
     return Reshape(x, shape)
+
+
+def _reshaped_strides(x: Resident, shape: Shape) -> Shape | None:
+    """The strides of the view in another shape, or None if that merges axes which are apart in its array."""
+    strides = [0] * len(shape)
+    for old, new in axis_groups(x.shape, shape):
+        if any(x.strides[outer] != x.strides[inner] * x.shape[inner] for outer, inner in pairwise(old)):
+            return None
+        for number, axis in enumerate(new):
+            strides[axis] = x.strides[old[-1]] * math.prod(shape[later] for later in new[number + 1 :])
+    return tuple(strides)
 
 
 def reshape_operand(x: Node, before: Shape, after: Shape) -> Node:
@@ -124,6 +143,8 @@ def transpose(x: Node, order: Iterable[int]) -> Node:
             return transpose(core, (first[axis] for axis in order))
         case Constant():
             return _rearranged(x, lambda value: value.transpose(order))
+        case Resident(_, strides):
+            return replace(x, dims=shape, strides=tuple(strides[axis] for axis in order))
         case Broadcast(core):
             return broadcast(transpose(core, order), shape)
     moved = [axis for axis in order if x.shape[axis] != 1]
@@ -140,6 +161,12 @@ def take_ranges(x: Node, ranges: Sequence[range]) -> Node:
     match x:
         case Constant() | Broadcast(Constant()):
             return _rearranged(x, lambda value: value[tuple(slice(r.start, r.stop, r.step) for r in ranges)])
+        case Resident(_, strides, offset):
+            pairs = list(zip(ranges, strides, strict=True))
+            offset += sum(r.start * stride for r, stride in pairs)
+            return replace(
+                x, dims=tuple(map(len, ranges)), strides=tuple(r.step * stride for r, stride in pairs), offset=offset
+            )
         case Slice(core, outer):
             return take_ranges(core, [whole[r.start : r.stop : r.step] for whole, r in zip(outer, ranges, strict=True)])
     return Slice(x, tuple(ranges))

@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node, Trait
-from jax_npu.compiler.ir.types import BOOL, F32, Axes, Pairs, Shape, broadcast_shapes, with_length
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Axes, Pairs, Shape, broadcast_shapes, with_length
 
 # Leaves
 
@@ -30,7 +30,35 @@ class Input(Node):
         return self.element
 
 
-class Constant(Node):
+class Stored(Node):
+    """A value that stays on the device from call to call, such as a layer's weights."""
+
+
+class Magnitudes(NamedTuple):
+    typical: float
+    largest: float
+
+
+class Resident(Stored):
+    """Weights in a device copy: a strided view of an argument, times a number. Strides and offset count elements."""
+
+    dims: Shape
+    strides: Shape
+    offset: int = 0
+    scale: float = 1.0
+    source: Any = field(default=None, repr=False)  # The `Origin` that is the argument.
+    # Passes may choose scales by these. Other weights may take their place, so nothing may be proved from them.
+    magnitudes: Magnitudes = field(default=Magnitudes(0.0, 0.0), repr=False)
+
+    def infer_shape(self) -> Shape:
+        return self.dims
+
+    @property
+    def has_floats(self) -> bool:
+        return self.source.dtype in FLOATS
+
+
+class Constant(Stored):
     traits = Trait.ON_HOST
     value: np.ndarray
     integers: Integers | None = None  # The same weights as the program stores them, if it dequantises them itself.

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Constant, Input, ToShape
+from jax_npu.compiler.ir.ops import Constant, Input
 
 _MOST_VALUES = 8
 _DTYPES = {"float32": "f32", "int32": "i32"}
@@ -29,9 +29,9 @@ def _attributes(node: Node) -> list[str]:
     match node:
         case Constant(value, integers):
             return [_values(value), *([f"integers={integers.values.dtype}"] if integers else [])]
-        case Input() | ToShape():  # Their shapes show in their types, and the rest is for the planner.
+        case Input():  # Its shape shows in its type, and the rest is for the planner.
             return []
-    shown = (each for each in fields(node) if each.name in node.attribute_fields and each.repr)
+    shown = (each for each in fields(node) if each.name in node.attribute_fields and each.repr and each.name != "dims")
     values = ((each.name, value) for each in shown if (value := getattr(node, each.name)) != each.default)
     return [f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in values]
 

@@ -12,6 +12,7 @@ Pairs = tuple[tuple[int, int], ...]  # For each axis, an amount at its start and
 F32, I32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)
 F16, BF16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FLOATS = (F32, F16, BF16)  # The float types that a region takes.
+NARROW = ("int4", "uint4", "int8", "uint8")  # The integers that a region takes as weights.
 HALF_MAX = 65504.0
 HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
 HALF_LEAST = 2.0**-24  # The least f16 above zero.
@@ -39,3 +40,13 @@ def with_length(shape: Shape, axis: int, length: int) -> Shape:
 @lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     return np.broadcast_shapes(*shapes)
+
+
+def packed(values: np.ndarray) -> np.ndarray:
+    """Integers of four bits as OpenVINO holds them: two to a byte, the first in its low half."""
+    flat = np.pad(values.view(np.uint8).ravel() & 15, (0, values.size % 2))
+    return flat[::2] | flat[1::2] << 4
+
+
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if length != 1]

@@ -43,7 +43,7 @@ def _dot(op: Op, node: Operands) -> Node:
         (node(op.inputs[1]), numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
     ]
     # Weights belong on the right. Otherwise the left is for an operand that is contracted along its last axis.
-    left, right = ((not isinstance(x, ops.Constant), x.rank - 1 in inner) for x, _, inner in sides)
+    left, right = ((not isinstance(x, ops.Stored), x.rank - 1 in inner) for x, _, inner in sides)
     swapped = right > left
     (x, x_batch, x_inner), (y, y_batch, y_inner) = sides[::-1] if swapped else sides
     # Any order of the contracted axes gives the same result, so take the order that they already have in x.

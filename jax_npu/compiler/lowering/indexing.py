@@ -19,9 +19,9 @@ from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 _SCATTERED = "it writes at more than one place"
 
 
-def _positions(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
+def positions_from(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
     """A vector of `count` consecutive positions from each picked element of `start`, clamped to 0..last."""
-    if (known := _known(start, node, pick)) is not None:
+    if (known := known_starts(start, node, pick)) is not None:
         return builders.constant((np.clip(known, 0, last)[:, None] + np.arange(count)).ravel(), I32)
     picked = range(start.size)[pick]
 
@@ -62,13 +62,13 @@ def _row(start: Op, last: int, node: Operands, pick: slice) -> Node:
     return node(node.shared(Op("select", (start,), (vector,), (len(picked),), I32, build=build), last, picked))
 
 
-def _known(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
+def known_starts(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
     if start in node.known:
         return node.known[start].astype(np.float64).ravel()[pick]
     # In `cache.at[layer, :, position]`, the layer is known although the position is not.
     is_columns = start.name == "concatenate" and start.attribute("dimension").value == len(start.shape) - 1
     if is_columns and pick.step == len(start.inputs) == start.shape[-1]:
-        return _known(start.inputs[pick.start], node, slice(None))
+        return known_starts(start.inputs[pick.start], node, slice(None))
     return None
 
 
@@ -109,7 +109,7 @@ def _gather(op: Op, node: Operands) -> Node:
         raise Unsupported("it indexes more than one axis")
     (axis,), sizes = numbers.start_index_map, op.ints("slice_sizes")
     x = builders.take_ranges(x, [range(x.shape[i] if i == axis else n) for i, n in enumerate(sizes)])
-    taken = _take(x, _positions(indices, x.shape[axis] - sizes[axis], sizes[axis], node), axis)
+    taken = _take(x, positions_from(indices, x.shape[axis] - sizes[axis], sizes[axis], node), axis)
 
     # Name each axis of `taken` by where it goes in the result.
     batch = [i for i in range(len(op.shape)) if i not in numbers.offset_dims]
@@ -123,7 +123,9 @@ def _gather(op: Op, node: Operands) -> Node:
 
 def _windows(starts: Sequence[Op], whole: Shape, part: Shape, node: Operands) -> dict[int, Node]:
     """The positions that a window covers, along each axis that it does not fill."""
-    return {i: _positions(at, whole[i] - part[i], part[i], node) for i, at in enumerate(starts) if part[i] < whole[i]}
+    return {
+        i: positions_from(at, whole[i] - part[i], part[i], node) for i, at in enumerate(starts) if part[i] < whole[i]
+    }
 
 
 @lowers("dynamic_slice")
@@ -164,18 +166,18 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
 
 @lowers("scatter")
 def _scatter(op: Op, node: Operands) -> Node:
-    """Lowers an update of one slice, such as `cache.at[:, position].set(row)`, or of one row per batch member."""
+    """Lowers an update of one slice, such as `cache.at[:, position]`, of listed rows, or of a row per sequence."""
     require_floats(op)
     operand, indices, update = op.inputs[:3]
-    block = op.operation.regions[0].blocks[0]
-    if len(block.operations) > 1 or block.operations[0].operands[0] != block.arguments[1]:
+    if not is_plain_set(op):
         raise Unsupported("it combines values, and does not just set them")
     numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
     axes = numbers.scattered_dims_to_operand_dims
     columns = {axis: slice(column, None, len(axes)) for column, axis in enumerate(axes)}
-    known = {axis: _known(indices, node, pick) for axis, pick in columns.items()}
-    batch = _batch_axis(op, numbers, known)
-    part = _aligned(node(update), numbers, len(op.shape), batch)
+    known = {axis: known_starts(indices, node, pick) for axis, pick in columns.items()}
+    listed = _listed_axis(op, numbers, known)
+    batch = _batch_axis(op, numbers, known) if listed is None else None
+    part = _aligned(node(update), numbers, len(op.shape), listed or batch)
 
     windows = {axis: builders.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
     written = [axis for axis in axes if axis != batch]
@@ -183,11 +185,14 @@ def _scatter(op: Op, node: Operands) -> Node:
     conditions = []
     for axis in written:
         last, starts = op.shape[axis] - part.shape[axis], known[axis]
-        if varying == [axis] and part.shape[axis] == 1 and last:
+        if axis == listed:
+            conditions.append(_in_range(indices, op.shape[axis] - 1, node, columns[axis]))
+            windows[axis] = positions_from(indices, op.shape[axis] - 1, 1, node, columns[axis])
+        elif varying == [axis] and part.shape[axis] == 1 and last:
             windows[axis] = _row(indices, last, node, columns[axis])
         elif starts is None:
             conditions.append(_in_range(indices, last, node, columns[axis]))
-            windows |= {axis: _positions(indices, last, part.shape[axis], node, columns[axis])} if last else {}
+            windows |= {axis: positions_from(indices, last, part.shape[axis], node, columns[axis])} if last else {}
         elif np.ptp(starts):
             raise Unsupported(_SCATTERED)
         elif not 0 <= starts[0] <= last:  # XLA drops such a write.
@@ -199,6 +204,11 @@ def _scatter(op: Op, node: Operands) -> Node:
     return reduce(ops.Assume, conditions, _update(node(operand), part, windows))
 
 
+def is_plain_set(scatter: Op) -> bool:
+    block = scatter.operation.regions[0].blocks[0]
+    return len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]
+
+
 def _by_member(windows: dict[int, Node], part: Shape, batch: int) -> dict[int, Node]:
     """Reshapes the positions that vary so that they lie along the batch axis. Each member may choose only one row."""
     varying = [axis for axis in windows if builders.array_of(windows[axis]) is None]
@@ -206,6 +216,15 @@ def _by_member(windows: dict[int, Node], part: Shape, batch: int) -> dict[int, N
         raise Unsupported(_SCATTERED)
     shape = with_length((1,) * len(part), batch, part[batch])
     return windows | {axis: builders.reshape(windows[axis], shape) for axis in varying}
+
+
+def _listed_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:
+    """The axis along which several rows are written at a list of positions, as in `cache.at[:, positions]`."""
+    indices, varying = op.inputs[1], [axis for axis, starts in known.items() if starts is None or np.ptp(starts)]
+    is_list = len(indices.shape) == 2 and indices.shape[0] > 1 and numbers.index_vector_dim == 1
+    if not is_list or numbers.input_batching_dims or len(varying) != 1 or known[varying[0]] is not None:
+        return None
+    return varying[0] if varying[0] in numbers.inserted_window_dims else None
 
 
 def _batch_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:

@@ -1,7 +1,7 @@
 """The table of rules, and what a rule is given."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Operands:
 
     known: Mapping[Op, np.ndarray]
     integers: Mapping[Op, Integers | None]
+    residents: Mapping[Op, ops.Magnitudes | None]  # The resident arguments, and their views, which have None.
     _nodes: dict[Op, Node] = field(default_factory=dict)
     _helpers: dict[Hashable, Op] = field(default_factory=dict)
 
@@ -30,6 +31,12 @@ class Operands:
             if op in self.known:
                 self._nodes[op] = builders.with_integers(
                     builders.constant(self.known[op], dtype), self.integers.get(op)
+                )
+            elif magnitudes := self.residents.get(op):
+                self._nodes[op] = builders.resident(op, op.shape, magnitudes)
+            elif op in self.residents:  # It is a view of a resident weight, whose integers count as floats.
+                self._nodes[op] = (
+                    self(op.inputs[0]) if op.name == "convert" else RULES[op.name](replace(op, dtype=F32), self)
                 )
             else:
                 self._nodes[op] = ops.Input(op.shape, op, dtype)

@@ -4,6 +4,7 @@ from jax_npu.target import Target
 
 # A program of one op needs this much work. Eager code, such as a model's `init`, would otherwise compile every op.
 LONE_OP_FLOPS = 10**9
+EAGER = "a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS"
 
 
 def why_not_worth_a_call(target: Target, region_flops: int, crossing_bytes: int, weight_bytes: int) -> str | None:
@@ -15,6 +16,4 @@ def why_not_worth_a_call(target: Target, region_flops: int, crossing_bytes: int,
     )
     if on_device < on_host:
         return None
-    return (
-        f"not worth a call: {region_flops:,} FLOPs for {crossing_bytes:,} bytes of results, inputs and unbound weights"
-    )
+    return f"not worth a call: {region_flops:,} FLOPs for {crossing_bytes:,} bytes of inputs and results"

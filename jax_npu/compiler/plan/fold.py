@@ -16,11 +16,26 @@ Evaluate = Callable[[ir.Module, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 def constant_ops(program: Program, bound: Collection[int]) -> set[Op]:
     """The ops whose value is the same in every call, given the arguments numbered in `bound`."""
-    constants = {program.main.arguments[index] for index in bound}
+    return decided_by(program, (program.main.arguments[index] for index in bound))
+
+
+def decided_by(program: Program, given: Iterable[Op]) -> set[Op]:
+    """These ops, and all whose value follows from them alone."""
+    found = set(given)
     for op in program.main.all_ops():
-        if not (op.blocks or op.has_effect or op.name == "custom_call") and constants.issuperset(op.inputs):
-            constants.add(op)
-    return constants
+        if not (op.blocks or op.has_effect or op.name == "custom_call") and found.issuperset(op.inputs):
+            found.add(op)
+    return found
+
+
+def resident_views(program: Program, residents: Collection[int], constants: set[Op]) -> list[Op]:
+    """The ops that show a part of a resident argument, at a constant place, in another shape or as other floats."""
+    views = dict.fromkeys(program.main.arguments[index] for index in residents)
+    for op in program.main.all_ops():
+        is_view = op.name in VIEWS and op.size and (op.name != "convert" or op.dtype in FLOATS)
+        if is_view and op.inputs[0] in views and constants.issuperset(op.inputs[1:]):
+            views[op] = None
+    return [op for op in views if op.name != "argument"]
 
 
 def fold(

@@ -7,10 +7,9 @@ import numpy as np
 
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.integers import Integers
-from jax_npu.compiler.ir.types import F32, FLOATS, without_repeats
+from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, without_repeats
 from jax_npu.compiler.plan.fold import VIEWS
 
-NARROW = ("int4", "uint4", "int8", "uint8")
 _ROUNDED = ("clamp", "maximum", "minimum", "round_nearest_afz", "round_nearest_even")
 
 

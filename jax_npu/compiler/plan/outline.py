@@ -1,6 +1,6 @@
 """Writes ops back to StableHLO for the host: the whole program around its regions, or a part of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -9,22 +9,31 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.read import captured_operands
-from jax_npu.compiler.hlo.signature import entry_function
+from jax_npu.compiler.hlo.signature import CALL_TOKEN, entry_function
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.plan.region import Region, Schedules
 
 REGION_CALL = "jax_npu.region"
 
 
-def host_module(program: Program, schedules: Schedules, ids: Mapping[Region, int], kept: Sequence[int]) -> ir.Module:
-    """The program with a custom call for each region. It takes only the arguments numbered in `kept`."""
+def host_module(program: Program, schedules: Schedules, regions: Sequence[Region], kept: Sequence[int]) -> ir.Module:
+    """The program with a custom call for each region. It takes the arguments numbered in `kept`, then a token."""
     original = entry_function(program.module)
-    arguments = [program.main.arguments[index] for index in kept]
-    module = _module(program, Writer(schedules, ids), arguments, schedules[program.main], program.main.results)
+    with program.module.context, ir.Location.unknown():
+        token = Op(
+            "argument",
+            (),
+            (ir.RankedTensorType.get(CALL_TOKEN.shape, ir.IntegerType.get_unsigned(8)),),
+            CALL_TOKEN.shape,
+        )
+    arguments = [*(program.main.arguments[index] for index in kept), token]
+    module = _module(
+        program, Writer(schedules, regions, token), arguments, schedules[program.main], program.main.results
+    )
     attributes = entry_function(module).attributes
     if "arg_attrs" in original.attributes:
         selected = [original.attributes["arg_attrs"][index] for index in kept]
-        attributes["arg_attrs"] = ir.ArrayAttr.get(selected, module.context)
+        attributes["arg_attrs"] = ir.ArrayAttr.get([*selected, ir.DictAttr.get({}, module.context)], module.context)
     if "res_attrs" in original.attributes:
         attributes["res_attrs"] = original.attributes["res_attrs"]
     return module
@@ -36,7 +45,7 @@ def part_module(
     """The original ops that lead from `arguments` to `results`."""
     given = set(arguments)
     ops = [op for op in walk(results, lambda op: () if op in given else op.inputs) if op not in given]
-    return _module(program, writer or Writer({}, {}), arguments, ops, results)
+    return _module(program, writer or Writer(), arguments, ops, results)
 
 
 def _module(
@@ -58,8 +67,10 @@ def _module(
 
 
 class Writer:
-    def __init__(self, schedules: Schedules, ids: Mapping[Region, int]) -> None:
-        self.schedules, self.ids = schedules, ids
+    def __init__(
+        self, schedules: Schedules | None = None, regions: Sequence[Region] = (), token: Op | None = None
+    ) -> None:
+        self.schedules, self.regions, self.token = schedules or {}, regions, token
         self.values: dict[Op, Sequence[ir.Value]] = {}
 
     def write(
@@ -115,13 +126,16 @@ class Writer:
             )
             return ir.ArrayAttr.get([ir.Attribute.parse(text) for text in texts])
 
+        assert self.token
+        operands = [*region.operands, self.token]
         return hlo.CustomCallOp(
             [op.types[0] for op in region.results],
-            self.values_of(region.operands),
+            self.values_of(operands),
             call_target_name=REGION_CALL,
+            has_side_effect=bool(region.states),  # XLA must not skip it in a trip, or a patch would be missed.
             api_version=ir.Attribute.parse("4 : i32"),  # XLA's typed FFI.
-            backend_config=ir.Attribute.parse(f"{{id = {self.ids[region]} : i64}}"),
-            operand_layouts=row_major(region.operands),
+            backend_config=ir.Attribute.parse(f"{{number = {self.regions.index(region)} : i64}}"),
+            operand_layouts=row_major(operands),
             result_layouts=row_major(region.results),
             loc=ir.Location.name(region.name),
         ).results

@@ -43,11 +43,16 @@ class Partition:
 
 
 def partition(
-    exact: Exactness, lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]], state: Collection[Op]
+    exact: Exactness,
+    lowered: Mapping[Op, Lowered],
+    captures: Mapping[Op, list[Op]],
+    state: Collection[Op],
+    views: set[Op],
 ) -> Partition:
     """Places a block's ops.
 
     `captures` is what each loop or branch reads from outside. `state` is the arguments that the block updates.
+    A region takes the `views` of a cache for itself, since the whole cache is on the device already.
     """
     block, own = exact.block, set(exact.block.ops)
     reasons = {op: reason for op, reason in exact.only_on_host().items() if op in lowered}
@@ -60,7 +65,7 @@ def partition(
 
     own |= {x for lowered_op in lowered.values() for x in lowered_op.reads + lowered_op.conditions if x.build}
     order = [op for op in walk(block.ops, needs) if op in own]
-    result = _grow_downstream(order, lowered, captures)
+    result = _grow_downstream(order, lowered, captures, views)
     epilogue = _epilogue(result, lowered)
     unwanted = dict.fromkeys(_expanding(result, epilogue, lowered), "its input is cheaper to copy back than its result")
     unwanted |= dict.fromkeys(
@@ -68,7 +73,7 @@ def partition(
     )
     if unwanted:
         lowered = {op: lowered_op for op, lowered_op in lowered.items() if op not in unwanted}
-        result = _grow_downstream(order, lowered, captures)
+        result = _grow_downstream(order, lowered, captures, views)
         epilogue = _epilogue(result, lowered)
     result.reasons = reasons | unwanted
 
@@ -94,7 +99,9 @@ def _needs_on_device(op: Op, lowered_op: Lowered) -> tuple[Op, ...]:
     return (*lowered_op.reads, *(x for y in (op, *lowered_op.covers) for x in y.inputs if x not in lowered_op.covers))
 
 
-def _grow_downstream(order: list[Op], lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]]) -> Partition:
+def _grow_downstream(
+    order: list[Op], lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]], views: set[Op]
+) -> Partition:
     """A region takes its dots and convolutions, and whatever follows from them without a pass through the host."""
     result = Partition(order)
     on_host: dict[Op, int] = defaultdict(int)  # The first stage whose host ops can read each op...
@@ -111,7 +118,7 @@ def _grow_downstream(order: list[Op], lowered: Mapping[Op, Lowered], captures: M
         follows = op.is_dot or any(computed_in.get(x) == stage for x in lowered_op.reads)
         if follows:
             computed_in[op] = stage
-        if op.name in _ALWAYS_REPEATED or (op.dtype == BOOL and (follows or op.name in _SPREADING)):
+        if op.name in _ALWAYS_REPEATED or op in views or (op.dtype == BOOL and (follows or op.name in _SPREADING)):
             result.repeated.add(op)
             on_device[op] = stage
         elif follows:

@@ -53,7 +53,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
         # This is last, since no other rule expects a matmul that swaps its operands.
-        ("swap-matmul-operands", _alone(layout.into_matmul)),
+        ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
     ]
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -14,12 +15,13 @@ from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
 from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Assume, Input
+from jax_npu.compiler.ir.ops import Assume, Input, Magnitudes, Resident
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
+from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost, integers
 from jax_npu.compiler.plan.exactness import Exactness
-from jax_npu.compiler.plan.fold import Evaluate, constant_ops, fold
+from jax_npu.compiler.plan.fold import Evaluate, constant_ops, decided_by, fold, resident_views
 from jax_npu.compiler.plan.inputs import described
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.plan.pipeline import optimise
@@ -32,7 +34,8 @@ _NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "tra
 @dataclass
 class Plan:
     program: Program
-    constants: set[Op]
+    constants: set[Op]  # The ops that only weights decide: constants, resident arguments, and views of those.
+    states: Mapping[Op, State]
     schedules: Schedules = field(default_factory=dict)
     reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
     arguments: set[Op] = field(default_factory=set)  # The arguments that the host program reads.
@@ -46,6 +49,14 @@ class Plan:
                 inner = trip_count(step) if step.name == "while" else None
                 for body in step.blocks:
                     yield from self.steps(body, trips * (1 if inner is None else inner))
+
+    def is_invariant(self, op: Op) -> bool:
+        """Whether the op has one value throughout a call, however often a loop reads it."""
+        return all(x in self._invariants for x in (op.inputs if op.build else [op]))
+
+    @cached_property
+    def _invariants(self) -> set[Op]:
+        return decided_by(self.program, [*self.program.main.arguments, *self.program.main.ops])
 
     @property
     def regions(self) -> list[Region]:
@@ -74,14 +85,23 @@ def smallest_region(program: Program, min_flops: int | None) -> int:
     return cost.LONE_OP_FLOPS if is_eager else 0
 
 
-def may_offload(program: Program, target: Target, min_flops: int | None) -> bool:
-    """A quick test that needs no weights. If it fails, no plan would have a region."""
+def why_no_region(program: Program, target: Target, min_flops: int | None) -> str | None:
+    """A quick test that needs no weights. If it gives a reason, no plan would have a region."""
     dots = [op for op in program.main.all_ops() if op.is_dot]
-    flops = sum(map(flops_of, dots))
-    if not dots or flops < smallest_region(program, min_flops):
-        return False
     operands = sum(x.nbytes for op in dots for x in op.inputs)
-    return min_flops is not None or not cost.why_not_worth_a_call(target, flops, 0, operands)
+    if not dots:
+        return "it has no dot or convolution"
+    return _why_too_small(target, min_flops, smallest_region(program, min_flops), sum(map(flops_of, dots)), 0, operands)
+
+
+def _why_too_small(
+    target: Target, min_flops: int | None, smallest: int, flops: int, crossing_bytes: int, weight_bytes: int
+) -> str | None:
+    if min_flops is None:
+        return (
+            cost.EAGER if flops < smallest else cost.why_not_worth_a_call(target, flops, crossing_bytes, weight_bytes)
+        )
+    return f"its region has {flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {smallest:,}" if flops < smallest else None
 
 
 class Planner:
@@ -91,6 +111,7 @@ class Planner:
         self,
         program: Program,
         weights: Mapping[int, np.ndarray],
+        residents: Mapping[int, Magnitudes],
         state: frozenset[int],
         evaluate: Evaluate,
         target: Target,
@@ -99,14 +120,19 @@ class Planner:
         self.program, self.target, self.min_flops = program, target, min_flops
         self.smallest = smallest_region(program, min_flops)
         self.state = [program.main.arguments[index] for index in state]
-        self.constants = constant_ops(program, weights)
+        folded = constant_ops(program, weights)
+        views: dict[Op, Magnitudes | None] = {program.main.arguments[index]: each for index, each in residents.items()}
+        views |= dict.fromkeys(resident_views(program, residents, folded))
+        self.constants = folded | views.keys()
+        self.of_weights = constant_ops(program, [*weights, *residents])
 
         varying = [op for op in program.main.all_ops() if op not in self.constants]
-        wanted = [x for op in varying if op.name in RULES for x in op.inputs if x in self.constants and x.dtype]
-        layers = [x for op in varying if op.is_dot for x in op.inputs if x in self.constants]
+        wanted = [x for op in (*varying, *views) if op.name in RULES for x in op.inputs if x in folded and x.dtype]
+        layers = [x for op in varying if op.is_dot for x in op.inputs if x in folded]
         steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
         known = fold(program, [*wanted, *(x for s in steps.values() for x in integers.needed_by(s))], weights, evaluate)
-        operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()})
+        operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()}, views)
+        self.states = states_of(program.main, operands)
         self.lowered: dict[Op, Lowered] = {}
         self.unsupported: dict[Op, str] = {}
         for op in varying:
@@ -117,7 +143,7 @@ class Planner:
 
     def plan(self, excluded: Mapping[Op, str]) -> Plan:
         """Plans the program. `excluded` has the ops that must stay on the host, each with its reason."""
-        plan = Plan(self.program, self.constants, reasons=self.unsupported | dict(excluded))
+        plan = Plan(self.program, self.constants, self.states, reasons=self.unsupported | dict(excluded))
         plan.arguments = set(self._schedule(plan, self.program.main, self.state))
         for number, region in enumerate(plan.regions):
             region.name = f"region_{number}"
@@ -138,10 +164,12 @@ class Planner:
         quantising = {x for op in block.ops if op in self.lowered for x in self.lowered[op].covers}
         exact = Exactness(block, self.constants, quantising)
         plan.cheap_dots |= exact.cheap_dots
+        states = {op: found for op, found in self.states.items() if found.block is block}
+        views = {op for found in states.values() for op in found.views}
         while True:
             lowered = {op: self.lowered[op] for op in block.ops if op not in plan.reasons and op not in self.constants}
-            parts = partition(exact, lowered, captures, state)
-            regions, rejected = self._regions(parts)
+            parts = partition(exact, lowered, captures, state, views)
+            regions, rejected = self._regions(parts, states)
             if not rejected:
                 break
             plan.reasons |= rejected
@@ -153,12 +181,12 @@ class Planner:
             if op in on_host:
                 stages[parts.host_stage[op]].append(op)
         for stage, region in regions.items():
-            stages[stage] += [*(op for op in region.inputs if op.build and op not in parts.host_stage), region]
+            stages[stage] += [*(op for op in region.operands if op.build and op not in parts.host_stage), region]
         plan.schedules[block] = [step for stage in sorted(stages) for step in stages[stage]]
         own = set(parts.order)
         return [op for op in on_host if op not in own and not op.build]
 
-    def _regions(self, parts: Partition) -> tuple[dict[int, Region], dict[Op, str]]:
+    def _regions(self, parts: Partition, states: Mapping[Op, State]) -> tuple[dict[int, Region], dict[Op, str]]:
         """The region of each stage, or else ops to send back to the host."""
         members = defaultdict(list)
         for op in parts.order:
@@ -168,37 +196,38 @@ class Planner:
         for stage, ops in members.items():
             try:
                 results = [op for op in ops if parts.needed_by[op] - {stage} and not parts.is_on_host(op)]
-                regions[stage] = self._region(ops, results, parts.repeated)
+                regions[stage] = self._region(ops, results, parts.repeated, states)
             except Unsupported as reason:
                 known = {op: why for op, why in reason.culprits.items() if op in parts.members or op in parts.repeated}
                 dots = [op for op in ops if op.is_dot]
                 rejected.update(known or dict.fromkeys(dots or ops, str(reason)))
         return regions, rejected
 
-    def _region(self, ops: list[Op], results: list[Op], repeated: set[Op]) -> Region:
+    def _region(self, ops: list[Op], results: list[Op], repeated: set[Op], states: Mapping[Op, State]) -> Region:
         inside = repeated.union(ops)
         outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside)
         flops = sum(flops_of(op) for op in ops if op.is_dot)
-        self._require_worth(flops, _inputs_of(outputs), results, ops)
+        self._require_worth(flops, nodes_of(outputs), results, ops)
         outputs, history = optimise(outputs, self.target)
         inputs = _inputs_of(outputs)
         inside.update(x for op in ops for x in self.lowered[op].covers if x not in inputs)
         original = walk(results, lambda op: op.inputs if op in inside or op in self.constants else ())
         given = {*inside, *self.constants, *inputs, *conditions}
         extras = [op for op in original if op not in given]
+        patched = {op: states[op] for op in inputs if op in states}
+        extras += dict.fromkeys(rows for state in patched.values() for _, rows in state.writes if rows not in given)
         weights = [op for op in original if op.name == "argument" and op in self.constants]
-        return Region(ops, results, outputs, inputs, conditions, extras, weights, flops, self.target, history)
+        return Region(ops, results, outputs, inputs, conditions, extras, weights, patched, flops, self.target, history)
 
-    def _require_worth(self, flops: int, inputs: list[Op], results: list[Op], ops: list[Op]) -> None:
-        if not flops or not inputs:
+    def _require_worth(self, flops: int, nodes: list[Node], results: list[Op], ops: list[Op]) -> None:
+        inputs = [node.source for node in nodes if isinstance(node, Input)]
+        if not flops or not any(isinstance(node, Input | Resident) for node in nodes):
             raise Unsupported(OUTSIDE_REGIONS)
-        if flops < self.smallest and self.min_flops is None:
-            raise Unsupported("a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS")
-        if flops < self.smallest:
-            raise Unsupported(f"its region has {flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {self.smallest:,}")
-        crossing = sum(op.nbytes for op in inputs + results)
-        weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.constants)
-        if self.min_flops is None and (reason := cost.why_not_worth_a_call(self.target, flops, crossing, weights)):
+        crossing = sum(op.nbytes for op in inputs + results if op not in self.states)
+        # The host would have to read these, and the device has them already.
+        weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.of_weights)
+        weights += sum(op.nbytes for op in inputs if op in self.states)
+        if reason := _why_too_small(self.target, self.min_flops, self.smallest, flops, crossing, weights):
             raise Unsupported(reason)
 
 

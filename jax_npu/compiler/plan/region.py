@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from jax_npu.compiler.hlo.program import Block, Op
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.ops import Resident
+from jax_npu.compiler.lowering.state import State
 from jax_npu.target import Target
 
 
@@ -15,8 +17,9 @@ class Region:
     outputs: list[Node]  # One for each result, then the NaN checks: scalars that must turn out finite.
     inputs: list[Op]
     conditions: list[Op]  # Booleans that the graph assumes to be all true.
-    extras: list[Op]  # Values that only the original ops read, when a call falls back to the host.
-    weights: list[Op]  # The bound arguments that the original ops read.
+    extras: list[Op]  # What the original ops read if a call falls back to the host, and the rows that states replace.
+    weights: list[Op]  # The constant and resident arguments that the original ops read.
+    states: dict[Op, State]  # The inputs whose device copies are patched.
     flops: int  # The FLOPs of one call.
     target: Target
     history: list[str]  # The graph's text after each pass, if that is to be dumped.
@@ -25,6 +28,10 @@ class Region:
     @property
     def operands(self) -> list[Op]:
         return self.inputs + self.conditions + self.extras
+
+    @property
+    def residents(self) -> list[Resident]:
+        return [node for node in self.nodes if isinstance(node, Resident)]
 
     @property
     def dots(self) -> list[Op]:

@@ -15,11 +15,19 @@ from typing import NamedTuple
 from jax_npu import config
 from jax_npu.log import warn_once
 
+BLOB, PLAN = ".jaxnpu", ".jaxplan"  # The suffixes of the two kinds of entry.
 _MAGIC = b"jax-npu\0"
 _FORMAT = 1
 _HEADER = struct.Struct("<8sI32s")  # Magic, format, and the SHA-256 of key and content.
-_NAME = re.compile(r"[0-9a-f]{64}\.jaxnpu(\.\w+\.tmp)?")
+_NAME = re.compile(r"[0-9a-f]{64}\.(jaxnpu|jaxplan)(\.\w+\.tmp)?")
 _ABANDONED_SECONDS = 3600
+
+
+class Blob(NamedTuple):
+    """Names a compiled region in the cache."""
+
+    key: str
+    is_unfused: bool  # Whether an emulator must load it with its fusions off.
 
 
 class Entry(NamedTuple):
@@ -40,7 +48,7 @@ def capacity() -> int:
     return int(min(config.CACHE_MB.get() * 2**20, sys.maxsize))
 
 
-def key_of(*parts: str | Path) -> str:
+def key_of(*parts: str | Path | memoryview) -> str:
     """A hash of the parts. A path stands for the content of its file."""
     key = hashlib.sha256()
     for part in parts:
@@ -48,12 +56,12 @@ def key_of(*parts: str | Path) -> str:
             with part.open("rb") as file:
                 key.update(hashlib.file_digest(file, "sha256").digest())
         else:
-            key.update(hashlib.sha256(part.encode()).digest())
+            key.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return key.hexdigest()
 
 
-def read(key: str) -> bytes | None:
-    path = _path(key)
+def read(key: str, kind: str = BLOB) -> bytes | None:
+    path = folder() / f"{key}{kind}"
     try:
         with path.open("rb", buffering=0) as file:
             status, header, content = os.fstat(file.fileno()), file.read(_HEADER.size), file.read()
@@ -72,11 +80,11 @@ def read(key: str) -> bytes | None:
     return None
 
 
-def write(key: str, content: bytes) -> None:
+def write(key: str, content: bytes, kind: str = BLOB) -> None:
     if _HEADER.size + len(content) > capacity():
         warn_once("a compiled region is larger than the whole cache, so it is not kept: raise JAX_NPU_CACHE_MB")
         return
-    path = _path(key)
+    path = folder() / f"{key}{kind}"
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         descriptor, unfinished = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)
@@ -117,10 +125,6 @@ def _trim() -> None:
             with suppress(PermissionError):  # On Windows, another process may have it open.
                 entry.path.unlink(missing_ok=True)
                 excess -= entry.size
-
-
-def _path(key: str) -> Path:
-    return folder() / f"{key}.jaxnpu"
 
 
 def _header(key: str, content: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,27 @@ def properties_for(platform: str) -> dict[str, str]:
     return {"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform} | config.PROPERTIES.get()
 
 
+def properties_of(model: Any) -> dict[str, str]:
+    """Without this property, the compiler widens the integer weights that a model takes as inputs."""
+    has_integers = any(port.element_type.get_type_name() in ("i4", "u4", "i8", "u8") for port in model.inputs)
+    return {"NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES"} if has_integers else {}
+
+
 def estimate(model: Any, platform: str) -> float:
     """The compiler's estimate of one call, in microseconds. Raises CompilerError, a RuntimeError, if it gives none."""
+    from jax_npu.compiler.emit.half_precision import convert_to_half
     from jax_npu.compiler.emit.openvino_import import ov
 
+    convert_to_half(model)
     with scratch_folder() as folder:
         xml = Path(folder, "region.xml")
         ov.serialize(model, xml, xml.with_suffix(".bin"))
-        return estimate_ir(xml, platform)
+        return estimate_ir(xml, platform, properties_of(model))
 
 
-def estimate_ir(xml_path: str | os.PathLike[str], platform: str) -> float:
+def estimate_ir(xml_path: str | os.PathLike[str], platform: str, own: Mapping[str, str] = {}) -> float:
     """Like `estimate`, for a model in OpenVINO's IR files."""
-    properties = properties_for(platform) | {"LOG_LEVEL": "LOG_INFO"}
+    properties = {**own} | properties_for(platform) | {"LOG_LEVEL": "LOG_INFO"}
     with scratch_folder() as folder:
         output = worker.compile_blob(Path(xml_path).resolve(strict=True), Path(folder, "region.blob"), properties)
     if not (found := re.findall(r"Estimated inference latency\W+([\d.e+]+) *us", output)):

@@ -1,58 +1,93 @@
 """Turns a region into a model that is loaded on the device: from the cache, or else through the compiler."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from jax_npu import _plugin, config
-from jax_npu.compiler.emit.half_precision import round_to_half
+from jax_npu.compiler.emit.emulator_ports import fit_weight_ports
+from jax_npu.compiler.emit.half_precision import convert_to_half, round_to_half
 from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.compiler.emit.openvino_model import renumber
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.copies import Copy
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
 from jax_npu.profiler.counters import counts
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.device import cache, messages, refusals, worker
 from jax_npu.runtime.device.dumps import dump
-from jax_npu.runtime.device.intel_compiler import properties_for
+from jax_npu.runtime.device.intel_compiler import properties_for, properties_of
 from jax_npu.runtime.device.opening import Device, unfused_cpu
 from jax_npu.runtime.device.scratch import scratch_folder
 
-_BLOB_FORMAT = 2  # Part of the cache's key, so that a blob in an older format is never found.
+_BLOB_FORMAT = 3  # Part of the cache's key, so that a blob in an older format is never found.
 
 Load = Callable[[bytes], _plugin.CompiledModel]
+Loaded = tuple[_plugin.CompiledModel, cache.Blob]
 
 
-def load_model(device: Device, model: Any, region: Region, program_name: str) -> _plugin.CompiledModel:
+def load_model(device: Device, model: Any, copies: list[Copy], region: Region, program_name: str) -> Loaded:
     """Loads a region's OpenVINO model, which it may change. Raises Unsupported if that cannot run on the device."""
+    with _scratch_on(device) as folder:
+        return _load(device, model, copies, region, program_name, folder / "region.xml")
+
+
+def load_blob(device: Device, blob: cache.Blob) -> _plugin.CompiledModel | None:
+    """Loads what `load_model` left in the cache. None if it is gone, or does not load now."""
+    with suppress(Unsupported), _scratch_on(device) as folder:
+        return _cached(device, blob.key, _loader(device, folder, blob.is_unfused))
+    return None
+
+
+def setting_of(device: Device) -> str:
+    """All that a blob depends on, apart from its model."""
+    versions = ov.get_version(), metadata.version("jax-npu")
+    properties = sorted(_compiler_properties(device).items())
+    return repr((_BLOB_FORMAT, device.name, device.facts, properties, *versions, config.COMPILER.get()))
+
+
+@contextmanager
+def _scratch_on(device: Device) -> Iterator[Path]:
     if device.handle.is_closed:
         raise Unsupported(messages.LOST_MESSAGE, is_temporary=True)
     try:
         with scratch_folder() as folder:
-            return _load(device, model, region, program_name, folder / "region.xml")
+            yield folder
     except OSError as error:
-        cause = error.strerror or error
-        raise Unsupported(
-            f"its region cannot be written to {tempfile.gettempdir()}: {cause}", is_temporary=True
-        ) from error
+        reason = f"its region cannot be written to {tempfile.gettempdir()}: {error.strerror or error}"
+        raise Unsupported(reason, is_temporary=True) from error
 
 
-def _load(device: Device, model: Any, region: Region, program_name: str, xml: Path) -> _plugin.CompiledModel:
-    device_xml, load = _write(device, model, xml)
-    properties = _compiler_properties(device)
-    dump(xml, program_name, region, properties)
-    key = _key(device, properties, xml.parent) if cache.capacity() else None
+def _load(device: Device, model: Any, copies: list[Copy], region: Region, program_name: str, xml: Path) -> Loaded:
+    needs_compiler = device.is_npu or config.COMPILER.get()
+    properties = _model_properties(device, model) | _compiler_properties(device)
+    if needs_compiler or config.DUMP_DIR.get():
+        convert_to_half(half := model if device.is_npu else model.clone())
+        _serialize(half, xml)
+        dump(xml, program_name, region, properties)
+    own_xml = xml if device.is_npu else xml.with_stem("emulated")
+    if not device.is_npu:
+        if device.emulates_half:
+            round_to_half(model, saturate=device.emulates_saturation)
+        fit_weight_ports(model, copies)
+        _serialize(model, own_xml)
+
+    key = cache.key_of(setting_of(device), own_xml, own_xml.with_suffix(".bin")) if cache.capacity() else ""
+    name = cache.Blob(key, device.emulates_half or model.is_dynamic() or _transposes_equal_axes(model))
+    load = _loader(device, xml.parent, name.is_unfused)
     if key and (loaded := _cached(device, key, load)):
-        return loaded
+        counts["cache_hits"] += 1
+        return loaded, name
 
     counts["device_compiles"] += 1
     blob_file = xml.with_suffix(".blob")
     try:
-        if device.is_npu or config.COMPILER.get():
+        if needs_compiler:
             with progress(f"compiling {region.name} of {program_name} for the NPU"):
                 worker.compile_blob(xml, blob_file, properties, through_driver=device.is_npu)
     except worker.CompilerError as error:
@@ -61,14 +96,21 @@ def _load(device: Device, model: Any, region: Region, program_name: str, xml: Pa
         if isinstance(error, worker.DeviceLost) and device.is_npu:
             device.lose(str(error))
         raise Unsupported(str(error), is_temporary=not error.lasts) from error
-    blob = blob_file.read_bytes() if device.is_npu else _emulator_blob(device_xml)
+    blob = blob_file.read_bytes() if device.is_npu else _emulator_blob(own_xml)
     try:
         loaded = load(blob)
     except RuntimeError as error:
         raise _load_failure(device, str(error)) from error
     if key:
         cache.write(key, blob)
-    return loaded
+    return loaded, name
+
+
+def _model_properties(device: Device, model: Any) -> dict[str, str]:
+    """Those that the model asks for, and that this driver's compiler has."""
+    wanted = properties_of(model)
+    known = device.handle.get("SUPPORTED_PROPERTIES").split() if wanted and device.is_npu else wanted
+    return {name: value for name, value in wanted.items() if name in known}
 
 
 def _compiler_properties(device: Device) -> dict[str, str]:
@@ -81,16 +123,10 @@ def _compiler_properties(device: Device) -> dict[str, str]:
     return properties | config.PROPERTIES.get()
 
 
-def _write(device: Device, model: Any, xml: Path) -> tuple[Path, Load]:
-    """Writes the model that the NPU gets. Returns the file of the one that this device runs, and its loader."""
-    _serialize(model, xml)
-    if device.is_npu:
-        return xml, partial(_import, device, xml.parent)
-    if device.emulates_half:
-        round_to_half(model, saturate=device.emulates_saturation)
-        renumber(model)
-        _serialize(model, xml := xml.with_stem("rounded"))
-    return xml, (unfused_cpu() if device.emulates_half or _transposes_equal_axes(model) else device.handle).compile
+def _loader(device: Device, folder: Path, is_unfused: bool) -> Load:
+    return (
+        partial(_import, device, folder) if device.is_npu else (unfused_cpu() if is_unfused else device.handle).compile
+    )
 
 
 def _import(device: Device, folder: Path, blob: bytes) -> _plugin.CompiledModel:
@@ -106,12 +142,6 @@ def _emulator_blob(xml: Path) -> bytes:
     return b"\0".join([xml.read_bytes(), xml.with_suffix(".bin").read_bytes()])
 
 
-def _key(device: Device, properties: dict[str, str], models: Path) -> str:
-    versions = ov.get_version(), metadata.version("jax-npu")
-    setting = (_BLOB_FORMAT, device.name, device.facts, sorted(properties.items()), *versions, config.COMPILER.get())
-    return cache.key_of(repr(setting), *sorted([*models.glob("*.xml"), *models.glob("*.bin")]))
-
-
 def _cached(device: Device, key: str, load: Load) -> _plugin.CompiledModel | None:
     if blob := cache.read(key):
         try:
@@ -121,7 +151,6 @@ def _cached(device: Device, key: str, load: Load) -> _plugin.CompiledModel | Non
                 raise _load_failure(device, str(error)) from error
             warn_once(f"a cached region does not load, so it is compiled again: {messages.reason_in(str(error))}")
         else:
-            counts["cache_hits"] += 1
             return model
     if reason := refusals.recall(key):
         raise Unsupported(reason)
@@ -142,6 +171,7 @@ def _transposes_equal_axes(model: Any) -> bool:
 
 
 def _serialize(model: Any, xml: Path) -> None:
+    renumber(model)
     try:
         ov.serialize(model, xml, xml.with_suffix(".bin"))
     except RuntimeError as error:

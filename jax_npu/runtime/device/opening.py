@@ -21,7 +21,7 @@ CPU_PROPERTIES = {
 }
 # The CPU device's fused attention is wrong beside a transpose of equal axes, as with 8 heads and 8 tokens. The same
 # switch turns off other fusions, which are worth 4%, so only models with such a transpose get it. So do the
-# fp16 emulators, whose many small ops take twice as long to compile with fusions.
+# fp16 emulators and models with large resident weights, whose many ops take far longer to compile with fusions.
 UNFUSED_CPU_PROPERTIES = CPU_PROPERTIES | {"SNIPPETS_MODE": "DISABLE"}
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18

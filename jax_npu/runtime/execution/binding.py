@@ -1,116 +1,94 @@
-"""Decides which arguments are weights, to be compiled in as constants."""
+"""Decides which weights are compiled in as constants, and which are resident: read from their device copies."""
 
+import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from jax_npu import _plugin, config
+from jax_npu.compiler.hlo.program import Program
+from jax_npu.compiler.hlo.roles import Roles, can_be_weight, roles_of
 from jax_npu.compiler.hlo.signature import Signature
-from jax_npu.log import warn_once
+from jax_npu.compiler.ir.ops import Magnitudes
+from jax_npu.compiler.ir.types import F32, HALF_MAX
+from jax_npu.runtime.arrays.tags import is_calibration
 
-_OBSERVED_CALLS = 4  # Only the first calls are watched for steady arguments, so a warm server never stalls.
-_SETS_OF_WEIGHTS = 3  # The largest tree is no longer bound once it has had more values than this.
-_WORTH_A_WARNING_BYTES = 1 << 20
+LARGE_MODEL_BYTES = 200e6  # In f16. A copy of larger matrices in each program costs more than constants gain.
+_SAMPLES = 1 << 14
+
+Handles = Mapping[int, _plugin.Array]
+Serials = frozenset[tuple[int, int]]  # The numbers of some arguments, each with the serial number of its array.
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The role of each argument in one variant. An argument in neither of the first two fields is copied in."""
+
+    constants: list[int]
+    residents: dict[int, Magnitudes]
+    tags: dict[int, int]
+    weights: list[int]  # The constants, the residents, and those that are copied in because of their range.
+
+
+def serials_of(indices: Iterable[int], handles: Handles) -> Serials:
+    """An array that is not on the NPU gets 0."""
+    return frozenset((index, handles[index].serial if index in handles else 0) for index in indices)
 
 
 class Binder:
-    """Follows the calls of one executable."""
+    """Follows the calls of one executable. Only the weights of its first call may become constants."""
 
-    def __init__(self, signature: Signature, leaves_work: Callable[[Collection[int]], bool]) -> None:
-        """`leaves_work` says whether enough dots would still run in each call if the given arguments were bound."""
-        self.signature, self.leaves_work = signature, leaves_work
-        self.named = self._largest_tree()
-        self.steady: set[int] = set()
-        self.volatile: set[int] = set()
-        self.calls = 0
-        self.first: list[int] = []
-        self.unchanged: set[int] = set()
-        self.compiled: dict[int, int] = {}  # The serial number that each argument was last compiled with.
-        self.sets: Counter[int] = Counter()
-        self.samples: list[bytes] = []
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.program, self.signature, self.arguments = program, signature, program.main.arguments
+        self.closed_over = {index for index, port in enumerate(signature.arguments) if port.closed_over}
+        self.donated = {index for index, port in enumerate(signature.arguments) if port.donated}
+        self.first: Serials | None = None  # The constants of the first call.
+        # Programs with the same dots, as before and after `jax.clear_caches`, count as one user of their weights.
+        dots = sorted([x.shape for x in op.inputs] for op in program.main.all_ops() if op.is_dot)
+        self.user = int.from_bytes(hashlib.sha256(repr(dots).encode()).digest()[:7])
 
-    @property
-    def observing(self) -> bool:
-        return self.calls < _OBSERVED_CALLS
+    def choose(self, values: Mapping[int, np.ndarray], handles: Handles, is_abstract: bool = False) -> Binding:
+        """`handles` has those of the arguments that are on the NPU. Abstract ones stand for those of the first call."""
+        tags = {index: tag for index, handle in handles.items() if (tag := handle.tag) and index not in self.donated}
+        certain = tags.keys() | self.closed_over
+        if any(map(is_calibration, tags.values())):  # NNCF calibrates a model with its weights in it.
+            return Binding(sorted(certain), {}, tags, sorted(certain))
 
-    def weights(self, tagged: Iterable[int]) -> set[int]:
-        ports = self.signature.arguments
-        tagged = {index for index in tagged if not ports[index].donated}
-        certain = tagged | {index for index, port in enumerate(ports) if port.closed_over}
-        if tagged or config.BIND.get() == "frozen":
-            return certain
-        return certain | ((self.named | self.steady) - self.volatile)
+        roles = roles_of(self.program, self.signature, certain)
+        if self.first is None:
+            guessed = set() if tags or config.BIND.get() == "frozen" else roles.model
+            constants = self._worth_compiling_in(certain | guessed, roles, handles)
+        else:
+            constants = {index for index, _ in self.first}
+            if not is_abstract and serials_of(constants, handles) != self.first:
+                constants = set()
+        weights = (certain | roles.model | roles.kernels) - constants
+        eligible = (op.index for op in self.arguments if op.index in weights and can_be_weight(op) and op.dtype != bool)
+        magnitudes = {index: _magnitudes_of(values[index]) for index in eligible if values[index].size}
+        # A mask of -1e9 may be stored among the weights. The host brings it into range, as it does any input.
+        residents = {index: found for index, found in magnitudes.items() if found.largest < math.inf}
+        return Binding(sorted(constants), residents, tags, [*constants, *magnitudes])
 
-    def observe(self, arguments: Sequence[_plugin.Array]) -> None:
-        """Looks for arguments that stay the same while another changes."""
-        if not self.observing:
-            return
-        self.calls += 1
-        serials = [argument.serial for argument in arguments]
-        if self.calls == 1:
-            self.first, self.unchanged = serials, set(range(len(serials)))
-        self.unchanged = {index for index in self.unchanged if serials[index] == self.first[index]}
-        self._notice_resent_weights(arguments)
-        if self.steady or len(self.unchanged) == len(serials):
-            return
-        # If there is already a tree of weights, a lone steady array is more likely a mask or a prompt than a weight.
-        groups = [
-            self._bindable(leaves) for leaves in self.signature.groups.values() if len(leaves) > 1 or not self.named
-        ]
-        candidates = sorted((group & self.unchanged for group in groups), key=self._bytes, reverse=True)
-        for group in (set().union(*candidates), *candidates):
-            if not group <= self.steady and self.leaves_work(self.named | self.steady | group):
-                self.steady |= group
+    def remember(self, binding: Binding, handles: Handles) -> None:
+        self.first = serials_of(binding.constants, handles) if self.first is None else self.first
+        for index in binding.weights:
+            handles[index].first_user = handles[index].first_user or self.user
 
-    def weights_to_compile(self, arguments: Sequence[_plugin.Array]) -> set[int]:
-        """The arguments to bind for a new variant. It stops binding an argument whose value keeps changing."""
-        tagged = [index for index, argument in enumerate(arguments) if argument.tag]
-        for index in self.weights(tagged):
-            self.sets[index] += self.compiled.get(index) != arguments[index].serial
-            self.compiled[index] = arguments[index].serial
-            if self.sets[index] > (_SETS_OF_WEIGHTS if index in self.named else 1):
-                self.volatile.add(index)
-        return self.weights(tagged)
-
-    def _largest_tree(self) -> set[int]:
-        groups = list(self.signature.groups.values())
-        trees = [self._bindable(leaves) for leaves in groups if len(leaves) > 1 and len(groups) > 1]
-        return next(
-            (tree for tree in sorted(trees, key=self._bytes, reverse=True)[:1] if self.leaves_work(tree)), set()
-        )
-
-    def _bindable(self, leaves: Iterable[int]) -> set[int]:
-        """The leaves that may be weights: all but state, and wide integers such as token ids, counters and keys."""
-        ports = self.signature.arguments
-        exact = {i for i in leaves if ports[i].dtype.kind in "iu" and ports[i].dtype.itemsize > 1}
-        return set(leaves) - exact - self.signature.state
-
-    def _bytes(self, leaves: Iterable[int]) -> int:
-        return sum(
-            math.prod(self.signature.arguments[i].shape) * self.signature.arguments[i].dtype.itemsize for i in leaves
-        )
-
-    def _notice_resent_weights(self, arguments: Sequence[_plugin.Array]) -> None:
-        """Warns of weights that are copied anew in each call, as NumPy and CPU arrays are, and stops binding them."""
-        groups = {name: self._bindable(leaves) for name, leaves in self.signature.groups.items()}
-        name = max(groups, key=lambda name: (groups[name] == self.named, self._bytes(groups[name])), default="")
-        leaves = groups.get(name)
-        if not leaves or len(groups) < 2 or not (self.named or self._bytes(leaves) >= _WORTH_A_WARNING_BYTES):
-            return
-        resent = all(arguments[index].transferred and index not in self.unchanged for index in leaves)
-        self.samples.append(b"".join(_sample(arguments[index].bytes()) for index in leaves))
-        # A lone array that is not a matrix may just be the one image that a benchmark sends again and again.
-        may_be_weights = self.named or any(len(self.signature.arguments[index].shape) == 2 for index in leaves)
-        is_frozen = any(arguments[index].tag for index in leaves)
-        if resent and not is_frozen and may_be_weights and self.samples[-3:].count(self.samples[-1]) == 3:
-            self.volatile |= leaves
-            warn_once(
-                f"{self.signature.name} gets a new copy of the same `{name}` on every call, so it cannot be compiled "
-                "in. Put it on the NPU once, with jax.device_put(params, npu) or jax_npu.freeze(params)."
-            )
+    def _worth_compiling_in(self, weights: Collection[int], roles: Roles, handles: Handles) -> set[int]:
+        matrices = roles.matrices.intersection(weights)
+        is_large = sum(2 * self.arguments[index].size for index in matrices) > LARGE_MODEL_BYTES
+        shared = {index for index in matrices if index in handles and handles[index].first_user not in (0, self.user)}
+        return set(weights) - (matrices | roles.tables if is_large else shared)
 
 
-def _sample(data: np.ndarray) -> bytes:
-    return data[:: len(data) // 1000 | 1].tobytes()
+def _magnitudes_of(value: np.ndarray) -> Magnitudes:
+    """They are taken from a sample and rounded to powers of two, so that similar weights get the same plan."""
+    sample = np.abs(value.reshape(-1)[:: value.size // _SAMPLES | 1].astype(F32))
+    typical, largest = (float(x) for x in (sample.mean(dtype=np.float64), sample.max()))
+    if not largest < HALF_MAX:
+        return Magnitudes(math.inf, math.inf)
+    return Magnitudes(
+        typical and 2.0 ** math.floor(math.log2(typical)), largest and 2.0 ** math.ceil(math.log2(largest))
+    )

@@ -2,98 +2,101 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from jax.extend.mlir import ir
 
 from jax_npu import _plugin, config
+from jax_npu.compiler.hlo.forwarding import drop_forwarded
 from jax_npu.compiler.hlo.program import DOTS
-from jax_npu.compiler.hlo.signature import read_signature
-from jax_npu.compiler.plan.outline import REGION_CALL, host_module
-from jax_npu.compiler.plan.planner import may_offload, prepare
-from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.hlo.signature import CALL_TOKEN, Port, read_signature
+from jax_npu.compiler.plan.outline import REGION_CALL
+from jax_npu.compiler.plan.planner import prepare, why_no_region
 from jax_npu.jax_bridge import host, lowerings
-from jax_npu.runtime.execution.offload import Offload, plugin_shape
+from jax_npu.profiler import profile
+from jax_npu.runtime.execution.offload import Offload
 from jax_npu.target import Target
 
 host.register_call_target(REGION_CALL, _plugin.region_call_handler())
 
 
 class Executable:
-    """One compiled function. plugin/python/programs.cc reads its attributes and calls its public methods."""
+    """A program as PJRT sees it. plugin/python/programs.cc reads its attributes and calls its public methods."""
 
     def __init__(self, code: bytes, options: bytes) -> None:
         if (devices := host.device_count(options)) != 1:
             raise RuntimeError(f"jax-npu has one device, and this program is for {devices}")
         module, self.options = host.read_module(code), options
-        self.signature = read_signature(module)
+        declared = read_signature(module)
+        self.name, self.fingerprint = declared.name, hashlib.sha256(code + options).hexdigest()
+        self.results = [_plugin_shape(port) for port in declared.results]
+        self.result_memories = [port.memory for port in declared.results]
+        self.donated = [port.donated for port in declared.arguments]
+
+        self.forwarded = drop_forwarded(module)
+        is_changed = max(self.forwarded, default=-1) >= 0
+        self.signature = read_signature(module, self.forwarded) if is_changed else declared
+        self.written = [port.donated for port in self.signature.arguments]
         self.callbacks = lowerings.callbacks_of(module)
-        self.name, self.fingerprint = self.signature.name, hashlib.sha256(code + options).hexdigest()
-        self.results = [plugin_shape(port) for port in self.signature.results]
-        self.result_memories = [port.memory for port in self.signature.results]
-        self.donated = [port.donated for port in self.signature.arguments]
 
         self.lock = threading.RLock()
         self.offload: Offload | None = None
         if any(name.encode() in code for name in DOTS):
-            offload = Offload(prepare(module), self.signature)
-            if config.STRICT.get() or may_offload(
-                offload.program, Target(config.PLATFORM.get()), config.MIN_REGION_FLOPS.get()
-            ):
-                self.offload = offload.remembered()
-        if not self.offload:  # Compile now, so that errors come from `compile`, as on other backends.
-            self.unchanged = self._compile_for_host(module, range(len(self.donated)))
-            self.code = code
-
-    @property
-    def module(self) -> ir.Module:
-        """The module, read anew unless a plan holds it. Its context takes 1 MB, and eager code makes thousands."""
-        return self.offload.program.module if self.offload else host.read_module(self.code)
+            program = prepare(module)
+            reason = why_no_region(program, Target(config.PLATFORM.get()), config.MIN_REGION_FLOPS.get())
+            if config.STRICT.get() or not reason:
+                self.offload = Offload(program, self.signature).remembered()
+            else:
+                profile.reasons[self.name] = reason
+        if not self.offload:  # It is compiled now, so that errors come from `compile`, as on other backends.
+            self.unchanged = self._compile_for_host(module, self.signature.arguments)
+        # A module's context holds a megabyte, and eager code makes thousands of programs, so they keep only their code.
+        self.code = code if is_changed or not self.offload else None
 
     @cached_property
     def unchanged(self) -> host.HostExecutable:
         """The whole program on the host."""
-        return self._compile_for_host(self.module, range(len(self.donated)))
+        assert self.offload
+        return self._compile_for_host(self.offload.program.module, self.signature.arguments)
 
     def specialize(self, call: _plugin.Invocation) -> None:
-        """Finds or makes the variant for a call."""
+        """Makes the variant for a call."""
+        everything = range(len(self.donated))
         with self.lock:
-            if not self.offload:
-                call.set_observing(False)
-                call.add_host_variant([], [], self.unchanged, range(len(self.donated)), 0)
+            if call.reuse_variant():  # Another thread has just made it.
                 return
-            arguments, binder = call.arguments, self.offload.binder
-            binder.observe(arguments)
-            call.set_observing(binder.observing)
-            if not call.reuse_variant(list(binder.weights(i for i, argument in enumerate(arguments) if argument.tag))):
-                self._add_variant(call, self.offload, {i: arguments[i] for i in binder.weights_to_compile(arguments)})
-                _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
+            if not self.offload:
+                return call.add_host_variant([], [], self.unchanged, everything, 0)
+            from jax_npu.runtime.execution.builder import Builder  # Loads OpenVINO.
 
-    def _add_variant(self, call: _plugin.Invocation, offload: Offload, weights: Mapping[int, _plugin.Array]) -> None:
-        compiled = offload.compile(weights)
-        plan, regions, lifetime = compiled.plan, compiled.regions, compiled.lifetime
-        bound = [weights[i].serial if i in weights else 0 for i in range(len(self.donated))]
-        ids = {region: runnable.id for region, runnable in regions.items()}
-        steps = plan.schedules[plan.program.main]
-        if not regions:
-            call.add_host_variant(bound, [], self.unchanged, range(len(bound)), lifetime)
-        elif len(steps) == 1 and isinstance(only := steps[0], Region) and only.results == plan.program.main.results:
-            call.add_direct_variant(bound, ids[only], [op.index for op in only.operands], lifetime)
-        else:
-            kept = [op.index for op in plan.program.main.arguments if op in plan.arguments or self.donated[op.index]]
-            module = host_module(plan.program, plan.schedules, ids, kept)
-            call.add_host_variant(bound, list(ids.values()), self._compile_for_host(module, kept), kept, lifetime)
+            builder = Builder(self.offload, dict(enumerate(call.arguments)))
+            bundle, regions, lifetime = builder.build()
+            serials = dict(builder.serials)
+            bound = [serials.get(index, 0) for index in everything]
+            if not regions:
+                call.add_host_variant(bound, [], self.unchanged, everything, lifetime)
+            elif bundle.host_module is None:
+                call.add_direct_variant(bound, regions[0], bundle.operands, lifetime)
+            else:
+                ports = [*(self.signature.arguments[index] for index in bundle.operands), CALL_TOKEN]
+                executable = self._compile_for_host(host.parse_module(bundle.host_module), ports)
+                call.add_host_variant(bound, regions, executable, bundle.operands, lifetime)
+            _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
 
-    def _compile_for_host(self, module: ir.Module, kept: Sequence[int]) -> host.HostExecutable:
-        arguments = [self.signature.arguments[index] for index in kept]
+    def _compile_for_host(self, module: ir.Module, arguments: Sequence[Port]) -> host.HostExecutable:
         return host.HostExecutable(module, arguments, self.signature.results, self.options, self.callbacks)
 
     def optimized(self) -> tuple[bytes, str]:
-        return str(self.module).encode(), "mlir"
+        module = self.offload.program.module if self.offload and not self.code else host.read_module(self.code or b"")
+        return str(module).encode(), "mlir"
 
     def costs(self) -> dict[str, float]:
         return self.unchanged.costs()
 
     def memory_use(self) -> dict[str, int]:
         return self.unchanged.memory_use()
+
+
+def _plugin_shape(port: Port) -> _plugin.Shape:
+    return _plugin.Shape("bool", [0]) if port.dtype is None else _plugin.Shape(port.dtype.name, port.shape)

@@ -1,30 +1,27 @@
-"""Plans a program's regions and compiles them for the device."""
+"""What a function's calls have shown: which arguments are weights, and which ops must stay on the host."""
 
+import copy
 import weakref
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from jax_npu import _plugin, config
+from jax_npu import config
 from jax_npu.compiler.checks.blame import Finding, with_twins
-from jax_npu.compiler.checks.margins import Margins
-from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.fingerprint import fingerprint
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op, Program
-from jax_npu.compiler.hlo.signature import Port, Signature
-from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.compiler.plan.fold import constant_ops
+from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
-from jax_npu.runtime.arrays.handles import value_of
+from jax_npu.profiler import profile
+from jax_npu.runtime.arrays.copying import Copier
+from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.evaluation import evaluate
-from jax_npu.runtime.execution.binding import Binder
+from jax_npu.runtime.execution.binding import Binder, Binding, Handles, Serials, serials_of
 from jax_npu.runtime.guard.exclusions import Exclusions
 from jax_npu.runtime.quantise.precisions import Precision, precisions_of
 from jax_npu.target import Target
@@ -32,22 +29,9 @@ from jax_npu.target import Target
 if TYPE_CHECKING:
     from jax_npu.runtime.device.opening import Device
 
-Weights = Mapping[int, _plugin.Array]
-Loaded = tuple[Precision, _plugin.CompiledModel]
-
-_SHAPES_WITHOUT_A_WARNING = 8
 _SETS_OF_EXCLUSIONS = 8
-# The calls before a retry on the device, after a device fault and after a dot has failed.
-# A dot is retried because it is costly on the host, and the data may change.
-_RETRY_THE_DEVICE, _RETRY_A_DOT = 1, 32
-_shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
-
-
-@dataclass(frozen=True)
-class Compiled:
-    plan: Plan
-    regions: dict[Region, _plugin.Region]
-    lifetime: int  # The calls that it serves before excluded ops get another try, or 0 for any number.
+# Calls until ops are first tried on the device again. A dot that failed is costly on the host, and data may change.
+RETRY_THE_DEVICE, _RETRY_A_DOT = 1, 32
 
 
 class Offload:
@@ -57,16 +41,11 @@ class Offload:
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
+        self.binder, self.copier = Binder(program, signature), Copier(signature)
         self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
         self._warned_of: set[str] = set()
-        self._exclusions: dict[Hashable, Exclusions] = {}
-        dots = {op: flops_of(op) for op in program.main.all_ops() if op.is_dot}
-
-        def leaves_work(bound: Collection[int]) -> bool:
-            constants = constant_ops(program, bound)
-            return sum(flops for op, flops in dots.items() if op not in constants) > 0.1 * sum(dots.values())
-
-        self.binder = Binder(signature, leaves_work)
+        self._exclusions: dict[Serials, Exclusions] = {}
+        self._blamed: dict[Op, Serials] = {}  # The weights with which each op first kept failing.
 
     def remembered(self) -> "Offload":
         self._compiled[self] = None
@@ -83,98 +62,26 @@ class Offload:
     def _fingerprint(self) -> bytes:
         return fingerprint(self.program)
 
-    def excluded(self, weights: Weights) -> dict[Op, str]:
-        """The ops that failures with these weights have moved to the host, and why."""
-        return self._exclusions.get(_serials(weights), Exclusions()).reasons
-
-    def planner(self, weights: Mapping[int, np.ndarray], target: Target) -> Planner:
-        return Planner(self.program, weights, self.signature.state, evaluate, target, config.MIN_REGION_FLOPS.get())
-
-    def compile(self, weights: Weights) -> Compiled:
-        from jax_npu.runtime.device.opening import current_device  # Loads OpenVINO.
-
-        device, exclusions = current_device(), self._exclusions_for(weights)
-        values, tags = self._values(weights), {index: handle.tag for index, handle in weights.items()}
-        planner = self.planner(values, device.target)
-        done: dict[Hashable, Loaded | None] = {}  # After a refusal, the next plan has mostly the same regions.
-        exclusions.before_planning()
-        while True:
-            plan = planner.plan(exclusions.reasons)
-            if config.STRICT.get() and (left := plan.dots_on_host):
-                exclusions.after_planning()
-                raise RuntimeError(
-                    f"JAX_NPU_STRICT is set, and {left[0].name} at {source_line(left[0])} would run on the host: "
-                    f"{plan.reasons[left[0]]}"
-                )
-            for region in plan.regions:
-                if _identity(region) not in done:
-                    precisions = precisions_of(region, plan, self.signature, values, tags)
-                    done[_identity(region)] = self._load(device, precisions, exclusions)
-            loaded = {region: found for region in plan.regions if (found := done[_identity(region)])}
-            if len(loaded) < len(plan.regions):
-                continue
-            regions = self._runnable(device, plan, loaded, weights)
-            if not (regions and device.handle.is_closed):
-                _notice_shape(self.signature, plan)
-                return Compiled(plan, regions, exclusions.after_planning())
-            done.clear()  # The device was lost meanwhile, and these models would keep its context alive.
-
-    def _exclusions_for(self, weights: Weights) -> Exclusions:
-        if len(self._exclusions) > _SETS_OF_EXCLUSIONS and _serials(weights) not in self._exclusions:
+    def exclusions_for(self, binding: Binding, handles: Handles) -> tuple[Exclusions, Serials]:
+        """The ops that failures have moved to the host, and the arrays that they are excluded for."""
+        key = serials_of(binding.weights, handles)
+        key = key if key in self._exclusions else serials_of(binding.constants, handles)
+        if len(self._exclusions) >= _SETS_OF_EXCLUSIONS and key not in self._exclusions:
             self._exclusions.pop(next(iter(self._exclusions)))
-        return self._exclusions.setdefault(_serials(weights), Exclusions())
+        return self._exclusions.setdefault(key, Exclusions()), key
 
-    def _values(self, weights: Weights) -> dict[int, np.ndarray]:
-        return {index: value_of(handle, self.signature.arguments[index]) for index, handle in weights.items()}
+    def planner(self, binding: Binding, values: Mapping[int, np.ndarray], target: Target) -> Planner:
+        constants, min_flops = {index: values[index] for index in binding.constants}, config.MIN_REGION_FLOPS.get()
+        return Planner(self.program, constants, binding.residents, self.signature.state, evaluate, target, min_flops)
 
-    def _load(self, device: "Device", precisions: Iterable[Precision], exclusions: Exclusions) -> Loaded | None:
-        """Loads a region in the first precision that the device takes, or else excludes its dots and returns None."""
-        from jax_npu.runtime.device.loading import load_model  # Loads OpenVINO.
+    def precisions(
+        self, binding: Binding, values: Mapping[int, np.ndarray], plan: Plan, region: Region
+    ) -> Iterator[Precision]:
+        constants = {index: values[index] for index in binding.constants}
+        return precisions_of(region, plan, self.signature, constants, binding.tags)
 
-        for precision in precisions:
-            try:
-                return precision, load_model(device, precision.model(), precision.region, self.signature.name)
-            except Unsupported as reason:
-                dots = precision.region.dots
-                where = f"{dots[0].name} at {source_line(dots[0])}"
-                if precision.is_plain or reason.is_temporary:
-                    if not device.handle.is_closed:  # The loss of the device has its own warning.
-                        warn_once(f"{where} runs on the host: {reason}")
-                    exclusions.add(dots, str(reason), _RETRY_THE_DEVICE if reason.is_temporary else 0)
-                    break
-                warn_once(f"{where} cannot have {precision.name}, and falls back to a wider format: {reason}")
-        return None
-
-    def _runnable(
-        self, device: "Device", plan: Plan, loaded: Mapping[Region, Loaded], weights: Weights
-    ) -> dict[Region, _plugin.Region]:
-        from jax_npu.runtime.guard.checker import Checker, Listener  # Loads OpenVINO.
-
-        margins, excluded = Margins(self.program, plan.constants, self.signature.state), dict(self.excluded(weights))
-        runnable = {}
-        for number, (region, (precision, model)) in enumerate(loaded.items()):
-            plan_again = partial(self._region_again, weights, excluded, device.target, number)
-            listener = Listener(partial(self._tell, device), partial(self._exclude, weights), plan_again)
-            runnable[region] = _plugin.create_region(
-                model,
-                inputs=[*map(plugin_shape, region.inputs)],
-                conditions=[*map(plugin_shape, region.conditions)],
-                results=[*map(plugin_shape, region.results)],
-                wide_margins=margins.are_wide(region),
-                flops=region.flops,
-                limit=device.target.input_limit,
-                verify={"auto": device.is_half or not precision.is_plain, "on": True, "off": False}[
-                    config.VERIFY.get()
-                ],
-                checker=Checker(plan, precision, weights, device, listener),
-            )
-            runnable[region].name = f"{self.signature.name}/{region.name}"
-        return runnable
-
-    def _region_again(self, weights: Weights, excluded: Mapping[Op, str], target: Target, number: int) -> Region:
-        return self.planner(self._values(weights), target).plan(excluded).regions[number]
-
-    def _tell(self, device: "Device", finding: Finding) -> None:
+    def tell(self, device: "Device", finding: Finding) -> None:
+        """Tells the user of a call that fell back to the host."""
         strict = config.STRICT.get()
         # Only the first fault of the program and the first of the device get a warning. A lost device has its own.
         culprit = "device" if finding.is_device_fault else "program"
@@ -186,41 +93,20 @@ class Offload:
             warn_once(f"the host answered a call of {self.signature.name} in the NPU's place. {cause}")
         calls = self.fallbacks[finding.where][1] if finding.where in self.fallbacks else 0
         self.fallbacks[finding.where] = finding.reason, calls + 1
+        profile.reasons[self.signature.name] = finding.reason
 
-    def _exclude(self, weights: Weights, finding: Finding, has_worked: bool) -> None:
-        exclusions = self._exclusions_for(weights)
+    def exclude(self, binding: Binding, finding: Finding, has_worked: bool, values: Values) -> None:
+        """Keeps the ops that a finding blames on the host in the next plan."""
+        exclusions, key = self.exclusions_for(binding, values.handles)
         if finding.is_device_fault:
-            exclusions.add(finding.ops, finding.reason, _RETRY_THE_DEVICE)
+            exclusions.add(finding.ops, finding.reason, RETRY_THE_DEVICE)
             if has_worked:
                 exclusions.forget_retries()
-        else:
-            ops = with_twins(finding.ops, self.program.main.all_ops())
-            retry_after = _RETRY_A_DOT if finding.blames_a_dot else 0
-            exclusions.add(ops, f"it kept failing on the device: {finding.reason}", retry_after)
-
-
-def _serials(weights: Weights) -> Hashable:
-    return frozenset((index, handle.serial) for index, handle in weights.items())
-
-
-def _identity(region: Region) -> Hashable:
-    """A key that is equal for regions of one planner that have the same graph and the same ports."""
-    return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions, region.extras)))
-
-
-def _notice_shape(signature: Signature, plan: Plan) -> None:
-    if not plan.regions:
-        return
-    where = f"{signature.name} ({source_line(plan.regions[0].dots[0])})"
-    shapes = _shapes_seen[where]
-    shapes.add(hash(signature.arguments))
-    if len(shapes) > _SHAPES_WITHOUT_A_WARNING:
-        del _shapes_seen[where]
-        warn_once(
-            f"{where} keeps compiling for new shapes, and the NPU's compiler is slow. "
-            "Try to pad its inputs to a few fixed sizes, as docs/usage.md shows."
-        )
-
-
-def plugin_shape(value: Op | Port) -> _plugin.Shape:
-    return _plugin.Shape("bool", [0]) if value.dtype is None else _plugin.Shape(value.dtype.name, value.shape)
+            return
+        # Resident weights get the blame at first. If the op fails with other weights too, it is excluded for all.
+        own = serials_of(binding.weights, values.handles)
+        if own != key and self._blamed.setdefault(finding.where, own) == own:
+            exclusions = self._exclusions[own] = copy.copy(exclusions)
+        ops = with_twins(finding.ops, self.program.main.all_ops())
+        retry_after = _RETRY_A_DOT if finding.blames_a_dot else 0
+        exclusions.add(ops, f"it kept failing on the device: {finding.reason}", retry_after)

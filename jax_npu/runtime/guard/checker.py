@@ -1,7 +1,7 @@
 """Checks a call of a region when the plugin asks: it accepts the device's results, or gives the host's."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,9 +13,12 @@ from jax_npu.compiler.checks.blame import Blame, Finding
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.copies import Copy
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
+from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.device.messages import reason_in, spoils_the_context
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.guard.comparison import distances, relative_error, sizes_together, worst_ratio
@@ -38,39 +41,46 @@ class Listener:
     """What a checker needs of the function that its region belongs to."""
 
     tell: Callable[[Finding], None]  # It is told of every call that falls back to the host.
-    exclude: Callable[[Finding, bool], None]  # It is told of ops that keep failing, and whether the region ever worked.
-    plan_again: Callable[[], Region]  # Rebuilds the region, which is not kept since its graph copies the weights.
+    exclude: Callable[
+        [Finding, bool, Values], None
+    ]  # It is told of ops that keep failing, and whether the region ever worked.
+    # Gives the region from a call's arguments. The checker keeps no region, whose graph holds copies of the weights.
+    plan_again: Callable[[Values], Region]
 
 
 class Checker:
-    def __init__(
-        self, plan: Plan, precision: Precision, weights: Mapping[int, _plugin.Array], device: Device, listener: Listener
-    ) -> None:
+    def __init__(self, plan: Plan, precision: Precision, device: Device, listener: Listener) -> None:
         region = precision.region
         self.device, self.listener = device, listener
         self.reference, self.blame = Reference(plan, region), Blame(region)
         self.inputs, self.operands, self.results = region.inputs, region.operands, region.results
-        self.weights = [weights[op.index] for op in region.weights]
+        self.weights, self.copies = region.weights, precision.copies
         self.quantised, self.is_calibrated = precision.quantised, precision.is_calibrated
         self.failures = Failures()
         self.findings: dict[CheckReason, Finding] = {}  # The latest for each reason, for the warning and the report.
 
     def __call__(
-        self, region: _plugin.Region, reason: CheckReason, error: str, operands: list[int], results: list[int]
+        self,
+        region: _plugin.Region,
+        reason: CheckReason,
+        error: str,
+        values: Values,
+        operands: list[int],
+        results: list[int],
     ) -> bool:
         """Returns True to accept the device's results. Otherwise it overwrites them."""
-        arguments = [*map(_copy_from, operands, self.operands), *(handle.bytes() for handle in self.weights)]
+        arguments = [*map(_copy_from, operands, self.operands), *(values[op.index] for op in self.weights)]
         answers = self.reference(arguments)
         expected = self.reference.samples(answers)
         if reason == CheckReason.UNCHECKED:
             actual = self.reference.samples([*map(_copy_from, results, self.results)])
-            if self._accepts(actual, expected, arguments):
+            if self._accepts(actual, expected, arguments, values):
                 return True
         for address, value in zip(results, answers, strict=True):
             ctypes.memmove(address, value.tobytes(), value.nbytes)
 
         self.failures.add(region)
-        finding = self._explain(reason, error, arguments, expected)
+        finding = self._explain(reason, error, arguments, expected, values)
         was_retired = region.retired
         # After an error, OpenVINO's NPU plugin may keep a model half loaded, so the region is loaded anew.
         must_reload = self.device.is_npu and reason == CheckReason.DEVICE_ERROR
@@ -78,13 +88,13 @@ class Checker:
             self.device.lose(error)
         self.listener.tell(finding)
         if not was_retired and (must_reload or self.failures.justify_moving(finding)):
-            self.listener.exclude(finding, region.accepted_calls > 0)
+            self.listener.exclude(finding, region.accepted_calls > 0, values)
             region.retire()
         return False
 
-    def _explain(self, reason: CheckReason, error: str, arguments: Arrays, expected: Arrays) -> Finding:
+    def _explain(self, reason: CheckReason, error: str, arguments: Arrays, expected: Arrays, values: Values) -> Finding:
         """Finds why a call failed. It skips the slow diagnosis if there is a quick answer and no op is to move."""
-        operands = dict(zip(self.operands, arguments, strict=False))
+        operands = dict(zip([*self.operands, *self.weights], arguments, strict=True))
         if reason == CheckReason.DEVICE_ERROR:
             return self.blame.device(reason_in(error))
         if reason == CheckReason.BROKEN_CONDITION:
@@ -96,15 +106,17 @@ class Checker:
             quick = quick or self.blame.whole_region(_DIFFERS)
         if quick and not (self.failures.persist and quick.ops):
             return quick
-        self.failures.diagnosis = self.findings[reason] = self.failures.diagnosis or self._diagnose(arguments, expected)
+        self.failures.diagnosis = self.findings[reason] = self.failures.diagnosis or self._diagnose(
+            arguments, expected, values
+        )
         return self.findings[reason]
 
-    def _accepts(self, actual: Arrays, expected: Arrays, arguments: Arrays) -> bool:
+    def _accepts(self, actual: Arrays, expected: Arrays, arguments: Arrays, values: Values) -> bool:
         tolerance = config.TOLERANCE.get()
         allowed = [tolerance * size for size in sizes_together(expected)]
         target = expected
         if self.quantised:
-            outputs = run_in_f32(self.quantised, arguments[: len(self.inputs)])
+            outputs = run_in_f32(self.quantised, self._ports(arguments, self.copies, values))
             meant = self.reference.samples([x.astype(op.dtype) for x, op in zip(outputs, self.results, strict=False)])
             if self.is_calibrated:  # Rounding tips int8 activations, so only the size of their error is comparable.
                 asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
@@ -120,6 +132,10 @@ class Checker:
         leeway = self.reference.leeway(arguments, expected, tolerance)
         return max(map(worst_ratio, actual, target, map(np.add, allowed, leeway))) <= 1
 
+    def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
+        """The value of each input port of a model."""
+        return [*arguments[: len(self.inputs)], *(arranged(copy, values[copy.argument]) for copy in copies)]
+
     def _tell_of_compression(self, error: float) -> None:
         if error > _LARGE_COMPRESSION_ERROR:
             warn_once(
@@ -127,7 +143,7 @@ class Checker:
                 f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
-    def _diagnose(self, arguments: Arrays, expected: Arrays) -> Finding:
+    def _diagnose(self, arguments: Arrays, expected: Arrays, values: Values) -> Finding:
         tolerance = config.TOLERANCE.get()
         leeway = self.reference.leeway(arguments, expected, tolerance)
         allowed = [tolerance * size + more for size, more in zip(sizes_together(expected), leeway, strict=True)]
@@ -136,7 +152,10 @@ class Checker:
             return max(map(worst_ratio, self.reference.samples(outputs), expected, allowed))
 
         with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failed diagnosis must not fail it.
-            if found := diagnose(self.listener.plan_again(), arguments[: len(self.inputs)], error_of, self.device):
+            region = self.listener.plan_again(values)
+            if found := diagnose(
+                region, self._ports(arguments, Precision(region).copies, values), error_of, self.device
+            ):
                 return found
         return self.blame.whole_region(_DIFFERS)
 

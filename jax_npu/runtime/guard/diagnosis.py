@@ -18,7 +18,7 @@ from jax_npu.compiler.emit.openvino_model import build_named_model
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Attention, Concat, Constant, Input, Layer, Movement
+from jax_npu.compiler.ir.ops import Attention, Concat, Constant, Input, Layer, Movement, Resident
 from jax_npu.compiler.ir.types import F32, HALF_TINY
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
@@ -35,7 +35,7 @@ def diagnose(
     """Finds the ops at fault, or returns None. `error_of` gives the ratio of the results' error to the allowed one."""
     with progress(f"looking for the op at fault in {region.name}"):
         trial = _Trial(region, inputs, device.emulates_saturation)
-        ports = [x for x in trial.values if isinstance(x, Input)] + [_unmoved(x) for x in region.outputs]
+        ports = [x for x in trial.values if isinstance(x, Input | Resident)] + [_unmoved(x) for x in region.outputs]
         at_fault = _not_finite(trial) or [x for x in ports if trial.largest.get(x, 0) >= device.target.input_limit]
         if device.is_half and all(np.isfinite(trial.largest[x]) for x in at_fault):
             at_fault += _fewest_unrounded(trial, error_of, at_fault)
@@ -52,7 +52,7 @@ class _Trial:
     """The region's graph, compiled once with all its switches."""
 
     def __init__(self, region: Region, inputs: Sequence[np.ndarray], saturate: bool) -> None:
-        model, names = build_named_model(region)
+        model, names = build_named_model(region, {})
         self.values = [x for x in names if x.dtype == F32 and not isinstance(x, Movement)]
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         for node in region.nodes:

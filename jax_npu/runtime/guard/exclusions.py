@@ -21,8 +21,7 @@ class Exclusions:
         """Excludes ops for `retry_after` calls, times the back-off. With 0, they stay excluded for these weights."""
         ops = list(ops)
         self.reasons = self.reasons | dict.fromkeys(ops, reason)  # A new dict, as another thread may be planning.
-        self._waits |= dict.fromkeys(ops, retry_after)
-        self._waits = {op: wait for op, wait in self._waits.items() if wait}
+        self._waits = {op: wait for op, wait in (self._waits | dict.fromkeys(ops, retry_after)).items() if wait}
         self._is_planned = False
 
     def forget_retries(self) -> None:

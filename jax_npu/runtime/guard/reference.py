@@ -16,7 +16,7 @@ _NOISE_IN_F16 = 2.0**16  # Half precision has 13 bits fewer than f32, and rounds
 
 
 class Reference:
-    """Runs a region's original ops on the host, in f32. Its arguments are the operands, then the bound weights."""
+    """Runs a region's original ops on the host, in f32. Its arguments are the operands, then the weights."""
 
     def __init__(self, plan: Plan, region: Region) -> None:
         self.program, self.constants, self.jumps = plan.program, plan.constants, jumps_of(region)

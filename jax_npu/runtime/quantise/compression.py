@@ -2,19 +2,22 @@
 
 import contextlib
 import io
+import math
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import ov
-from jax_npu.compiler.emit.openvino_model import build_named_model, renumber
+from jax_npu.compiler.emit.openvino_model import build_model, build_named_model, renumber
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.plan.copies import Compression, Copy, compression_of
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.arrays.tags import INT4, is_calibration, is_quantised
@@ -35,11 +38,33 @@ def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op]) -> di
     found: dict[Node, int] = {}
     for node in region.nodes:
         match node:
-            case ops.Layer(_, ops.Constant(integers=None) as weights) if node.origin:
+            case ops.Layer(_, ops.Constant(integers=None)) if node.origin:
                 sources = walk(constants.intersection(node.origin.inputs), lambda op: op.inputs)
-                tag = max((tags.get(op, 0) for op in sources), default=0)
-                if is_calibration(tag) or (is_quantised(tag) and weights.size >= _SMALLEST_WEIGHT):
-                    found[node] = tag
+            case ops.Layer() if (weights := _resident_of(node)) and weights.has_floats:
+                sources = [weights.source]
+            case _:
+                continue
+        tag = max((tags.get(op, 0) for op in sources), default=0)
+        if is_calibration(tag) or (is_quantised(tag) and node.inputs[1].size >= _SMALLEST_WEIGHT):
+            found[node] = tag
+    return found
+
+
+def _resident_of(layer: Node) -> ops.Resident | None:
+    match layer.inputs[1]:
+        case (ops.Resident() as weights) | ops.Reshape(ops.Resident() as weights):
+            return weights
+    return None
+
+
+def resident_compressions(layers: Iterable[Node], int4: set[Node]) -> dict[Node, Compression]:
+    """How the device copies of these layers' weights are compressed. NNCF compresses only constants."""
+    found: dict[Node, Compression] = {}
+    for layer in layers:
+        if weights := _resident_of(layer):
+            shape = layer.inputs[1].shape
+            inputs = shape[-1] if isinstance(layer, ops.Matmul) else math.prod(shape[1:])
+            found[weights] = compression_of(inputs, layer in int4)
     return found
 
 
@@ -47,9 +72,12 @@ def int4_layers(layers: Mapping[Node, int]) -> set[Node]:
     return {x for x, tag in layers.items() if tag == INT4 and isinstance(x, ops.Matmul) and x.shape[-1] < _VOCABULARY}
 
 
-def compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
+def compressed(region: Region, int4: set[Node], int8: set[Node], residents: Mapping[Node, Compression]) -> Any:
+    model, names = build_named_model(region, residents)
+    int4, int8 = ({layer for layer in layers if not _resident_of(layer)} for layers in (int4, int8))
+    if not int4 and not int8:
+        return model
     nncf = import_nncf()
-    model, names = build_named_model(region)
 
     def only(chosen: set[Node]) -> Any:
         others = [name for node, name in names.items() if isinstance(node, ops.Layer | ops.Take) and node not in chosen]
@@ -72,7 +100,7 @@ def compressed(region: Region, int4: set[Node], int8: set[Node]) -> Any:
 
 def calibrated(region: Region, samples: Samples) -> Any:
     nncf = import_nncf()
-    model, _ = build_named_model(region)
+    model = build_model(region)
     dataset = nncf.Dataset([as_inputs(model, sample) for sample in samples])
     is_transformer = any(isinstance(node, ops.Attention | ops.Norm) for node in region.nodes)
     options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
@@ -102,9 +130,14 @@ def _running_nncf(output: TextIO) -> Iterator[None]:
             console.__dict__ = before
 
 
-def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    pairs = zip(model.inputs, arrays, strict=True)
-    return {port.any_name: x.astype(port.element_type.to_dtype()).reshape(tuple(port.shape)) for port, x in pairs}
+def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    """An array for a port of four bits is packed already."""
+    inputs = {}
+    for port, x in zip(model.inputs, arrays, strict=True):
+        tensor = ov.Tensor(port.element_type, port.shape)
+        tensor.data.reshape(-1)[:] = x.reshape(-1)
+        inputs[port.any_name] = tensor if port.element_type.bitwidth == 4 else tensor.data
+    return inputs
 
 
 def run_in_f32(model: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -112,9 +145,11 @@ def run_in_f32(model: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(as_inputs(model, inputs)).to_tuple())
 
 
-def describe(model: Any) -> tuple[str, int]:
+def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:
     """The format of a model's weights, and their bytes as the NPU holds them, where floats are f16."""
-    sizes: dict[str, int] = {}
+    sizes: Counter[str] = Counter()
+    for copy in copies:
+        sizes[(copy.integers or "f16").removeprefix("u")] += copy.nbytes
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Constant":
             kind = node.get_output_element_type(0)
@@ -123,7 +158,7 @@ def describe(model: Any) -> tuple[str, int]:
                 if kind.bitwidth in (4, 8) and not kind.is_real()
                 else ("f16", 16)
             )
-            sizes[name] = sizes.get(name, 0) + int(np.prod(node.get_output_shape(0))) * bits // 8
+            sizes[name] += int(np.prod(node.get_output_shape(0))) * bits // 8
     names = "+".join(
         sorted(name for name, size in sizes.items() if name != "f16" and size >= 0.01 * sum(sizes.values()))
     )

@@ -1,18 +1,22 @@
 """Finds what quantisation the user asked of a region. Most ask for none, and then NNCF is not loaded."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import Signature
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.plan.copies import Compression, Copy, copies_of
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
 from jax_npu.log import warn_once
+from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.tags import is_quantised
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.quantise.calibration import Calibration
@@ -26,6 +30,12 @@ class Precision:
     name: str = "f16"
     quantise: Callable[[], Any] | None = None
     is_calibrated: bool = False
+    compressions: Mapping[Node, Compression] = field(default_factory=dict)  # For the resident weights that have one.
+
+    @property
+    def copies(self) -> list[Copy]:
+        """One for each port of the model after the region's inputs."""
+        return [copy for node in self.region.residents for copy in copies_of(node, self.compressions.get(node))]
 
     @property
     def is_plain(self) -> bool:
@@ -33,7 +43,7 @@ class Precision:
 
     @cached_property
     def quantised(self) -> Any:
-        """NNCF's model, or None for the plain precision. Raises Unsupported if NNCF fails."""
+        """The quantised model, or None for the plain precision. Raises Unsupported if NNCF fails."""
         return self.quantise() if self.quantise else None
 
     def model(self) -> Any:
@@ -51,10 +61,7 @@ def precisions_of(
     argument_tags: Mapping[int, int],
 ) -> Iterator[Precision]:
     """Yields each precision to try, narrowest first. The last is the plain one."""
-    arguments = plan.program.main.arguments
-    tags = {arguments[index]: tag for index, tag in argument_tags.items()}
-    literals = (op for op in plan.constants if op.name == "constant" and op.attribute(TAG_ATTRIBUTE) is not None)
-    tags |= {op: op.attribute(TAG_ATTRIBUTE).value for op in literals}
+    tags = tags_in(plan.program, argument_tags)
     if any(map(is_quantised, tags.values())):
         from jax_npu.runtime.quantise import compression
 
@@ -67,13 +74,19 @@ def precisions_of(
                 warn_once(
                     f"the region at {source_line(region.dots[0])} is in or after a loop, so only its weights are int8"
                 )
-        if narrow := compression.int4_layers(layers):
-            yield Precision(
-                region, "int4 weights", partial(compression.compressed, region, narrow, layers.keys() - narrow)
-            )
-        if layers:
-            yield Precision(region, "int8 weights", partial(compression.compressed, region, set(), set(layers)))
+        narrow = compression.int4_layers(layers)
+        for name, int4 in [("int4 weights", narrow)] * bool(narrow) + [("int8 weights", set())] * bool(layers):
+            residents = compression.resident_compressions(layers, int4)
+            quantise = partial(compression.compressed, region, int4, layers.keys() - int4, residents)
+            yield Precision(region, name, quantise, compressions=residents)
     yield Precision(region)
+
+
+def tags_in(program: Program, argument_tags: Mapping[int, int]) -> dict[Op, int]:
+    """The tags of the arguments, and those of the arrays that JAX has written into the module as constants."""
+    tags = {program.main.arguments[index]: tag for index, tag in argument_tags.items()}
+    literals = (op for op in program.main.all_ops() if op.name == "constant")
+    return tags | {op: tag.value for op in literals if (tag := op.attribute(TAG_ATTRIBUTE)) is not None}
 
 
 def _samples(
@@ -84,7 +97,8 @@ def _samples(
     batches = calibration.batches_for(free)
     if (inputs := evaluator(plan.program, region.inputs)) is None:
         return []
-    return [
-        inputs({**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}})
-        for batch in batches
+    copies = Precision(region).copies
+    calls = [
+        {**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}} for batch in batches
     ]
+    return [[*inputs(values), *(arranged(copy, values[copy.argument]) for copy in copies)] for values in calls]

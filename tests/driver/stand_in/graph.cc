@@ -68,7 +68,8 @@ ov_core_t* Cpu() {
 
 // The driver's number for each type that a port may have. It has no boolean ports, so those are bytes.
 uint32_t Precision(ov_element_type_e type) {
-  const std::map<ov_element_type_e, uint32_t> numbers = {{F32, 1}, {F16, 2}, {U8, 4}, {BOOLEAN, 4}, {I32, 5}, {I8, 7}};
+  const std::map<ov_element_type_e, uint32_t> numbers = {{F32, 1}, {F16, 2}, {U8, 4},  {BOOLEAN, 4},
+                                                         {I32, 5}, {I8, 7},  {U4, 11}, {I4, 12}};
   if (!numbers.count(type)) throw Refusal{ZE_RESULT_ERROR_INVALID_ARGUMENT, "error: a port's type is unsupported"};
   return numbers.at(type);
 }
@@ -203,7 +204,7 @@ ze_result_t GetPortProperties(Graph* graph, uint32_t index, PortProperties* prop
   properties->rank = port.dims.size();
   std::fill_n(properties->dims, kMostAxes, 1);
   std::copy(port.dims.begin(), port.dims.end(), properties->dims);
-  properties->network_precision = properties->device_precision = Precision(Plays("narrow ports") ? F16 : port.type);
+  properties->network_precision = properties->device_precision = Precision(Plays("narrow ports") ? U8 : port.type);
   return ZE_RESULT_SUCCESS;
 }
 

@@ -79,7 +79,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_replaced(damage, cache_folder, caplog):
     run()
-    (entry,) = cache_folder.iterdir()
+    (entry,) = cache_folder.glob("*.jaxnpu")
     entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     assert [run(), run()] == [(1, 0), (0, 1)]
     assert "is damaged, or from another version" in caplog.text
@@ -87,7 +87,7 @@ def test_a_damaged_entry_is_replaced(damage, cache_folder, caplog):
 
 def test_a_blob_that_openvino_rejects_is_replaced(cache_folder, caplog):
     run()
-    (entry,) = cache_folder.iterdir()
+    (entry,) = cache_folder.glob("*.jaxnpu")
     cache.write(entry.stem, bytes(1000))
     assert [run(), run()] == [(1, 0), (0, 1)]
     assert "does not load" in caplog.text
@@ -103,7 +103,7 @@ def test_an_entry_serves_only_its_own_key(cache_folder):
 def test_a_loaded_model_neither_reads_nor_keeps_the_bytes_that_it_came_from(monkeypatch):
     run()
     blobs, read = [], cache.read
-    monkeypatch.setattr(cache, "read", lambda key: blobs.append(read(key)) or blobs[-1])
+    monkeypatch.setattr(cache, "read", lambda *key: blobs.append(read(*key)) or blobs[-1])
     args = {"w": normal(16, 16), "b": normal(16)}, normal(4, 16)
     jax.clear_caches()
     function, placed = jax.jit(layer), on_npu(args)

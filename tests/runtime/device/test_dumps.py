@@ -25,7 +25,12 @@ def test_a_model_comes_with_its_graph(dumped, monkeypatch):
     monkeypatch.delenv("JAX_NPU_DEBUG")
     files = dumped()
     assert set(files) == {"xml", "bin", "json", "txt"}
-    assert files["txt"].read_text().splitlines()[-2:] == ["%2 = matmul %0 %1 : f32[4,16]", "%3 = relu %2 : f32[4,16]"]
+    assert files["txt"].read_text().splitlines()[1:] == [
+        "%1 = resident strides=(1, 16) : f32[16,8]",
+        "%2 = matmul %0 %1 swapped=(False, True) : f32[4,16]",
+        "%3 = relu %2 : f32[4,16]",
+    ]
+    assert "f16" in (xml := files["xml"].read_text()) and "f32" not in xml.lower().replace("fp32", "f32")
 
 
 def test_a_developer_sees_the_graph_after_each_pass(dumped):

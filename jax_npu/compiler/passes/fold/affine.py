@@ -19,7 +19,7 @@ def merge(node: Node) -> Node | None:
                 return node.on(x, constant(np.ones_like(scale) if np.allclose(scale, 1, 2e-7, 0) else scale))
         case ops.Multiply(ops.Add(x, ops.Constant(a)) as inner, ops.Constant(b)) if inner.users <= 1:
             # Scaling before shifting can cancel digits, which is worth it only if the scale then vanishes.
-            if _ends_in_weights(x) and _fits(shift := a * b, a, b):
+            if _absorbs(x, b) and _fits(shift := a * b, a, b):
                 return add(multiply(x, node.y), constant(shift))
     return None
 
@@ -29,10 +29,11 @@ def _fits(merged: np.ndarray, a: np.ndarray, b: np.ndarray, smallest: float = 0)
     return merged.size <= max(a.size, b.size) and smallest <= np.abs(merged).max() <= HALF_MAX
 
 
-def _ends_in_weights(x: Node) -> bool:
+def _absorbs(x: Node, scale: np.ndarray) -> bool:
+    """Whether x is the result of a layer into whose weights the scale can fold."""
     while isinstance(x, ops.Multiply) and isinstance(x.y, ops.Constant):
         x = x.x
-    return isinstance(x, ops.Layer) and isinstance(x.y, ops.Constant)
+    return isinstance(x, ops.Layer) and isinstance(x.y, ops.Stored if scale.size == 1 else ops.Constant)
 
 
 def before_reshape(node: Node) -> Node | None:

@@ -27,6 +27,17 @@ def scale_after(node: Node) -> Node | None:
     return None
 
 
+def number_after(node: Node) -> Node | None:
+    """Folds a number that scales a layer's result into the device copy of its weights, if f16 can hold the product."""
+    match node:
+        case ops.Multiply(ops.Layer(x, ops.Resident() as weights) as layer, ops.Constant(scalar=float(scale))):
+            scale *= weights.scale
+            is_in_range = 2 * _SMALLEST_SAFE_WEIGHT <= abs(scale) * weights.magnitudes.largest <= HALF_MAX / 16
+            if weights.has_floats and is_in_range and max(layer.users, weights.users) <= 1:
+                return layer.on(x, replace(weights, scale=scale))
+    return None
+
+
 def scale_after_grouped(node: Node) -> Node | None:
     """Moves a scale of a grouped convolution's channels onto its kernel, if that is not constant.
 
@@ -57,4 +68,4 @@ def padding_before(node: Node) -> Node | None:
     return None
 
 
-RULES = (scale_after, scale_after_grouped, padding_after_transpose, padding_before)
+RULES = (scale_after, number_after, scale_after_grouped, padding_after_transpose, padding_before)

@@ -70,3 +70,8 @@ def is_shifted_exp(node: Node, axes: Axes | None = None) -> bool:
         case ops.Exp(ops.Subtract(x, peak)):
             return is_reduction(peak, ops.ReduceMax, x, axes)
     return False
+
+
+def is_weights(node: Node) -> bool:
+    """Whether a matmul's operand is a layer's weights. Resident ones with batch axes are more likely keys or values."""
+    return isinstance(node, ops.Constant) or (isinstance(node, ops.Resident) and node.rank == 2)

@@ -77,12 +77,24 @@ def _bound_from_norms(node: Node, bounds: dict[Node, float]) -> float:
     match node:
         case ops.Norm(_, axes):  # An element of a normalised row is at most the root of the row's length.
             return math.sqrt(math.prod(node.shape[axis] for axis in axes))
-        case ops.Multiply(x, ops.Constant(gain)) if bounds[x]:
-            return bounds[x] * float(np.abs(gain).max())
+        case ops.Multiply(x, y) if bounds[x] or bounds[y]:
+            return bounds[x] * _largest(y) + bounds[y] * _largest(x)
         case ops.Movement():
             return max(bounds[x] for x in node.inputs)
         case ops.Add(x, y) | ops.Subtract(x, y):
             return bounds[x] + bounds[y]
+    return 0
+
+
+def _largest(gain: Node) -> float:
+    """About the largest magnitude of a gain such as `w` or `1 + w`. It is 0 for a value that is not made of weights."""
+    match gain:
+        case ops.Constant(value):
+            return float(np.abs(value).max())
+        case ops.Resident(magnitudes=magnitudes):
+            return magnitudes.largest
+        case ops.Add(ops.Resident() as x, ops.Constant() as y):
+            return _largest(x) + _largest(y)
     return 0
 
 
@@ -96,6 +108,8 @@ def _scale_for_weights(terms: list[Node]) -> float:
     """The power of two that the weights of the terms can take without losing digits, or 1 if it would gain little."""
     weights = [x.y.value for x in terms if isinstance(x, ops.Matmul) and isinstance(x.y, ops.Constant)]
     typical = [np.abs(w[:: len(w) // 64 or 1]).mean() for w in weights]
+    residents = [x.y for x in terms if isinstance(x, ops.Matmul) and isinstance(x.y, ops.Resident)]
+    typical += [w.magnitudes.typical * abs(w.scale) for w in residents if w.has_floats]
     if not np.isfinite(typical).all():  # Such a layer is about to be sent to the host.
         return 1
     halvings = math.floor(math.log2(max(min(typical, default=0) / _SMALLEST_WEIGHT_SCALE, 1)))

@@ -3,13 +3,14 @@
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import multiply, reshape, swap_last_axes
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.passes.normalise.algebra import is_weights
 
 
 def scale_queries(node: Node) -> Node | None:
     """Scales the queries in place of the rows of the scores, if the scale is constant or the queries are smaller."""
     match node:
         case ops.Multiply(ops.Matmul(queries, keys) as scores, scale) if scores.users <= 1 and scale.shape[-1] == 1:
-            if isinstance(keys, ops.Constant) or scores.shape != node.shape or queries.rank != scores.rank:
+            if is_weights(keys) or scores.shape != node.shape or queries.rank != scores.rank:
                 return None
             if isinstance(scale, ops.Constant) or queries.size < scores.size:
                 return ops.Matmul(multiply(queries, scale), keys)
@@ -32,7 +33,7 @@ def recognise(node: Node) -> Node | None:
     batch, shared = node.shape[:-2], (*node.shape[:-3], 1)  # The heads of a group may share their keys and values.
     if [x.shape[:-2] for x in operands] not in ([batch, batch, batch], [batch, shared, shared]):
         return None
-    if node.rank > 4 or scores.shape != weights.shape or any(isinstance(x, ops.Constant) for x in operands):
+    if node.rank > 4 or scores.shape != weights.shape or any(map(is_weights, operands)):
         return None
     queries, keys, values = map(_with_batch_and_heads, operands)
     return reshape(ops.Attention(queries, keys, values, bias, is_mask), node.shape)

@@ -10,6 +10,7 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import axis_groups, reshape, reshape_operand, swap_last_axes, transpose
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape, with_length
+from jax_npu.compiler.passes.normalise.algebra import is_weights
 
 
 def _is_batched(node: Node) -> TypeGuard[ops.Matmul]:
@@ -42,7 +43,7 @@ def transposed_scores(node: Node) -> Node | None:
     product = view.x if isinstance(view, ops.Reshape) else view
     if not _is_batched(product) or product.users > 1 or not (parts := _axes_by_part(view, product)):
         return None
-    if any(isinstance(operand, ops.Constant) for operand in product.inputs):
+    if any(map(is_weights, product.inputs)):
         return None
     (batch, rows, columns), order = parts, [axis for axis in node.order if view.shape[axis] > 1]
     new_rows, new_columns = ([axis for axis in order if axis in part] for part in (rows, columns))

@@ -5,7 +5,7 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import constant, multiply
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.passes.fold import weights
-from small_graphs import after, assert_prints, assert_unchanged, given
+from small_graphs import after, assert_prints, assert_unchanged, given, resident_weights
 
 MATRIX = np.float32([[1, 2], [3, 4]])
 
@@ -116,3 +116,18 @@ def test_padding_with_zeros_joins_that_of_a_convolution():
 def test_other_padding_stays_before_a_convolution(channels, pixels, fill):
     padded = ops.Pad(given(1, 2, 5), ((0, 0), channels, pixels), fill)
     assert_unchanged(weights.padding_before, convolved(padded, given(4, padded.shape[1], 3)))
+
+
+def test_a_number_folds_into_a_device_copy():
+    assert_prints(
+        after(weights.number_after, multiply(ops.Matmul(given(2, 4), resident_weights(4, 3)), 0.125)),
+        """
+        %0 = input : f32[2,4]
+        %1 = resident strides=(3, 1) scale=0.125 : f32[4,3]
+        %2 = matmul %0 %1 : f32[2,3]
+        """,
+    )
+
+
+def test_a_number_that_would_make_the_copy_underflow_stays():
+    assert_unchanged(weights.number_after, multiply(ops.Matmul(given(2, 4), resident_weights(4, 3)), 1e-4))

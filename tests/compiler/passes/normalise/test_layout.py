@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, constant, multiply, narrow
 from jax_npu.compiler.passes.normalise import layout
-from small_graphs import after, assert_prints, assert_unchanged, given
+from small_graphs import after, assert_prints, assert_unchanged, given, resident_weights
 
 
 def flipped(x):
@@ -121,3 +121,21 @@ def test_a_transpose_of_whole_rows_stays_before_a_matmul():
 
 def test_a_sum_along_an_axis_of_length_one_stays():
     assert_unchanged("sink-transposes", ops.ReduceSum(given(2, 1), (1,)))
+
+
+def test_resident_weights_are_laid_out_by_rows_with_their_scales():
+    weights = ops.Multiply(resident_weights(4, 3), builders.constant([[1, 2, 3]]))
+    assert_prints(
+        after(layout.weights_by_rows, ops.Matmul(given(2, 4), weights)),
+        """
+        %0 = input : f32[2,4]
+        %1 = resident strides=(1, 3) : f32[3,4]
+        %2 = constant [1,2,3] : f32[3,1]
+        %3 = multiply %1 %2 : f32[3,4]
+        %4 = matmul %0 %3 swapped=(False, True) : f32[2,3]
+        """,
+    )
+
+
+def test_weights_that_an_input_scales_keep_their_layout():
+    assert_unchanged(layout.weights_by_rows, ops.Matmul(given(2, 4), ops.Multiply(resident_weights(4, 3), given(1, 3))))

@@ -1,0 +1,197 @@
+"""Makes the regions for one variant of a function: from a cached bundle, or else by planning and compiling."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from importlib import metadata
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_npu import _plugin, config
+from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.planner import Plan
+from jax_npu.compiler.plan.region import Region
+from jax_npu.log import warn_once
+from jax_npu.profiler import profile
+from jax_npu.profiler.counters import counts
+from jax_npu.runtime.arrays.handles import Values
+from jax_npu.runtime.arrays.tags import is_calibration, is_quantised
+from jax_npu.runtime.device import cache, loading, opening
+from jax_npu.runtime.execution import bundle
+from jax_npu.runtime.execution.binding import Handles
+from jax_npu.runtime.execution.bundle import Bundle, Interface
+from jax_npu.runtime.execution.offload import RETRY_THE_DEVICE, Offload
+from jax_npu.runtime.guard.checker import Checker, Listener
+from jax_npu.runtime.quantise.precisions import Precision, tags_in
+
+Loaded = tuple[Precision, _plugin.CompiledModel, cache.Blob]
+
+_SHAPES_WITHOUT_A_WARNING = 8
+_shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
+
+
+class Built(NamedTuple):
+    bundle: Bundle
+    regions: list[_plugin.Region]
+    lifetime: int  # The calls that it serves before excluded ops get another try, or 0 for any number.
+
+
+class Builder:
+    """Regions keep this object so that they can plan again. It must therefore hold no plan or array."""
+
+    def __init__(self, offload: Offload, handles: Handles) -> None:
+        self.offload, self.device, self.values = offload, opening.current_device(), Values(handles, offload.signature)
+        self.binding = offload.binder.choose(self.values, handles)
+        offload.binder.remember(self.binding, handles)
+        self.exclusions, self.serials = offload.exclusions_for(self.binding, handles)  # The variant serves only these.
+        self.excluded: Mapping[Op, str] = {}  # The ops that the final plan kept on the host.
+        self.is_as_asked = True  # Whether every region got the first of its precisions.
+        profile.device_names.add(self.device.name)
+
+    def build(self) -> Built:
+        self.exclusions.before_planning()
+        key = None if self.exclusions.reasons else self._key()
+        built = self._from_cache(key) if key and not config.DUMP_DIR.get() else None
+        if not built:
+            built = self._from_plan()
+            if key and built.regions and self.is_as_asked and not self.excluded:
+                bundle.write(key, built.bundle)
+        if built.regions:
+            _notice_shape(self.offload)
+        return built
+
+    def _key(self) -> str | None:
+        program, binding = self.offload.program, self.binding
+        # A calibration's data would be in no key.
+        if not cache.capacity() or any(map(is_calibration, tags := tags_in(program, binding.tags).values())):
+            return None
+        nncf = any(map(is_quantised, tags)) and metadata.version("nncf")
+        options = config.MIN_REGION_FLOPS.get(), config.STRICT.get(), self.device.target
+        roles = binding.residents, binding.tags, sorted(self.offload.signature.state)
+        constants = {index: self.values.handles[index].bytes().data for index in binding.constants}
+        return bundle.key_of(program, (loading.setting_of(self.device), nncf, options, roles), constants)
+
+    def _from_cache(self, key: str) -> Built | None:
+        if not (found := bundle.read(key)):
+            return None
+        regions = []
+        for number, (interface, blob) in enumerate(zip(found.regions, found.blobs, strict=True)):
+            if not (model := loading.load_blob(self.device, blob)):
+                return None
+            regions.append(self._region(interface, model, partial(self._late_checker, number, interface)))
+        counts["cache_hits"] += len(regions)
+        return Built(found, regions, self.exclusions.after_planning())
+
+    def _from_plan(self) -> Built:
+        planner = self.offload.planner(self.binding, self.values, self.device.target)
+        done: dict[Hashable, Loaded | None] = {}  # After a refusal, the next plan has mostly the same regions.
+        while True:
+            self.excluded = self.exclusions.reasons
+            plan = planner.plan(self.excluded)
+            self._notice_dots_on_host(plan)
+            for region in plan.regions:
+                if _identity(region) not in done:
+                    done[_identity(region)] = self._load(plan, region)
+            loaded = [found for region in plan.regions if (found := done[_identity(region)])]
+            if len(loaded) < len(plan.regions):
+                continue
+            precisions, blobs = [precision for precision, _, _ in loaded], [blob for _, _, blob in loaded]
+            made = bundle.bundle_of(plan, self.offload.signature, precisions, blobs)
+            regions = []
+            for number, (precision, model, _) in enumerate(loaded):
+                checker = self._checker(plan, precision, number)
+                regions.append(self._region(made.regions[number], model, checker))
+            if not (regions and self.device.handle.is_closed):
+                return Built(made, regions, self.exclusions.after_planning())
+            done.clear()  # The device was lost meanwhile, and these models would keep its context alive.
+
+    def _notice_dots_on_host(self, plan: Plan) -> None:
+        for dot in plan.dots_on_host[:1]:
+            profile.reasons[self.offload.signature.name] = reason = plan.reasons[dot]
+            if config.STRICT.get():
+                self.exclusions.after_planning()
+                raise RuntimeError(
+                    f"JAX_NPU_STRICT is set, and {dot.name} at {source_line(dot)} would run on the host: {reason}"
+                )
+
+    def _load(self, plan: Plan, region: Region) -> Loaded | None:
+        """Loads a region in the first of its precisions that the device takes, or else excludes its dots."""
+        for precision in self.offload.precisions(self.binding, self.values, plan, region):
+            try:
+                return precision, *loading.load_model(
+                    self.device, precision.model(), precision.copies, region, self.offload.signature.name
+                )
+            except Unsupported as reason:
+                self.is_as_asked = False
+                where = f"{region.dots[0].name} at {source_line(region.dots[0])}"
+                if precision.is_plain or reason.is_temporary:
+                    if not self.device.handle.is_closed:  # The loss of the device has its own warning.
+                        warn_once(f"{where} runs on the host: {reason}")
+                    self.exclusions.add(region.dots, str(reason), RETRY_THE_DEVICE if reason.is_temporary else 0)
+                    break
+                warn_once(f"{where} cannot have {precision.name}, and falls back to a wider format: {reason}")
+        return None
+
+    def _region(
+        self, interface: Interface, model: _plugin.CompiledModel, checker: Checker | Callable[[Values], Checker]
+    ) -> _plugin.Region:
+        """`checker` may be a function that makes the checker when it is first needed."""
+
+        def check(
+            region: _plugin.Region,
+            reason: _plugin.CheckReason,
+            error: str,
+            arguments: list[_plugin.Array],
+            *buffers: list[int],
+        ) -> bool:
+            nonlocal checker
+            values = Values(dict(enumerate(arguments)), signature)
+            if not isinstance(checker, Checker):
+                checker = checker(values)
+            return checker(region, reason, error, values, *buffers)
+
+        device, signature = self.device, self.offload.signature
+        verify = {"auto": device.is_half or interface.is_quantised, "on": True, "off": False}[config.VERIFY.get()]
+        arrange = partial(self.offload.copier.contents, interface.weights)
+        region = _plugin.create_region(
+            model, interface, device.is_half, device.target.input_limit, verify, arrange, check
+        )
+        region.name = f"{signature.name}/{interface.name}"
+        return region
+
+    def _checker(self, plan: Plan, precision: Precision, number: int) -> Checker:
+        tell, exclude = partial(self.offload.tell, self.device), partial(self.offload.exclude, self.binding)
+        listener = Listener(tell, exclude, lambda values: self._plan_again(values).regions[number])
+        return Checker(plan, precision, self.device, listener)
+
+    def _late_checker(self, number: int, interface: Interface, values: Values) -> Checker:
+        plan = self._plan_again(values)
+        region = plan.regions[number]
+        # The checker reads raw memory by these types.
+        if [bundle.Value.of(op) for op in region.operands + region.results] != interface.buffers:
+            raise RuntimeError("a cached plan differs from a new one: run `jax-npu cache clear`, and please report it")
+        return self._checker(plan, next(self.offload.precisions(self.binding, values, plan, region)), number)
+
+    def _plan_again(self, values: Mapping[int, np.ndarray]) -> Plan:
+        return self.offload.planner(self.binding, values, self.device.target).plan(self.excluded)
+
+
+def _identity(region: Region) -> Hashable:
+    """A key that is equal for regions of one planner that have the same graph and the same ports."""
+    return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions, region.extras)))
+
+
+def _notice_shape(offload: Offload) -> None:
+    first_dot = next(op for op in offload.program.main.all_ops() if op.is_dot)
+    where = f"{offload.signature.name} ({source_line(first_dot)})"
+    shapes = _shapes_seen[where]
+    shapes.add(hash(offload.signature.arguments))
+    if len(shapes) > _SHAPES_WITHOUT_A_WARNING:
+        del _shapes_seen[where]
+        warn_once(
+            f"{where} keeps compiling for new shapes, and the NPU's compiler is slow. "
+            "Try to pad its inputs to a few fixed sizes, as docs/usage.md shows."
+        )

@@ -1,0 +1,43 @@
+#include "counters.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace jax_npu {
+namespace {
+
+struct Ledger {
+  std::mutex mutex;
+  std::map<std::string, Times> times;
+};
+Ledger& ledger = *new Ledger();  // Never destroyed, since calls may outlive static destructors.
+
+}  // namespace
+
+std::shared_ptr<std::byte> Counted(std::shared_ptr<std::byte> memory, size_t size) {
+  counters.device_bytes += size;
+  std::byte* const data = memory.get();
+  return {data, [memory = std::move(memory), size](std::byte*) { counters.device_bytes -= size; }};
+}
+
+Times& TimesOf(const std::string& name) {
+  std::lock_guard lock(ledger.mutex);
+  return ledger.times[name];
+}
+
+std::map<std::string, std::vector<uint64_t>> AllTimes() {
+  std::map<std::string, std::vector<uint64_t>> all;
+  std::lock_guard lock(ledger.mutex);
+  for (const auto& [name, each] : ledger.times) {
+    all[name] = {each.calls, each.launches, each.total, each.device, each.copies, each.checks, each.compiles};
+  }
+  return all;
+}
+
+}  // namespace jax_npu

@@ -1,0 +1,114 @@
+#include "device_copy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "launcher.h"
+#include "staging.h"
+
+namespace jax_npu {
+namespace {
+
+using Copies = std::unordered_multimap<uint64_t, std::shared_ptr<DeviceCopy>>;
+
+// No copy may be destroyed under this mutex, since its destructor takes other locks.
+struct Store {
+  std::mutex mutex;
+  Copies copies;
+
+  Copies::iterator Find(uint64_t array, const CopyKey& key) {
+    const auto [first, last] = copies.equal_range(array);
+    const auto found = std::find_if(first, last, [&](const auto& entry) { return entry.second->key == key; });
+    return found == last ? copies.end() : found;
+  }
+};
+Store& store = *new Store();  // Never destroyed, since arrays may outlive static destructors.
+
+}  // namespace
+
+DeviceCopy::DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const Shape& shape, const void* values)
+    : key(std::move(key)), memory(model.NewMemory({this->key.type, shape.dims})) {
+  Fill(shape, values);
+}
+
+DeviceCopy::DeviceCopy(CopyKey key, const Shape& shape, Bytes values)
+    : key(std::move(key)),
+      memory{Counted(std::move(values), shape.Bytes()), shape.Bytes(), shape.type},
+      largest(LargestOf(shape, memory.data.get())) {}
+
+DeviceCopy::~DeviceCopy() {
+  for (const auto& reader : readers_) {
+    if (const auto launcher = reader.lock()) launcher->Forget(serial);
+  }
+}
+
+void DeviceCopy::Fill(const Shape& shape, const void* values) {
+  largest = Stage(shape.Elements(), shape.type, values, memory.type, memory.data.get());
+  counters.bytes_copied += memory.size;
+  stale_rows.clear();
+}
+
+void DeviceCopy::Patch(const Shape& shape, const void* values) {
+  const size_t count = shape.Elements(), from_bytes = shape.ElementBytes(), to_bytes = memory.size / count;
+  for (const auto& [axis, row] : stale_rows) {
+    const size_t run = std::accumulate(shape.dims.begin() + axis + 1, shape.dims.end(), size_t{1}, std::multiplies());
+    for (size_t at = row * run; at < count; at += shape.dims[axis] * run) {
+      const float magnitude = Stage(run, shape.type, static_cast<const std::byte*>(values) + at * from_bytes,
+                                    memory.type, memory.data.get() + at * to_bytes);
+      if (std::isnan(magnitude) || magnitude > largest) largest = magnitude;
+    }
+    counters.bytes_copied += memory.size / shape.dims[axis];
+  }
+  stale_rows.clear();
+}
+
+void DeviceCopy::AddReader(const std::shared_ptr<Launcher>& launcher) {
+  std::lock_guard lock(mutex_);
+  const auto is_stale = [&](const auto& other) { return other.expired() || other.lock() == launcher; };
+  readers_.erase(std::remove_if(readers_.begin(), readers_.end(), is_stale), readers_.end());
+  readers_.push_back(launcher);
+}
+
+std::shared_ptr<DeviceCopy> FindCopy(uint64_t array, const CopyKey& key) {
+  std::lock_guard lock(store.mutex);
+  const auto found = store.Find(array, key);
+  return found == store.copies.end() ? nullptr : found->second;
+}
+
+std::shared_ptr<DeviceCopy> TakeCopy(uint64_t array, const CopyKey& key) {
+  std::lock_guard lock(store.mutex);
+  const auto found = store.Find(array, key);
+  return found == store.copies.end() ? nullptr : std::move(store.copies.extract(found).mapped());
+}
+
+std::shared_ptr<DeviceCopy> GiveCopy(uint64_t array, std::shared_ptr<DeviceCopy> copy) {
+  std::lock_guard lock(store.mutex);
+  const auto found = store.Find(array, copy->key);
+  return (found == store.copies.end() ? store.copies.emplace(array, copy) : found)->second;
+}
+
+void DropCopiesOf(uint64_t array) {
+  std::vector<Copies::node_type> dropped;
+  std::lock_guard lock(store.mutex);
+  while (auto entry = store.copies.extract(array)) dropped.push_back(std::move(entry));
+}
+
+void DropCopiesIn(const ov_core_t* driver) {
+  Copies previous;
+  std::lock_guard lock(store.mutex);
+  previous.swap(store.copies);
+  for (const auto& entry : previous) {
+    if (entry.second->key.driver != driver) store.copies.insert(entry);
+  }
+}
+
+}  // namespace jax_npu

@@ -1,0 +1,203 @@
+#include "launcher.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "staging.h"
+
+namespace jax_npu {
+namespace {
+
+constexpr size_t kMostIdleRequests = 16;  // Each set of weights and each cache that take turns need their own.
+
+std::atomic<int> launches_until_error{0};
+
+// Copies go by the region's shapes, so a port that a driver has changed would let them overrun the heap.
+void RequirePorts(const std::vector<openvino::Port>& ports, const std::vector<Shape>& shapes) {
+  const auto fits = [](const auto& port, const Shape& shape) {
+    return port.type == shape.type && port.size == shape.Bytes();
+  };
+  if (!std::equal(ports.begin(), ports.end(), shapes.begin(), shapes.end(), fits)) throw openvino::WrongPorts();
+}
+
+}  // namespace
+
+void InjectDeviceError(int launches) { launches_until_error = launches; }
+
+Launcher::Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange)
+    : ports(std::move(ports)),
+      arrange_(std::move(arrange)),
+      model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {}
+
+bool Launcher::IsSafe(float magnitude) const {
+  return magnitude == 0 || (ports.floor <= magnitude && magnitude < ports.limit);
+}
+
+PJRT_Buffer_Type Launcher::PortType(const Shape& shape) const { return IsReal(shape.type) ? ports.real : shape.type; }
+
+Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
+  Copies copies(ports.inputs.size() + ports.weights.size());  // They outlast the lock, which their destructors take.
+  std::unique_lock lock(mutex_);
+  const auto model = model_;
+  lock.unlock();
+  if (!model) throw std::runtime_error("it was lost");
+
+  std::optional<Stopwatch> stopwatch(std::in_place, call.times.copies);
+  AddStates(*model, call, buffers, copies);
+  AddWeights(*model, call, copies);
+  Slot slot = SlotFor(*model, copies);  // If its request fails, it is not used again.
+  Outcome outcome = Outcome::kUnsafeInput;
+  if (StageIn(slot, copies, call, buffers, magnitudes)) {
+    ++counters.region_calls, ++call.times.launches;
+    if (launches_until_error > 0 && --launches_until_error == 0) throw std::runtime_error("injected device error");
+    stopwatch.emplace(call.times.device);
+    slot.request.Infer();
+    stopwatch.emplace(call.times.copies);
+    outcome = StageOut(slot.request, buffers, magnitudes) ? Outcome::kDone : Outcome::kUnsafeResult;
+  }
+
+  lock.lock();
+  if (idle_.size() == kMostIdleRequests) idle_.erase(idle_.begin());
+  const bool is_loaded = model_ != nullptr;
+  if (is_loaded) idle_.push_back(std::move(slot));
+  lock.unlock();
+  if (!is_loaded) DropCopiesIn(model->core.get());  // This launch may have made one since the device was lost.
+  return outcome;
+}
+
+// Brings the device copy of each state up to date, and notes the rows that this trip is about to replace.
+void Launcher::AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers,
+                         Copies& copies) const {
+  std::lock_guard lock(call.mutex);
+  const uint64_t trip = call.trips[this];
+  for (size_t i = 0; i < ports.inputs.size(); ++i) {
+    const Input& input = ports.inputs[i];
+    if (input.state < 0) continue;
+    Call::State& state = call.states[input.state];
+    if (state.trip != trip) {
+      const CopyKey key{"", ports.real, model.Driver()};
+      if (trip == 1 && input.argument >= 0) state.copy = TakeCopy(call.arguments[input.argument]->serial, key);
+      if (state.copy && state.trip + 1 == trip) {
+        state.copy->Patch(input.shape, buffers.operands[i]);
+        // An unsafe value may have been overwritten since it was seen.
+        if (!IsSafe(state.copy->largest)) state.copy->Fill(input.shape, buffers.operands[i]);
+      } else {
+        state.copy = std::make_shared<DeviceCopy>(model, key, input.shape, buffers.operands[i]);
+      }
+      for (const auto& [axis, rows, count] : input.writes) {
+        const auto* positions = static_cast<const int32_t*>(buffers.operands[rows]);
+        for (size_t k = 0; k < count; ++k) state.copy->stale_rows.emplace(axis, positions[k]);
+      }
+      state.trip = trip, state.result = input.result, state.last_reader = this;
+    }
+    copies[i] = state.copy;
+  }
+}
+
+void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const {
+  for (size_t i = 0; i < ports.weights.size(); ++i) {
+    const Weight& weight = ports.weights[i];
+    const auto& array = call.arguments[weight.argument];
+    const CopyKey key{weight.layout, weight.port, model.Driver()};
+    auto& copy = copies[ports.inputs.size() + i] = FindCopy(array->serial, key);
+    if (copy) continue;
+    const Bytes values = arrange_(i, array);
+    // The emulator reads any memory, so an array that is laid out right already can serve as its own copy.
+    const bool is_ready = !key.driver && key.type == weight.shape.type && values == array->Data();
+    copy = GiveCopy(array->serial, is_ready ? std::make_shared<DeviceCopy>(key, weight.shape, array->Data())
+                                            : std::make_shared<DeviceCopy>(model, key, weight.shape, values.get()));
+  }
+}
+
+Launcher::Slot Launcher::SlotFor(const openvino::CompiledModel& model, const Copies& copies) {
+  std::vector<uint64_t> serials;
+  for (const auto& copy : copies) serials.push_back(copy ? copy->serial : 0);
+  {
+    std::lock_guard lock(mutex_);
+    const auto found =
+        std::find_if(idle_.rbegin(), idle_.rend(), [&](const Slot& slot) { return slot.copies == serials; });
+    if (found != idle_.rend()) {
+      Slot slot = std::move(*found);
+      idle_.erase(std::prev(found.base()));
+      return slot;
+    }
+  }
+
+  std::vector<openvino::Port> given;
+  for (const auto& copy : copies) {
+    given.push_back(copy ? copy->memory : openvino::Port{});
+    if (copy) copy->AddReader(shared_from_this());
+  }
+  Slot slot{model.NewRequest(given), std::move(serials), std::vector<Slot::Staged>(copies.size())};
+  std::vector<Shape> inputs, outputs;
+  for (const Input& input : ports.inputs) inputs.push_back({PortType(input.shape), input.shape.dims});
+  for (const Weight& weight : ports.weights) inputs.push_back({weight.port, weight.shape.dims});
+  for (const Shape& shape : ports.results) outputs.push_back({PortType(shape), shape.dims});
+  outputs.resize(std::max(outputs.size(), slot.request.outputs.size()), {ports.real, {}});
+  RequirePorts(slot.request.inputs, inputs);
+  RequirePorts(slot.request.outputs, outputs);
+  return slot;
+}
+
+// Returns whether all values are safe. A port that still has its value from an earlier launch is not written again.
+bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers,
+                       std::vector<float>& magnitudes) const {
+  for (size_t i = 0; i < copies.size(); ++i) {
+    if (!copies[i]) {
+      const Input& input = ports.inputs[i];
+      const uint64_t serial = input.argument >= 0  ? call.arguments[input.argument]->serial
+                              : input.is_invariant ? call.serial
+                                                   : 0;
+      if (serial == 0 || serial != slot.staged[i].serial) {
+        const openvino::Port& port = slot.request.inputs[i];
+        slot.staged[i] = {
+            serial, Stage(input.shape.Elements(), input.shape.type, buffers.operands[i], port.type, port.data.get())};
+        counters.bytes_copied += port.size;
+      }
+    }
+    if (!IsSafe(magnitudes.emplace_back(copies[i] ? copies[i]->largest : slot.staged[i].largest))) return false;
+  }
+  return true;
+}
+
+bool Launcher::StageOut(const openvino::Request& request, const Buffers& buffers,
+                        std::vector<float>& magnitudes) const {
+  for (size_t i = ports.results.size(); i < request.outputs.size(); ++i) {
+    float mean;
+    if (!std::isfinite(Stage(1, ports.real, request.outputs[i].data.get(), PJRT_Buffer_Type_F32, &mean))) return false;
+  }
+  for (size_t i = 0; i < ports.results.size(); ++i) {
+    const openvino::Port& port = request.outputs[i];
+    const Shape& shape = ports.results[i];
+    magnitudes.push_back(Stage(shape.Elements(), port.type, port.data.get(), shape.type, buffers.results[i]));
+    counters.bytes_copied += port.size;
+    if (!IsSafe(magnitudes.back())) return false;
+  }
+  return true;
+}
+
+void Launcher::Forget(uint64_t copy) {
+  const auto reads_it = [&](const Slot& slot) { return std::count(slot.copies.begin(), slot.copies.end(), copy) > 0; };
+  std::lock_guard lock(mutex_);
+  idle_.erase(std::remove_if(idle_.begin(), idle_.end(), reads_it), idle_.end());
+}
+
+bool Launcher::Unload(const openvino::Core& core) {
+  std::lock_guard lock(mutex_);
+  if (!model_ || model_->core != core) return false;
+  idle_.clear();
+  model_.reset();
+  return true;
+}
+
+}  // namespace jax_npu

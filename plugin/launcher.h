@@ -1,0 +1,103 @@
+// Gets a region's values onto the device with as few copies as it can, runs its model, and copies the results back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "array.h"
+#include "call.h"
+#include "device_copy.h"
+#include "openvino.h"
+#include "shape.h"
+
+namespace jax_npu {
+
+// A port whose value is an operand. jax_npu/runtime/execution/bundle.py fills these in.
+struct Input {
+  // The rows along `axis` that the program replaces. The operand numbered `rows` lists `count` of them, as int32.
+  struct Write {
+    size_t axis, rows, count;
+  };
+
+  Shape shape;
+  int argument;       // The function's argument that is its value, or its first value in a loop; or -1.
+  bool is_invariant;  // Whether it is the same in every trip of a loop.
+  int state;          // Its key in Call::states if it has a device copy that is patched, or else -1.
+  int result;         // The function's result that is its last value, or -1.
+  std::vector<Write> writes;
+};
+
+// A port whose value is a device copy of an argument.
+struct Weight {
+  Shape shape;  // Of the values that `Arrange` gives.
+  size_t argument;
+  std::string layout;
+  PJRT_Buffer_Type port;  // The type of its port.
+};
+
+// Gives the values of the weight with this number, in its layout, from its array.
+using Arrange = std::function<Bytes(size_t weight, const std::shared_ptr<Array>& array)>;
+
+class Launcher : public std::enable_shared_from_this<Launcher> {
+ public:
+  struct Ports {
+    std::vector<Input> inputs;
+    std::vector<Weight> weights;  // The model takes these after the inputs.
+    std::vector<Shape> results;   // Outputs of the model beyond these are scalars that must be finite.
+    PJRT_Buffer_Type real;        // The type of the floating-point inputs and results.
+    float floor, limit;           // A magnitude is safe if it is 0, or from the floor to below the limit.
+  };
+
+  enum class Outcome { kDone, kUnsafeInput, kUnsafeResult };
+
+  Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange);
+
+  // Appends the largest magnitude of each input, weight and result to `magnitudes`. Throws if the device fails.
+  Outcome Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
+  // Drops the requests that read the device copy with this serial number.
+  void Forget(uint64_t copy);
+  // Frees the model if it was loaded in this core, and says whether it was.
+  bool Unload(const openvino::Core& core);
+
+  const Ports ports;
+
+ private:
+  using Copies = std::vector<std::shared_ptr<DeviceCopy>>;  // One for each input port, or null if it has none.
+
+  // An infer request, and what its ports hold. It reads the same device copies for all its life, because some drivers
+  // copy a tensor in every call if it was set after the first.
+  struct Slot {
+    struct Staged {
+      uint64_t serial = 0;  // Of the array or the call whose value the port has, or 0.
+      float largest = 0;
+    };
+
+    openvino::Request request;
+    std::vector<uint64_t> copies;  // Their serial numbers, or 0.
+    std::vector<Staged> staged;
+  };
+
+  bool IsSafe(float magnitude) const;
+  PJRT_Buffer_Type PortType(const Shape& shape) const;
+  void AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers, Copies& copies) const;
+  void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const;
+  Slot SlotFor(const openvino::CompiledModel& model, const Copies& copies);
+  bool StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers,
+               std::vector<float>& magnitudes) const;
+  bool StageOut(const openvino::Request& request, const Buffers& buffers, std::vector<float>& magnitudes) const;
+
+  const Arrange arrange_;
+  std::mutex mutex_;
+  std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
+  std::vector<Slot> idle_;                                // The one used last is at the end.
+};
+
+// For tests: the launch that is `launches` from now fails as a device would.
+void InjectDeviceError(int launches);
+
+}  // namespace jax_npu
