@@ -175,3 +175,21 @@ def test_the_gradient_of_a_cross_entropy_over_many_classes(name):
 
     w = normal(8, 8192, scale=0.5) + 1  # The offset cancels only if no small probability is lost.
     check(gradient, w, normal(2, 8, 8), np.arange(16, dtype=np.int32).reshape(2, 8), tolerance=5e-3)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda w, x: jax.lax.reduce_window(x @ w, -jnp.inf, jax.lax.max, (1, 2, 1), (1, 1, 1), "SAME"),
+        lambda w, x: jax.lax.conv_general_dilated(x, w[None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")),
+    ],
+    ids=["pool", "convolution"],
+)
+@pytest.mark.parametrize("square", [jnp.square, lambda y: jnp.abs(y) ** 2], ids=["square", "abs"])
+def test_a_norm_after_a_layer_with_another_layout_holds_no_square(layer, square, monkeypatch):
+    def normalised(w, x):
+        y = layer(w, x)
+        return y * jax.lax.rsqrt(square(y).mean(-1, keepdims=True) + 1e-6)
+
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    assert check(normalised, normal(16, 16), normal(3, 6, 16, scale=500), tolerance=5e-3)["rms_norm"] == 1

@@ -4,19 +4,16 @@ An NHWC network then runs in NCHW from end to end. Reshapes that only add or dro
 which makes a `keepdims` reduction, or a vmapped layer, look like the plain one.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import Shape
+from jax_npu.compiler.ir.types import Axes, Shape, long_axes
 
 T = TypeVar("T")
-
-
-def _long_axes(shape: Shape) -> list[int]:
-    return [axis for axis, length in enumerate(shape) if length != 1]
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class View:
 
     @staticmethod
     def of(node: Node) -> "View":
-        return View(node, node.shape, {axis: axis for axis in _long_axes(node.shape)})
+        return View(node, node.shape, {axis: axis for axis in long_axes(node.shape)})
 
     def arranged(self, places: dict[int, int], rank: int) -> Node:
         """The value at this rank, with each of its long axes where `places` says."""
@@ -52,16 +49,27 @@ class View:
 
 def sink_transposes(outputs: list[Node]) -> list[Node]:
     """Runs each op in the layout that its operands already have, and transposes only where an op needs it."""
-    views: dict[Node, View] = {}
-    for node in nodes_of(outputs):
-        match node:
-            case ops.Reduction(x, (axis,)) if axis == x.rank - 1 and x.shape[axis] > 1:
-                # A norm or a softmax wants its axis last, and the dense layers around it do too.
-                if views[x].axes[axis] != max(views[x].axes.values()):
-                    views[x] = View.of(views[x].plain())
+    order, views = nodes_of(outputs), dict[Node, View]()
+    # A norm or a softmax wants its axis last, and the dense layers around it do too.
+    along_rows = {_first_step(node) for node in order if _reduces_rows(node)}
+    for node in order:
+        if node in along_rows and (view := views[x := node.inputs[0]]).axes[x.rank - 1] != max(view.axes.values()):
+            views[x] = View.of(view.plain())
         operands = [views[x] for x in node.inputs]
         views[node] = _as_view(node, operands) or View.of(node.on(*(operand.plain() for operand in operands)))
     return [views[node].plain() for node in outputs]
+
+
+def _reduces_rows(node: Node) -> bool:
+    return isinstance(node, ops.Reduction) and node.axes == (node.rank - 1,) and node.x.shape[-1] > 1
+
+
+def _first_step(reduction: Node) -> Node:
+    """A norm starts at the square that it sums. With a transpose between the two, it would not be recognised."""
+    match reduction.inputs[0]:
+        case ops.Multiply(x, y) as square if x is y:
+            return x if isinstance(x, ops.Abs) else square
+    return reduction
 
 
 def _as_view(node: Node, operands: list[View]) -> View | None:
@@ -70,18 +78,18 @@ def _as_view(node: Node, operands: list[View]) -> View | None:
         case ops.Transpose(_, order), [View(core, _, axes)]:
             return View(core, node.shape, {new: axes[old] for new, old in enumerate(order) if old in axes})
         case ops.Reshape(), [View(core, shape, axes)]:
-            before, after = _long_axes(shape), _long_axes(node.shape)
+            before, after = long_axes(shape), long_axes(node.shape)
             if [shape[axis] for axis in before] != [node.shape[axis] for axis in after]:
                 return None
             return View(core, node.shape, {new: axes[old] for old, new in zip(before, after, strict=True)})
 
     # Other ops follow the layout of an operand that has all their long axes. An input has no layout of its own yet.
-    needed = {axis for shape in (node.shape, *(x.shape for x in operands)) for axis in _long_axes(shape)}
-    leads = [x for x in operands if needed <= x.axes.keys() and not isinstance(x.core, ops.Constant)]
+    needed = {axis for shape in (node.shape, *(x.shape for x in operands)) for axis in long_axes(shape)}
+    leads = [x for x in operands if needed <= x.axes.keys() and not isinstance(x.core, ops.Stored)]
     lead = min(leads, key=lambda x: isinstance(x.core, ops.Input), default=None)
     if lead is None or (moved := _in_layout_of(lead, node, operands)) is None:
         return None
-    return View(moved, node.shape, {axis: lead.axes[axis] for axis in _long_axes(node.shape)})
+    return View(moved, node.shape, {axis: lead.axes[axis] for axis in long_axes(node.shape)})
 
 
 def _in_layout_of(lead: View, node: Node, operands: list[View]) -> Node | None:
@@ -117,7 +125,7 @@ def transposed_product(node: Node) -> Node | None:
     """Turns (x @ y).T, as in the gradient of a weight, into y.T @ x.T. A matmul transposes its operands for free."""
     match node:
         case ops.Transpose(ops.Matmul(x, y) as product, (1, 0)) if product.users <= 1:
-            if not isinstance(x, ops.Constant) and not isinstance(y, ops.Constant):
+            if not isinstance(x, ops.Stored) and not isinstance(y, ops.Stored):
                 return ops.Matmul(builders.swap_last_axes(y), builders.swap_last_axes(x))
     return None
 
@@ -129,4 +137,31 @@ def into_matmul(node: Node) -> Node | None:
             swaps = [isinstance(each, ops.Transpose) and each.order[-2] == each.rank - 1 for each in (x, y)]
             x, y = (builders.swap_last_axes(each) if swap else each for each, swap in zip((x, y), swaps, strict=True))
             return replace(node, x=x, y=y, swapped=(swaps[0], swaps[1])) if any(swaps) else None
+    return None
+
+
+def weights_by_rows(node: Node) -> Node | None:
+    """Lays a matmul's resident weights out as (outputs, inputs), which the NPU reads without moving them."""
+    match node:
+        case ops.Matmul(_, y, (swaps_x, False)):
+            order = (*range(y.rank - 2), y.rank - 1, y.rank - 2)
+            if not isinstance(y, ops.Constant) and (moved := _moved_weights(y, order)):
+                return replace(node, y=moved, swapped=(swaps_x, True))
+    return None
+
+
+def _moved_weights(node: Node, order: Axes, depth: int = 3) -> Node | None:
+    """Transposes weights, and any scale and zero point of theirs, in their device copies. None for other values."""
+    match node:
+        case ops.Stored():
+            return builders.transpose(node, order)
+        case ops.Transpose(x, first):
+            return _moved_weights(x, tuple(first[axis] for axis in order), depth)
+        case ops.Reshape(x) if order == (1, 0):
+            for split in (axis for axis in range(x.rank) if math.prod(x.shape[:axis]) == node.shape[0]):
+                moved = _moved_weights(x, (*range(split, x.rank), *range(split)), depth)
+                return moved and builders.reshape(moved, node.shape[::-1])
+        case ops.Multiply(x, y) | ops.Subtract(x, y) | ops.Add(x, y) if depth:
+            if (left := _moved_weights(x, order, depth - 1)) and (right := _moved_weights(y, order, depth - 1)):
+                return node.on(left, right)
     return None
