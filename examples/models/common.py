@@ -15,6 +15,13 @@ def checkpoint(name: str) -> str:
     return hf_hub_download(name, "model.safetensors")
 
 
+def insert(params: Params, name: str, tensor: Any) -> None:
+    *path, leaf = name.split(".")
+    for key in path:
+        params = params.setdefault(key, {})
+    params[leaf] = tensor
+
+
 def load_weights(name: str, skip: tuple[str, ...] = ()) -> Params:
     """Nested dicts of NumPy arrays: `layer1.0.conv1.weight` is at ["layer1"]["0"]["conv1"]["weight"].
 
@@ -23,13 +30,8 @@ def load_weights(name: str, skip: tuple[str, ...] = ()) -> Params:
     params: Params = {}
     with safe_open(checkpoint(name), framework="numpy") as file:
         for tensor in file.offset_keys():
-            if any(part in tensor for part in skip):
-                continue
-            *path, leaf = tensor.split(".")
-            node = params
-            for key in path:
-                node = node.setdefault(key, {})
-            node[leaf] = file.get_tensor(tensor)
+            if not any(part in tensor for part in skip):
+                insert(params, tensor, file.get_tensor(tensor))
     return params
 
 
