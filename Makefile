@@ -1,6 +1,8 @@
 # Each target sets up what it needs, in a virtual environment of the chosen interpreter's own.
 #
 #   make demo [PHOTO=cat.jpg]   classify a photo with ResNet-18
+#   make chat [MODEL=name-or-folder] [COMPRESS=int8]  chat with SmolLM2, or another model of the Llama family
+#   make transcribe AUDIO=talk.wav  turn speech into text with Whisper
 #   make generate [PROMPT=...]  stream text from distilgpt2
 #   make embed                  rank sentences by meaning with MiniLM
 #   make test [ARGS='-k conv']  run the tests
@@ -49,7 +51,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo generate embed test test-driver stand-in test-models differential bench bench-in-environment overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models differential bench bench-in-environment overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -60,6 +62,22 @@ unexport PROMPT
 generate: export PROMPT_AS_TYPED := $(value PROMPT)
 generate: $(VENV)/demo.group $(VENV)/installed
 	$(BIN)/python examples/generate_text.py $(ARGS) $${PROMPT_AS_TYPED:+-- "$$PROMPT_AS_TYPED"}
+
+# These get their values in the same way. They use Transformers without PyTorch, which it would import or ask for.
+unexport MODEL COMPRESS AUDIO
+chat transcribe: export USE_TORCH := 0
+chat transcribe: export TRANSFORMERS_NO_ADVISORY_WARNINGS := 1
+
+chat: export MODEL_AS_TYPED := $(value MODEL)
+chat: export COMPRESS_AS_TYPED := $(value COMPRESS)
+chat: $(VENV)/chat.group $(if $(value COMPRESS),$(VENV)/compress.group) $(VENV)/installed
+	@$(BIN)/python examples/chat.py $${MODEL_AS_TYPED:+"--model=$$MODEL_AS_TYPED"} \
+	  $${COMPRESS_AS_TYPED:+"--compress=$$COMPRESS_AS_TYPED"} $(ARGS)
+
+transcribe: export AUDIO_AS_TYPED := $(value AUDIO)
+transcribe: $(if $(value AUDIO),$(VENV)/transcribe.group $(VENV)/installed)
+	$(if $(value AUDIO),,$(error name a sound file, as in 'make transcribe AUDIO=talk.wav'))
+	@$(BIN)/python examples/transcribe.py $(ARGS) -- "$$AUDIO_AS_TYPED"
 
 embed: $(VENV)/demo.group $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py $(ARGS)
@@ -78,8 +96,9 @@ stand-in: $(VENV)/installed
 	@headers=$$(tools/level_zero_headers.sh) && CXX="$(CXX)" $(BIN)/python tests/driver/stand_in/build.py "$$headers" "$(STAND_IN)"
 	@echo 'export LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" JAX_NPU_DEVICE=npu'
 
-test-models: $(VENV)/test.group $(VENV)/installed
-	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest tests/end_to_end/test_language_and_speech.py tests/end_to_end/test_lora.py $(ARGS)
+test-models: $(VENV)/test-models.group $(VENV)/installed
+	@command -v espeak-ng >/dev/null || { echo "The tests of Whisper need speech: install espeak-ng" >&2; exit 1; }
+	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora chat transcribe) $(ARGS)
 
 PROGRAMS ?= 2000
 differential: $(VENV)/test.group $(VENV)/installed

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
 from jax import lax
 from jax.typing import ArrayLike
 from safetensors import safe_open
@@ -80,7 +80,11 @@ def read_config(settings: dict[str, Any]) -> Config:
 
 def fetch(model: str, file: str) -> Path:
     """A file of a model, which is a folder or a name on the Hugging Face hub."""
-    return Path(model, file) if Path(model).is_dir() else Path(hf_hub_download(model, file))
+    if not Path(model).is_dir():
+        return Path(hf_hub_download(model, file))
+    if not Path(model, file).is_file():
+        raise FileNotFoundError(f"it has no {file}")
+    return Path(model, file)
 
 
 def read_json(model: str, file: str) -> dict[str, Any]:
@@ -91,12 +95,20 @@ def read_json(model: str, file: str) -> dict[str, Any]:
         return {}
 
 
+def read_settings(model: str) -> dict[str, Any]:
+    """The contents of a model's config.json."""
+    try:
+        return json.loads(fetch(model, "config.json").read_bytes())
+    except (HFValidationError, RepositoryNotFoundError) as error:
+        raise FileNotFoundError("it is neither a folder nor a model that the hub lets you read") from error
+
+
 def load(model: str = NAME, place: Callable[[np.ndarray], Any] = lambda tensor: tensor) -> Params:
     """The weights (269 MB for SmolLM2), downloaded on first use.
 
     Each goes through `place` as it is read, so that a model can reach a device without being in memory twice.
     """
-    settings = json.loads(fetch(model, "config.json").read_bytes())
+    settings = read_settings(model)
     params: Params = {"config": read_config(settings)}
     shards = read_json(model, "model.safetensors.index.json").get("weight_map", {}).values()
     for path in [fetch(model, shard) for shard in sorted(set(shards)) or ["model.safetensors"]]:
@@ -108,6 +120,9 @@ def load(model: str = NAME, place: Callable[[np.ndarray], Any] = lambda tensor: 
             # An open file keeps in memory every page that was read from it.
             with safe_open(path, framework="numpy") as file:
                 insert(params, name.removeprefix("model."), place(file.get_tensor(name)))
+    for index in range(settings["num_hidden_layers"]):
+        if str(index) not in params.get("layers", {}):
+            raise ValueError(f"its weights lack model.layers.{index}")
     return params
 
 

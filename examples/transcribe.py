@@ -1,0 +1,92 @@
+"""Turns a sound file into text with Whisper, whose encoder and decoding loop are one jax.jit on the NPU."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+import av
+import jax
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+from transformers import WhisperFeatureExtractor
+
+from models import whisper
+
+RATE = 16_000
+WINDOW = 30 * RATE  # Whisper hears this much at a time.
+SILENCE = 1e-4  # Whisper makes up words for silence, so it gets no piece that stays below this.
+
+
+def read(path: str) -> np.ndarray:
+    """The sound of any file that FFmpeg knows, in mono at Whisper's rate."""
+    resampler = av.AudioResampler("flt", "mono", RATE)
+    with open(path, "rb") as file, av.open(file, "r", metadata_errors="replace") as container:
+        if not container.streams.audio:
+            raise ValueError("no audio stream")
+        frames = [part for frame in container.decode(audio=0) for part in resampler.resample(frame)]
+    frames += resampler.resample(None)
+    return np.concatenate([np.zeros(0, np.float32), *(frame.to_ndarray()[0] for frame in frames)])
+
+
+def pieces(sound: np.ndarray) -> Iterator[np.ndarray]:
+    """Cuts at the quietest fifth of a second in each window's last five seconds, so as not to cut a word."""
+    search, pause = 5 * RATE, RATE // 5
+    while len(sound) > WINDOW:
+        loudness = np.square(sound[WINDOW - search : WINDOW]).reshape(-1, pause).sum(axis=1)
+        piece, sound = np.split(sound, [WINDOW - search + int(loudness.argmin()) * pause + pause // 2])
+        yield piece
+    yield sound
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def transcribe(path: str, language: str | None) -> None:
+    try:
+        sound = read(path)
+    except (av.FFmpegError, ValueError) as error:
+        sys.exit(f"error: {path} is not audio, or is damaged ({getattr(error, 'strerror', error)})")
+    except OSError as error:
+        sys.exit(f"error: cannot read {path}: {error.strerror}")
+    audible = [piece for piece in pieces(sound) if np.abs(piece).max(initial=0) > SILENCE]
+    if not audible:
+        note(f"{path} is {'silent' if len(sound) else 'empty'}.")
+        return
+
+    note(f"Loading {whisper.NAME}...")
+    npu = jax.devices("npu")[0]
+    try:
+        rules = jax.device_put(whisper.load_rules(language), npu)
+        tokenizer = Tokenizer.from_file(hf_hub_download(whisper.NAME, "tokenizer.json"))
+        encoder, decoder = jax.device_put((whisper.load(), whisper.load_decoder()), npu)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot load {whisper.NAME}: {str(error).splitlines()[0]}")
+
+    note("Compiling and transcribing...")
+    listen, spectrogram, began = jax.jit(whisper.transcribe), WhisperFeatureExtractor(), time.perf_counter()
+    for piece in audible:
+        mel = spectrogram(piece, sampling_rate=RATE, return_tensors="np").input_features
+        tokens = np.asarray(listen(encoder, decoder, rules, mel))
+        # From END on, tokens are not text.
+        print(tokenizer.decode(tokens[tokens < whisper.END].tolist()).strip(), flush=True)
+    seconds = time.perf_counter() - began
+    note(f"[{len(sound) / RATE:.1f} s of sound in {seconds:.1f} s, with compiling, on {npu.device_kind}]")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("audio", help="a sound file, such as WAV, MP3, FLAC or M4A")
+    parser.add_argument("--language", help="its code, such as en or fr (default: detected)")
+    args = parser.parse_args(argv)
+    try:
+        transcribe(os.path.expanduser(args.audio), args.language)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
