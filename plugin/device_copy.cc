@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -33,6 +34,12 @@ struct Store {
 };
 Store& store = *new Store();  // Never destroyed, since arrays may outlive static destructors.
 
+// Writes elements of this many bytes `stride` bytes apart.
+template <size_t kBytes>
+void Spread(const std::vector<std::byte>& elements, std::byte* to, size_t stride) {
+  for (size_t at = 0; at < elements.size(); at += kBytes, to += stride) std::memcpy(to, &elements[at], kBytes);
+}
+
 }  // namespace
 
 DeviceCopy::DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const Shape& shape, const void* values)
@@ -52,23 +59,47 @@ DeviceCopy::~DeviceCopy() {
 }
 
 void DeviceCopy::Fill(const Shape& shape, const void* values) {
-  largest = Stage(shape.Elements(), shape.type, values, memory.type, memory.data.get());
+  largest = 0;
+  Write(shape, values, 0, shape.Elements());
   counters.bytes_copied += memory.size;
   stale_rows.clear();
 }
 
 void DeviceCopy::Patch(const Shape& shape, const void* values) {
-  const size_t count = shape.Elements(), from_bytes = shape.ElementBytes(), to_bytes = memory.size / count;
+  const size_t count = shape.Elements();
   for (const auto& [axis, row] : stale_rows) {
     const size_t run = std::accumulate(shape.dims.begin() + axis + 1, shape.dims.end(), size_t{1}, std::multiplies());
-    for (size_t at = row * run; at < count; at += shape.dims[axis] * run) {
-      const float magnitude = Stage(run, shape.type, static_cast<const std::byte*>(values) + at * from_bytes,
-                                    memory.type, memory.data.get() + at * to_bytes);
-      if (std::isnan(magnitude) || magnitude > largest) largest = magnitude;
-    }
+    for (size_t at = row * run; at < count; at += shape.dims[axis] * run) Write(shape, values, at, run);
     counters.bytes_copied += memory.size / shape.dims[axis];
   }
   stale_rows.clear();
+}
+
+void DeviceCopy::Write(const Shape& shape, const void* values, size_t first, size_t count) {
+  const size_t from_bytes = shape.ElementBytes(), to_bytes = Shape{memory.type, {}}.ElementBytes();
+  const auto convert = [&](size_t at, size_t length, std::byte* to) {
+    const float magnitude =
+        Stage(length, shape.type, static_cast<const std::byte*>(values) + at * from_bytes, memory.type, to);
+    if (std::isnan(magnitude) || magnitude > largest) largest = magnitude;
+  };
+  if (std::is_sorted(key.order.begin(), key.order.end()))
+    return convert(first, count, memory.data.get() + first * to_bytes);
+
+  std::vector<size_t> strides(shape.dims.size());  // In the copy, in bytes, for each axis of the array.
+  size_t stride = to_bytes;
+  for (auto axis = key.order.rbegin(); axis != key.order.rend(); ++axis) {
+    strides[*axis] = std::exchange(stride, stride * shape.dims[*axis]);
+  }
+  const size_t length = std::min<size_t>(count, shape.dims.back());
+  std::vector<std::byte> run(length * to_bytes);
+  for (size_t at = first; at < first + count; at += length) {
+    std::byte* to = memory.data.get();
+    for (size_t axis = strides.size(), rest = at; axis-- > 0; rest /= shape.dims[axis]) {
+      to += rest % shape.dims[axis] * strides[axis];
+    }
+    convert(at, length, run.data());
+    (to_bytes == 2 ? Spread<2> : Spread<4>)(run, to, strides.back());
+  }
 }
 
 void DeviceCopy::AddReader(const std::shared_ptr<Launcher>& launcher) {

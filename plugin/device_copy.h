@@ -24,10 +24,11 @@ class Launcher;
 // What tells the copies of one array apart.
 struct CopyKey {
   bool operator==(const CopyKey& other) const {
-    return type == other.type && driver == other.driver && layout == other.layout;
+    return type == other.type && driver == other.driver && layout == other.layout && order == other.order;
   }
 
-  std::string layout;  // Python's name for how a weight is arranged. It is empty for state, which keeps its layout.
+  std::string layout;         // Python's name for how a weight is arranged. It is empty for state.
+  std::vector<size_t> order;  // The order in which a state has its axes. It is empty for a weight.
   PJRT_Buffer_Type type;
   const ov_core_t* driver;  // The core whose driver owns the memory, or null for plain memory.
 };
@@ -53,6 +54,9 @@ class DeviceCopy : Census<DeviceCopy> {
   std::set<std::pair<size_t, int32_t>> stale_rows;  // Each is an axis, and a position along it.
 
  private:
+  // Converts the elements from `first` on, which all lie in one run of the last axis or in whole runs.
+  void Write(const Shape& shape, const void* values, size_t first, size_t count);
+
   std::mutex mutex_;
   std::vector<std::weak_ptr<Launcher>> readers_;
 };

@@ -85,7 +85,7 @@ void Launcher::AddStates(const openvino::CompiledModel& model, Call& call, const
     if (input.state < 0) continue;
     Call::State& state = call.states[input.state];
     if (state.trip != trip) {
-      const CopyKey key{"", ports.real, model.Driver()};
+      const CopyKey key{"", input.order, ports.real, model.Driver()};
       if (trip == 1 && input.argument >= 0) state.copy = TakeCopy(call.arguments[input.argument]->serial, key);
       if (state.copy && state.trip + 1 == trip) {
         state.copy->Patch(input.shape, buffers.operands[i]);
@@ -108,7 +108,7 @@ void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call
   for (size_t i = 0; i < ports.weights.size(); ++i) {
     const Weight& weight = ports.weights[i];
     const auto& array = call.arguments[weight.argument];
-    const CopyKey key{weight.layout, weight.port, model.Driver()};
+    const CopyKey key{weight.layout, {}, weight.port, model.Driver()};
     auto& copy = copies[ports.inputs.size() + i] = FindCopy(array->serial, key);
     if (copy) continue;
     const Bytes values = arrange_(i, array);

@@ -30,6 +30,7 @@ struct Input {
   int state;          // Its key in Call::states if it has a device copy that is patched, or else -1.
   int result;         // The function's result that is its last value, or -1.
   std::vector<Write> writes;
+  std::vector<size_t> order;  // The order in which its device copy has its axes.
 };
 
 // A port whose value is a device copy of an argument.

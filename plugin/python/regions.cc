@@ -53,7 +53,8 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                                                    Get<bool>(port, "is_invariant"),
                                                    Get<int>(port, "state"),
                                                    Get<int>(port, "result"),
-                                                   {}});
+                                                   {},
+                                                   Get<std::vector<size_t>>(port, "order")});
     for (const auto& [axis, rows, count] : Get<std::vector<std::array<size_t, 3>>>(port, "writes"))
       input.writes.push_back({axis, rows, count});
   }

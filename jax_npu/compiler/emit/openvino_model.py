@@ -30,8 +30,10 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
     """
     rank = region.target.port_rank
     ports = {
-        op: opset.parameter(_port_shape(op.shape, rank), F32 if op.dtype in FLOATS else op.dtype)
-        for op in region.inputs
+        op: opset.parameter(
+            _port_shape(tuple(op.shape[axis] for axis in order), rank), F32 if op.dtype in FLOATS else op.dtype
+        )
+        for op, order in region.orders.items()
     }
     parameters, values = list(ports.values()), dict[Node, Value]()
     for weights in region.residents:

@@ -11,7 +11,7 @@ from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL
+from jax_npu.compiler.ir.types import BOOL, with_length
 
 _ELEMENTWISE: dict[type[Node], Callable[..., Any]] = {
     ops.Abs: hlo.abs,
@@ -42,15 +42,18 @@ def _on_host(node: Node) -> Node:
         return node
 
     def build(*arguments: ir.Value) -> ir.Value:
-        values: dict[Node, ir.Value] = {
-            leaf: hlo.convert(_type(leaf), value) for leaf, value in zip(leaves, arguments, strict=True)
-        }
+        given, values = dict(zip(sources, arguments, strict=True)), dict[Node, ir.Value]()
+        for leaf in leaves:
+            op = leaf.source
+            values[leaf] = hlo.convert(_type(leaf), given[op] if op in given else op.build(*map(given.get, op.inputs)))
         for x in order:
             if x not in values:
                 values[x] = _write(x, *(values[y] for y in x.inputs))
         return values[node]
 
-    sources = tuple(leaf.source for leaf in leaves)
+    # An earlier mask is scheduled only while a region reads it, so it is computed again from its own inputs.
+    reads = (leaf.source.inputs if leaf.source.name == "mask" else [leaf.source] for leaf in leaves)
+    sources = tuple(dict.fromkeys(op for ops_read in reads for op in ops_read))
     with sources[0].types[0].context, ir.Location.unknown():
         helper = Op("mask", sources, (_type(node),), node.shape, node.dtype, build=build)
     return ops.Input(node.shape, helper, node.dtype)
@@ -71,6 +74,8 @@ def _write(node: Node, *operands: ir.Value) -> ir.Value:
         case ops.Slice(_, ranges):
             starts, stops, steps = zip(*((r[0], r[-1] + 1, r.step) for r in ranges), strict=True)
             return hlo.slice(operands[0], starts, stops, steps)
+        case ops.Take():
+            return _take(node, *operands)
         case ops.ToFloat():
             return hlo.convert(_type(node), *operands)
         case ops.Transpose(_, order):
@@ -111,3 +116,16 @@ def _upsample(node: Node, x: Any) -> ir.Value:
     shape = [n for old, new in zip(x.type.shape, node.shape, strict=True) for n in (old, new // old)]
     wide = hlo.broadcast_in_dim(ir.RankedTensorType.get(shape, x.type.element_type), x, list(range(0, len(shape), 2)))
     return hlo.reshape(_type(node), wide)
+
+
+def _take(node: ops.Take, x: ir.Value, positions: Any) -> ir.Value:
+    indices = hlo.convert(ir.RankedTensorType.get(positions.type.shape, ir.IntegerType.get_signless(32)), positions)
+    numbers = hlo.GatherDimensionNumbers.get(
+        offset_dims=[axis for axis in range(node.rank) if axis != node.axis],
+        collapsed_slice_dims=[node.axis],
+        operand_batching_dims=[],
+        start_indices_batching_dims=[],
+        start_index_map=[node.axis],
+        index_vector_dim=1,
+    )
+    return hlo.gather(x, indices, numbers, list(with_length(node.shape, node.axis, 1)))

@@ -86,6 +86,7 @@ class Block:
 class Program:
     module: ir.Module
     main: Block
+    added: list[Any] = field(default_factory=list)  # The functions that own the operations which we added.
 
 
 def with_sources(op: Op) -> tuple[Op, ...]:

@@ -18,11 +18,18 @@ _IDENTITIES = {"sdy.sharding_constraint", "sdy.reshard"}  # These do nothing, si
 
 
 def read_program(module: ir.Module) -> Program:
-    reader = _Reader(module)
+    reader = _Reader(ir.SymbolTable(module.operation))
     body = _body(entry_function(module))
     main = Block([reader.op("argument", (), [value.type], index=i) for i, value in enumerate(body.arguments)])
     main.results = reader.read(body, main.arguments, {}, main, ())
     return Program(module, main)
+
+
+def read_inline(function: Any, arguments: Sequence[Op], callers: Callers) -> list[Op]:
+    """The ops of a function that calls no other, on these arguments."""
+    block = Block([])
+    _Reader({}).read(_body(function), arguments, {}, block, callers)
+    return block.ops
 
 
 def captured_operands(operation: Any) -> list[tuple[Any, int]]:
@@ -52,8 +59,8 @@ def _body(function: Any) -> ir.Block:
 
 
 class _Reader:
-    def __init__(self, module: ir.Module) -> None:
-        self.functions = ir.SymbolTable(module.operation)
+    def __init__(self, functions: Any) -> None:
+        self.functions = functions
         self.shape_and_dtype = cache(shape_and_dtype)
 
     def op(self, name: str, inputs: Sequence[Op], types: Sequence[ir.Type], **fields: Any) -> Op:

@@ -14,7 +14,7 @@ from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Axes, Pairs, Shape, bro
 
 
 class Input(Node):
-    """A value from the host. Its last two fields tell what the host's ops are known to have put into it."""
+    """A value from the host. `lowest_fill` and `epsilons` tell what the host's ops are known to have put into it."""
 
     traits = Trait.ON_HOST
     dims: Shape
@@ -22,6 +22,8 @@ class Input(Node):
     element: np.dtype = F32
     lowest_fill: float = 0  # The lowest constant that the value may hold, such as a mask's -1e9.
     epsilons: tuple[float, ...] = ()  # The constants that were added to it, or that it was clamped by.
+    is_state: bool = False  # True if it has a device copy that is patched by rows, as a KV cache does.
+    order: Axes = ()  # The order in which that copy has the axes of `source`, if it is not theirs.
 
     def infer_shape(self) -> Shape:
         return self.dims
@@ -421,6 +423,7 @@ class Pad(Node):
 
 
 class Take(Node):
+    traits = Trait.ON_HOST
     x: Node
     positions: Node
     axis: int

@@ -11,9 +11,9 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes.fold import affine, weights
-from jax_npu.compiler.passes.normalise import compounds, layout, simplify, upsampling
+from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import cross_entropy, masks, nan, ranges, residuals, squares
-from jax_npu.compiler.passes.recognise import activations, attention, heads, norms, softmax, updates
+from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, softmax, updates
 from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]
@@ -38,6 +38,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("enlarge-cross-entropy", _with_simplify(*cross_entropy.RULES)),
         ("arrange-heads", _with_simplify(heads.softmax_by_head, heads.rows_after_values)),
         ("scale-queries", _with_simplify(attention.scale_queries)),
+        ("append-new-rows", _with_simplify(partial(appending.append_new_rows, limit=target.input_limit))),
         ("read-old-caches", _with_simplify(updates.out_of_dot)),
         ("blend-other-updates", _alone(updates.as_blend)),
         ("move-row-masks-to-host", _alone(move_to_host)),
@@ -49,11 +50,13 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("fold-residual-scales", _with_simplify(*weights.RULES)),
         # The scale of the queries has folded into their weights by now.
         ("find-attention", _with_simplify(attention.recognise, layout.transposed_product)),
+        ("drop-unread-rows", _with_simplify(narrowing.before_matmul)),
         ("block-false-norm-fusion", norms.block_false_fusion),
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
-        # This is last, since no other rule expects a matmul that swaps its operands.
+        # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
+        ("lay-out-caches", caches.lay_out),
     ]
 
 

@@ -1,8 +1,8 @@
 """Splits a program, given its weights, into regions and the host ops around them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from jax_npu.compiler.hlo.duplicates import merge_index_arithmetic
 from jax_npu.compiler.hlo.loops import trip_count, unroll_layers
 from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
 from jax_npu.compiler.hlo.read import read_program
+from jax_npu.compiler.hlo.row_writes import selects_to_scatters
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Assume, Input, Magnitudes, Resident
@@ -74,6 +75,7 @@ def prepare(module: ir.Module) -> Program:
     program = read_program(module)
     if any(op.name == "while" for op in program.main.all_ops()):
         program.main = unroll_layers(program.main)
+    selects_to_scatters(program)
     merge_index_arithmetic(program.main)
     return program
 
@@ -205,7 +207,7 @@ class Planner:
 
     def _region(self, ops: list[Op], results: list[Op], repeated: set[Op], states: Mapping[Op, State]) -> Region:
         inside = repeated.union(ops)
-        outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside)
+        outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside, states)
         flops = sum(flops_of(op) for op in ops if op.is_dot)
         self._require_worth(flops, nodes_of(outputs), results, ops)
         outputs, history = optimise(outputs, self.target)
@@ -231,7 +233,9 @@ class Planner:
             raise Unsupported(reason)
 
 
-def _join(outputs: list[Node], lowered: Mapping[Op, Lowered], inside: set[Op]) -> tuple[list[Node], list[Op]]:
+def _join(
+    outputs: list[Node], lowered: Mapping[Op, Lowered], inside: set[Op], states: Container[Op]
+) -> tuple[list[Node], list[Op]]:
     """Joins the lowered ops `inside` into one graph. Returns its outputs, and the conditions that it assumes."""
 
     def inputs(node: Node) -> tuple[Node, ...]:
@@ -243,7 +247,7 @@ def _join(outputs: list[Node], lowered: Mapping[Op, Lowered], inside: set[Op]) -
             case Input() | Assume(), [value]:
                 joined[node] = value
             case Input() as outside, _:
-                joined[node] = described(outside)
+                joined[node] = replace(described(outside), is_state=outside.source in states)
             case _, operands:
                 joined[node] = node.on(*operands)
     conditions = dict.fromkeys(node.condition for node in joined if isinstance(node, Assume))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from jax_npu.compiler.hlo.program import Block, Op
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Resident
+from jax_npu.compiler.ir.ops import Input, Resident
+from jax_npu.compiler.ir.types import Axes
 from jax_npu.compiler.lowering.state import State
 from jax_npu.target import Target
 
@@ -32,6 +33,12 @@ class Region:
     @property
     def residents(self) -> list[Resident]:
         return [node for node in self.nodes if isinstance(node, Resident)]
+
+    @property
+    def orders(self) -> dict[Op, Axes]:
+        """For each input, the order in which its port has its axes."""
+        inputs = (node for node in self.nodes if isinstance(node, Input))
+        return {node.source: node.order or tuple(range(len(node.source.shape))) for node in inputs}
 
     @property
     def dots(self) -> list[Op]:

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Input(Value):
     state: int = -1
     result: int = -1
     writes: Sequence[tuple[int, int, int]] = ()
+    order: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Bundle:
 
 def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Precision], blobs: list[cache.Blob]) -> Bundle:
     margins, main = Margins(plan.program, plan.constants, signature.state), plan.program.main
-    regions = [_interface_of(plan, *pair, margins) for pair in zip(plan.regions, precisions, strict=True)]
+    states: dict[Hashable, int] = {}
+    regions = [_interface_of(plan, *pair, margins, states) for pair in zip(plan.regions, precisions, strict=True)]
     match plan.schedules[main]:
         case [Region() as only] if only.results == main.results:
             return Bundle(regions, blobs, None, [op.index for op in only.operands])
@@ -77,15 +79,19 @@ def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Precision],
     return Bundle(regions, blobs, module, kept)
 
 
-def _interface_of(plan: Plan, region: Region, precision: Precision, margins: Margins) -> Interface:
-    numbers = {op: number for number, op in enumerate(plan.states)}
+def _interface_of(
+    plan: Plan, region: Region, precision: Precision, margins: Margins, states: dict[Hashable, int]
+) -> Interface:
+    """`states` numbers the device copies of the plan's states. Regions that want one in the same layout share it."""
+    orders = region.orders
     operands = {op: number for number, op in enumerate(region.operands)}
     arguments = set(plan.program.main.arguments)
 
     def as_input(op: Op) -> Input:
         if state := region.states.get(op):
             writes = [(axis, operands[rows], rows.size) for axis, rows in state.writes]
-            return Input(op.dtype.name, op.shape, state.argument, False, numbers[op], state.result, writes)
+            number = states.setdefault((op, orders[op]), len(states))
+            return Input(op.dtype.name, op.shape, state.argument, False, number, state.result, writes, orders[op])
         return Input(op.dtype.name, op.shape, op.index if op in arguments else -1, plan.is_invariant(op))
 
     conditions, results = [*map(Value.of, region.conditions)], [*map(Value.of, region.results)]

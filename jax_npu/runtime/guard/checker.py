@@ -53,7 +53,8 @@ class Checker:
         region = precision.region
         self.device, self.listener = device, listener
         self.reference, self.blame = Reference(plan, region), Blame(region)
-        self.inputs, self.operands, self.results = region.inputs, region.operands, region.results
+        self.operands, self.results = region.operands, region.results
+        self.orders = list(region.orders.values())
         self.weights, self.copies = region.weights, precision.copies
         self.quantised, self.is_calibrated = precision.quantised, precision.is_calibrated
         self.failures = Failures()
@@ -134,7 +135,7 @@ class Checker:
 
     def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
         """The value of each input port of a model."""
-        return [*arguments[: len(self.inputs)], *(arranged(copy, values[copy.argument]) for copy in copies)]
+        return [*map(np.transpose, arguments, self.orders), *(arranged(copy, values[copy.argument]) for copy in copies)]
 
     def _tell_of_compression(self, error: float) -> None:
         if error > _LARGE_COMPRESSION_ERROR:

@@ -97,8 +97,11 @@ def _samples(
     batches = calibration.batches_for(free)
     if (inputs := evaluator(plan.program, region.inputs)) is None:
         return []
-    copies = Precision(region).copies
+    copies, orders = Precision(region).copies, region.orders.values()
     calls = [
         {**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}} for batch in batches
     ]
-    return [[*inputs(values), *(arranged(copy, values[copy.argument]) for copy in copies)] for values in calls]
+    return [
+        [*map(np.transpose, inputs(values), orders), *(arranged(copy, values[copy.argument]) for copy in copies)]
+        for values in calls
+    ]

@@ -33,6 +33,7 @@ ON_HOST = {
     ops.Select: (lambda x: ops.Select(ops.Greater(x, HALF), x, HALF), np.maximum(X, 0.5)),
     ops.Slice: (lambda x: ops.Slice(x, (range(1, 2), range(0, 3, 2))), X[1:, ::2]),
     ops.Subtract: (lambda x: ops.Subtract(x, HALF), X - 0.5),
+    ops.Take: (lambda x: ops.Take(x, ops.Constant(np.int32([2, 0])), 1), X[:, [2, 0]]),
     ops.ToFloat: (lambda x: ops.ToFloat(ops.Greater(x, HALF)), X > 0.5),
     ops.Transpose: (lambda x: ops.Transpose(x, (1, 0)), X.T),
     ops.Upsample: (lambda x: ops.Upsample(x, (2, 6)), X.repeat(2, 1)),

@@ -32,6 +32,14 @@ WRITES = {
     "vmap": lambda cache, rows, at: jax.vmap(lambda c, r, p: lax.dynamic_update_slice(c, r, (p, 0)))(
         cache, rows, at + jnp.arange(BATCH)
     ),
+    "where": lambda cache, rows, at: jnp.where((jnp.arange(POSITIONS) == at)[:, None], rows, cache),
+    "where, by sequence": lambda cache, rows, at: jnp.where(
+        (at + jnp.arange(BATCH))[:, None, None] == np.arange(POSITIONS)[:, None], rows, cache
+    ),
+    "one_hot": lambda cache, rows, at: jnp.where(jax.nn.one_hot(at, POSITIONS)[None, :, None], rows, cache),
+    "one_hot, by sequence": lambda cache, rows, at: jnp.where(
+        jax.nn.one_hot(at + jnp.arange(BATCH), POSITIONS)[..., None] > 0, rows, cache
+    ),
 }
 write_one = WRITES["update_slice"]
 
@@ -127,6 +135,22 @@ NEAR_MISSES = {
 def test_any_other_change_is_copied_whole(name):
     copied = run(lambda *args: NEAR_MISSES[name](*in_the_stack(*args)), STACK, range(3))
     assert min(copied) > WHOLE
+
+
+OTHER_SELECTS = {
+    "every row from there on": lambda at: jnp.arange(POSITIONS) >= at,
+    "every other row": lambda at: jnp.arange(POSITIONS) != at,
+    "two rows": lambda at: np.arange(POSITIONS) // 2 == at,
+    "all but a one-hot": lambda at: jax.nn.one_hot(at, POSITIONS) > -1,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_SELECTS)
+def test_a_select_of_several_rows_is_copied_whole(name):
+    def write(cache, rows, at):
+        return jnp.where(OTHER_SELECTS[name](at)[:, None], rows, cache)
+
+    assert min(run(lambda *args: by_layer(*args, write), list(STACK), [5, 3])) > WHOLE
 
 
 def test_a_branch_from_an_old_cache_is_right():

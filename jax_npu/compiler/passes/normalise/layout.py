@@ -56,7 +56,7 @@ def sink_transposes(outputs: list[Node]) -> list[Node]:
         if node in along_rows and (view := views[x := node.inputs[0]]).axes[x.rank - 1] != max(view.axes.values()):
             views[x] = View.of(view.plain())
         operands = [views[x] for x in node.inputs]
-        views[node] = _as_view(node, operands) or View.of(node.on(*(operand.plain() for operand in operands)))
+        views[node] = as_view(node, operands) or View.of(node.on(*(operand.plain() for operand in operands)))
     return [views[node].plain() for node in outputs]
 
 
@@ -72,7 +72,7 @@ def _first_step(reduction: Node) -> Node:
     return reduction
 
 
-def _as_view(node: Node, operands: list[View]) -> View | None:
+def as_view(node: Node, operands: list[View]) -> View | None:
     """The node's result without a transpose, or None if it needs its operands in their plain layout."""
     match node, operands:
         case ops.Transpose(_, order), [View(core, _, axes)]:

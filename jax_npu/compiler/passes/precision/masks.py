@@ -43,11 +43,16 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
     return outputs
 
 
+def lowest_mask(limit: float) -> float:
+    """The value that hides a score, in a mask that comes from the host."""
+    return -0.9 * limit
+
+
 def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:
     """A value that has the same softmax as x and that the device can hold, or None if x has no mask."""
 
     def in_range(mask: Node) -> Node:
-        lowest = _LOWEST_CONSTANT if isinstance(mask, ops.Constant) else -0.9 * limit
+        lowest = _LOWEST_CONSTANT if isinstance(mask, ops.Constant) else lowest_mask(limit)
         return for_host(elementwise(ops.Maximum, _minus_peak(mask, axes), lowest))
 
     if _is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
