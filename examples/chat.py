@@ -11,6 +11,7 @@ from itertools import islice
 import jax
 import numpy as np
 import transformers
+from jax.typing import ArrayLike
 from jinja2 import TemplateError
 from safetensors import SafetensorError
 from tokenizers.decoders import DecodeStream
@@ -83,8 +84,9 @@ class Tokenizer:
         self.inner = transformers.PreTrainedTokenizerFast.from_pretrained(model, extra_special_tokens={})
         if not self.inner.chat_template:
             raise ValueError("it has no chat template, so try its instruction-tuned version")
-        ends = [llama.read_json(model, file).get("eos_token_id") for file in ("config.json", "generation_config.json")]
-        self.stops = set(np.hstack([*ends, self.inner.eos_token_id]).tolist()) - {None}
+        self.stops = {self.inner.eos_token_id}
+        for file in ("config.json", "generation_config.json"):
+            self.stops.update(np.ravel(llama.read_json(model, file).get("eos_token_id", [])).tolist())
 
     def prompt(self, messages: list[Message]) -> list[int]:
         text = self.inner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -96,7 +98,7 @@ def note(text: str) -> None:
 
 
 def load(args: argparse.Namespace) -> tuple[Model, Tokenizer]:
-    def place(tensor: np.ndarray) -> jax.Array:
+    def place(tensor: np.ndarray) -> ArrayLike:
         tensor = tensor.astype(np.float32) if args.float32 else tensor
         return jax_npu.freeze(tensor, args.compress) if args.compress else jax.device_put(tensor, jax.devices("npu")[0])
 

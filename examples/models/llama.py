@@ -13,7 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from jax import lax
 from jax.typing import ArrayLike
 from safetensors import safe_open
@@ -101,6 +106,8 @@ def read_settings(model: str) -> dict[str, Any]:
         return json.loads(fetch(model, "config.json").read_bytes())
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise FileNotFoundError("it is neither a folder nor a model that the hub lets you read") from error
+    except LocalEntryNotFoundError as error:
+        raise FileNotFoundError("it is not a folder, and the hub refused it or is out of reach") from error
 
 
 def load(model: str = NAME, place: Callable[[np.ndarray], Any] = lambda tensor: tensor) -> Params:

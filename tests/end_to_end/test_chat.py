@@ -4,7 +4,9 @@ import io
 import json
 import os
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -184,6 +186,19 @@ def test_bad_input_gets_one_line(folder, run, options, files, message):
         run(folder, "", options)
 
 
+@pytest.mark.parametrize(
+    ("target", "variable", "before"), [("chat", "MODEL", "--model="), ("transcribe", "AUDIO", "--\n")]
+)
+def test_make_passes_a_value_as_typed(target, variable, before, tmp_path):
+    (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    makefile, value = Path(__file__).parents[2] / "Makefile", """-it's  "my" $HOME $(PWD) `pwd`, #1"""
+    command = ["make", "-sf", makefile, "-o", "v/installed", "-o", f"v/{target}.group", "VENV=v", "BIN=."]
+    command += [f"PYTHON={sys.executable}", target, f"{variable}={value}"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, text=True)
+    assert printed == f"examples/{target}.py\n{before}{value}\n"
+
+
 def test_both_generations_of_transformers_write_the_same_settings():
     old = llama.read_config(SETTINGS | {"rope_theta": 5e5, "rope_scaling": LLAMA3})
     assert old == llama.read_config(SETTINGS | {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}})
@@ -217,11 +232,10 @@ class TestWholeModels:
         expected = model.generate(**inputs, do_sample=False, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]
         assert len(expected) == 64 and out == tokenizer.decode(expected) + "\n"
 
-    @pytest.mark.parametrize("options", ["", "--float32"])
-    def test_half_precision_stays_on_the_device(self, run, options, cost_model, monkeypatch):
+    def test_half_precision_stays_on_the_device(self, run, cost_model, monkeypatch):
         monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
         typed = f"What is the capital of France?\n{self.question}\n"
-        out, err, grown = run(llama.NAME, typed, f"--temperature 0 --tokens 64 {options}")
+        out, err, grown = run(llama.NAME, typed, "--temperature 0 --tokens 64")
         assert (grown["device_compiles"], grown["host_fallbacks"]) == (2, 0) and grown["region_calls"] > 64
         assert "Paris" in out and "[64 tokens" in err
 

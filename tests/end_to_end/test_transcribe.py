@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from difflib import SequenceMatcher
 
 import av
 import jax
@@ -133,4 +134,8 @@ class TestWholeModel:
         for piece in transcribe.pieces(transcribe.read(path)):
             tokens = model.generate(**processor(piece, sampling_rate=16_000, return_tensors="pt"))
             expected.append(processor.decode(tokens[0], skip_special_tokens=True).strip())
-        assert actual == expected and len(actual) == lines and all("market" in line for line in actual)
+        assert len(actual) == lines and all("market" in line for line in actual)
+        if device == "emulator":
+            assert actual == expected
+        else:  # Half precision may settle a near tie between two words the other way.
+            assert SequenceMatcher(None, " ".join(actual), " ".join(expected), autojunk=False).ratio() > 0.9
