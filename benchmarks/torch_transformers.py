@@ -48,6 +48,11 @@ class AppendingCache:
         return torch.cat([self.past[2 * layer], k], dim=2), torch.cat([self.past[2 * layer + 1], v], dim=2)
 
 
+def bias_of_a_step(position: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    rows = torch.tensor([*range(len(keys[0, 0])), -1], dtype=position.dtype)  # The new row is always seen.
+    return torch.where(rows < position, 0.0, torch.finfo(torch.float32).min)[None, None, None]
+
+
 class DecodeStep(nn.Module):
     """GPT-2's step over a static cache, with no scatter and no cache among the results.
 
@@ -62,9 +67,48 @@ class DecodeStep(nn.Module):
 
     def forward(self, token: torch.Tensor, position: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
         body, cache = self.model.transformer, AppendingCache(past)
-        rows = torch.tensor([*range(len(past[0][0, 0])), -1], dtype=position.dtype)  # the new row is always seen
-        bias = torch.where(rows < position, 0.0, torch.finfo(torch.float32).min)[None, None, None]
+        bias = bias_of_a_step(position, past[0])
         x = (body.wte(token) + body.wpe(position))[:, None]
         for block in body.h:
             x = block(x, cache, attention_mask=bias)
         return self.model.lm_head(body.ln_f(x[:, 0])), *cache.new
+
+
+class LlamaStep(nn.Module):
+    """A Llama's step over a static cache, in the form of `DecodeStep`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def forward(self, token: torch.Tensor, position: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        body, cache = self.model.model, AppendingCache(past)
+        x, bias = body.embed_tokens(token)[:, None], bias_of_a_step(position, past[0])
+        rotation = body.rotary_emb(x, position[None])
+        for layer in body.layers:
+            x = layer(x, bias, None, cache, position_embeddings=rotation)
+        return self.model.lm_head(body.norm(x[:, 0])), *cache.new
+
+
+class LlamaLogits(nn.Module):
+    """The logits of a whole sequence, from its embeddings."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        body = self.model.model
+        rotation = body.rotary_emb(x, torch.arange(len(x[0]))[None])
+        for layer in body.layers:
+            x = layer(x, position_embeddings=rotation)  # Without a mask, attention is causal.
+        return self.model.lm_head(body.norm(x))
+
+
+class SpeechEncoder(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model = AutoModel.from_pretrained(name).encoder
+
+    def forward(self, mel: torch.Tensor) -> torch.Tensor:
+        return self.model(mel).last_hidden_state

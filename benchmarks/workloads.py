@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import flax_networks
 from models import common, dinov2, gpt2, minilm, resnet
 from models import llama as llama
+from models import whisper as whisper
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ def normal(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
+def in_f32(params: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
+
+
 def resnet18() -> Workload:
     inputs = (normal(1, 3, 224, 224),)
     twin = Twin("torch_resnet:ResNet18", (common.checkpoint(resnet.NAME),), inputs)
@@ -82,18 +87,38 @@ def minilm_128_tokens() -> Workload:
     return Workload(minilm.embed, minilm.load(), inputs, twin)
 
 
+def past_of(cache: Any) -> list[np.ndarray]:
+    """A cache as a twin takes it: with its heads first, and without the row that the step appends."""
+    return [np.ascontiguousarray(array[:, :-1].swapaxes(1, 2), np.float32) for array in jax.tree.leaves(cache)]
+
+
+def logits_and_new_rows(position: np.ndarray, results: Any) -> list[np.ndarray]:
+    logits, cache = jax.device_get(results)
+    return [logits, *(array[:, position, :, None] for array in jax.tree.leaves(cache))]
+
+
 def gpt2_decode_step() -> Workload:
     cache = [tuple(normal(1, 128, 12, gpt2.HEAD_SIZE, seed=2 * layer + i) for i in range(2)) for layer in range(6)]
     token, position = np.array([464], np.int32), np.array(100, np.int32)
-    past = [np.ascontiguousarray(array[:, :-1].swapaxes(1, 2)) for array in jax.tree.leaves(cache)]
+    twin = Twin("torch_transformers:DecodeStep", (gpt2.NAME,), (token, position[None], *past_of(cache)))
+    inputs, compared = (cache, token, position), partial(logits_and_new_rows, position)
+    return Workload(gpt2.decode_step, gpt2.load(), inputs, twin, donated=1, compared=compared)
 
-    def logits_and_new_rows(results: Any) -> list[np.ndarray]:
-        logits, cache = jax.device_get(results)
-        return [logits, *(array[:, position, :, None] for array in jax.tree.leaves(cache))]
 
-    twin = Twin("torch_transformers:DecodeStep", (gpt2.NAME,), (token, position[None], *past))
-    inputs = (cache, token, position)
-    return Workload(gpt2.decode_step, gpt2.load(), inputs, twin, donated=1, compared=logits_and_new_rows)
+def llama_step(params: Any, positions: int, tokens: int = 1) -> Workload:
+    """A step in the middle of a cache of random rows. Only a step of one token has a twin."""
+    seeds, shapes = itertools.count(), jax.eval_shape(lambda: llama.empty_cache(params, positions))
+    cache = jax.tree.map(lambda leaf: normal(*leaf.shape, seed=next(seeds)).astype(leaf.dtype), shapes)
+    ids, position = np.full((1, tokens), 464, np.int32), np.array(positions // 2, np.int32)
+    twin = Twin("torch_transformers:LlamaStep", (llama.NAME,), (ids[0], position[None], *past_of(cache)))
+    inputs, compared = (cache, ids, position), partial(logits_and_new_rows, position)
+    return Workload(llama.step, params, inputs, twin if tokens == 1 else None, donated=1, compared=compared)
+
+
+def whisper_encoder() -> Workload:
+    inputs = (normal(1, 80, 3000),)
+    twin = Twin("torch_transformers:SpeechEncoder", (whisper.NAME,), inputs)
+    return Workload(whisper.encode, whisper.load(), inputs, twin)
 
 
 def dinov2_small() -> Workload:

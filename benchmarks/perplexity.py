@@ -1,0 +1,71 @@
+"""What compression costs SmolLM2 in perplexity, beside what NNCF's own int4 costs it by Intel's route."""
+
+import sys
+from contextlib import redirect_stdout
+from pydoc_data.topics import topics
+
+import jax
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import harness
+import intel_route
+import jax_npu
+from jax_npu.runtime.quantise.compression import run_in_f32
+from jax_npu.runtime.quantise.nncf_import import import_nncf
+from workloads import Twin, in_f32, llama
+
+TOKENS = 1024
+
+
+def english() -> np.ndarray:
+    """Prose from Python's language reference, so the figures change a little with Python's version."""
+    text = " ".join((topics["objects"] + topics["naming"]).split())
+    tokenizer = Tokenizer.from_file(hf_hub_download(llama.NAME, "tokenizer.json"))
+    return np.array([tokenizer.encode(text).ids[:TOKENS]], np.int32)
+
+
+def perplexity_of(logits: np.ndarray, ids: np.ndarray) -> float:
+    with jax.default_device(jax.devices("cpu")[0]):
+        chances = np.asarray(jax.nn.log_softmax(logits[0, :-1]))
+    return float(np.exp(-np.take_along_axis(chances, ids[0, 1:, None], 1).mean()))
+
+
+def ours(compress: str | None, ids: np.ndarray) -> float:
+    params = jax_npu.freeze(in_f32(llama.load()), compress)
+    return perplexity_of(np.asarray(jax.jit(llama.logits)(params, ids)), ids)
+
+
+def by_intels_route(ids: np.ndarray) -> tuple[float, float]:
+    """In f32, and in int4 with our settings. As with us, the head is int8 and the embeddings are exact."""
+    embeddings = in_f32(llama.load())["embed_tokens"]["weight"][ids]
+    twin, nncf = Twin("torch_transformers:LlamaLogits", (llama.NAME,), (embeddings,)), import_nncf()
+    model = intel_route.convert(twin.module, twin.inputs)
+    exact = perplexity_of(run_in_f32(model, twin.inputs)[0], ids)
+    smaller_groups = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)
+    with redirect_stdout(sys.stderr):  # NNCF prints its progress and tables of its own.
+        model = nncf.compress_weights(
+            model,
+            mode=nncf.CompressWeightsMode.INT4_SYM,
+            group_size=128,
+            backup_mode=nncf.BackupMode.INT8_SYM,
+            advanced_parameters=smaller_groups,
+        )
+    return exact, perplexity_of(run_in_f32(model, twin.inputs)[0], ids)
+
+
+def table() -> list[harness.Row]:
+    ids = english()
+    f32, int8, int4 = (harness.in_new_process(ours, compress, ids) for compress in (None, "int8", "int4"))
+    their_f32, their_int4 = harness.in_new_process(by_intels_route, ids)
+    pairs = {
+        "f32 over Intel's route in f32": (f32, their_f32),
+        "int8 over f32": (int8, f32),
+        "int4 over f32": (int4, f32),
+        "int4 over NNCF's own int4": (int4, their_int4),
+    }
+    return [
+        {"Weights": name, "Perplexity": f"{a:.2f}", "Over": f"{b:.2f}", "Ratio": f"{a / b:.3f}"}
+        for name, (a, b) in pairs.items()
+    ]
