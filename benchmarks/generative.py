@@ -136,10 +136,11 @@ def show_from_the_emulator(caption: str, measure: Measure) -> None:
 
 ESTIMATED = "by Intel's compiler, not timings. Work on the host is not in them."
 BILLION = f"Llama 3.2 1B's shape at {billion.POSITIONS} positions"
+STAND_IN = "The stand-in driver calls itself an NPU, but its times are a CPU's."
 TABLES = {
     "estimates": (show, f"Estimates for platform {PLATFORM} {ESTIMATED}", estimates),
     "billion": (show, f"{BILLION}: estimates {ESTIMATED}", billion.estimates),
-    "billion-run": (show, f"{BILLION} in int8: first calls, and the memory of all processes.", billion.run),
+    "billion-run": (show, f"{BILLION} in int8: first calls, and all processes' memory. {STAND_IN}", billion.run),
     "perplexity": (show_from_the_emulator, f"SmolLM2's perplexity on {perplexity.TOKENS} tokens.", perplexity.table),
     "emulator": (show_from_the_emulator, "SmolLM2's token in f32: medians of one interleaved run.", token_times),
     "host": (show_from_the_emulator, "The host's mean time for SmolLM2's token, which no estimate has.", host_times),
