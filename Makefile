@@ -119,6 +119,7 @@ bench-in-environment: $(VENV)/bench.group $(VENV)/installed
 	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
+	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/generative.py)
 
 overhead: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py

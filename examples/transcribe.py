@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import av
 import jax
@@ -23,6 +24,8 @@ SILENCE = 1e-4  # Whisper makes up words for silence, so it gets no piece that s
 def read(path: str) -> np.ndarray:
     """The sound of any file that FFmpeg knows, in mono at Whisper's rate."""
     resampler = av.AudioResampler("flt", "mono", RATE)
+    if not Path(path).stat().st_size:
+        raise ValueError("it is empty")
     with open(path, "rb") as file, av.open(file, "r", metadata_errors="replace") as container:
         if not container.streams.audio:
             raise ValueError("no audio stream")

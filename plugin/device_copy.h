@@ -54,7 +54,7 @@ class DeviceCopy : Census<DeviceCopy> {
   std::set<std::pair<size_t, int32_t>> stale_rows;  // Each is an axis, and a position along it.
 
  private:
-  // Converts the elements from `first` on, which all lie in one run of the last axis or in whole runs.
+  // Converts a range of elements. It must lie within one row of the last axis, or cover whole rows.
   void Write(const Shape& shape, const void* values, size_t first, size_t count);
 
   std::mutex mutex_;

@@ -87,6 +87,8 @@ class HostExecutable:
             _jax.array_result_handler(_aval(result), self._sharding, True, *_SKIP_CHECKS) for result in results
         ]
         parsed = xla_client.CompileOptions() if options is None else xla_client.CompileOptions.ParseFromString(options)
+        if options is None:  # The usual order of ops would widen all of a model's weights before it used any.
+            parsed.env_option_overrides = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
         _drop_layouts(module)
         self._loaded = backend.compile_and_load(module, xla_client.DeviceList((self._device,)), parsed, list(callbacks))
 

@@ -8,7 +8,9 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler.ir import ops
-from support import PORT_BYTES, assert_close, counting, normal, on_cpu, on_npu
+from jax_npu.jax_bridge import host
+from jax_npu.runtime.device.intel_compiler import properties_of
+from support import PORT_BYTES, assert_close, check, counting, normal, on_cpu, on_npu, places
 
 LAYERS, BATCH, POSITIONS, HEADS, FEATURES = 2, 2, 200, 4, 8
 WIDTH = HEADS * FEATURES
@@ -169,3 +171,97 @@ def test_the_head_is_computed_for_one_token_only(pick):
     (region,) = jax_npu.explain(model, *on_npu(arguments))._precisions
     assert max(node.size for node in region.nodes if isinstance(node, ops.Matmul)) == 300
     assert_close(jax.jit(model)(*on_npu(arguments)), on_cpu(model, *arguments))
+
+
+def by_halves(x, cos, sin):
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def by_swapping_halves(x, cos, sin):
+    a, b = jnp.split(x, 2, -1)
+    return x * jnp.tile(cos, 2) + jnp.concatenate([sin, sin], -1) * jnp.concatenate([-b, a], -1)
+
+
+def interleaved(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
+
+
+def in_pairs(x, cos, sin):
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    a, b = pairs[..., 0], pairs[..., 1]
+    return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
+
+
+def of_half_the_features(x, cos, sin):
+    return jnp.concatenate([by_halves(x[..., :4], cos[..., :2], sin[..., :2]), x[..., 4:]], -1)
+
+
+@pytest.mark.parametrize("rotate", [by_halves, by_swapping_halves, interleaved, in_pairs, of_half_the_features])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, HEADS), (1, 1), (40, HEADS)])
+def test_the_rotary_embedding_of_one_token_is_one_matmul(rotate, tokens, heads):
+    def model(params, x, at):
+        angles = (at + jnp.arange(tokens))[:, None, None] * 100.0 ** -np.linspace(0, 1, FEATURES // 2)
+        turned = rotate((x @ params[0]).reshape(BATCH, tokens, heads, FEATURES), jnp.cos(angles), jnp.sin(angles))
+        return turned.reshape(BATCH, tokens, -1) @ params[1]
+
+    arguments = [normal(8, heads * FEATURES), normal(heads * FEATURES, 8)], normal(BATCH, tokens, 8), np.int32(77)
+    (region,) = jax_npu.explain(model, *on_npu(arguments))._precisions
+    assert any(isinstance(node, ops.Slice) for node in region.nodes) == (tokens > 1)
+    assert_close(jax.jit(model)(*on_npu(arguments)), on_cpu(model, *arguments))
+
+
+@pytest.mark.parametrize(("tokens", "platform", "tiles"), [(1, "4000", "2"), (16, "4000", None), (1, "5010", None)])
+def test_a_small_decode_step_gets_two_tiles(tokens, platform, tiles):
+    def model(params, x):
+        q, k, v = ((x @ params[name]).reshape(1, tokens, -1, 64) for name in "qkv")
+        return jax.nn.dot_product_attention(q, *(jnp.concatenate([y, -y], 1) for y in (k, v)))
+
+    report = jax_npu.explain(model, on_npu({name: normal(512, 512) for name in "qkv"}), normal(1, tokens, 512))
+    (precision,) = report._precisions.values()
+    assert properties_of(precision.model(), platform).get("NPU_TILES") == tiles
+
+
+def test_stacked_gains_are_not_taken_for_the_data():
+    def model(params, x):
+        return lax.scan(lambda x, layer: (jnp.tanh((x * layer["gain"]) @ layer["w"]), None), x, params)[0]
+
+    arguments = on_npu(({"gain": normal(3, 16), "w": normal(3, 16, 16)}, normal(1, 16)))
+    assert places(model, *arguments) == {"params['gain']": "constant", "params['w']": "constant", "x": "copied"}
+
+
+def with_two_softmaxes(q, k, v, mask):
+    return by_repeating(q, k, v, mask, lambda scores: 10 * jax.nn.softmax(scores))
+
+
+def at_a_boolean(cache, rows, at, axis):
+    return by_where(cache, rows, (at > 0).astype(jnp.int32), axis)
+
+
+@pytest.mark.parametrize("near_miss", [{"attend": with_two_softmaxes}, {"write": at_a_boolean}])
+def test_a_near_miss_is_still_right(near_miss):
+    run(*decoder(**near_miss), [[0], [5]])
+
+
+def test_a_position_for_each_feature():
+    def step(w, cache, x, at):
+        cache = [jnp.where(jnp.arange(8)[:, None] == at, x @ w[i], old) for i, old in enumerate(cache)]
+        return jax.nn.softmax(jnp.where(jnp.arange(8) <= at[0], x @ w[2] @ cache[0].T, -1e30)) @ cache[1]
+
+    check(step, normal(3, 8, 8), list(normal(2, 8, 8)), normal(1, 8), np.int32([6, 0, 1, 2, 5, 5, 7, 3]))
+
+
+def test_the_host_writes_a_row_of_a_bf16_cache_without_converting_the_rest(monkeypatch):
+    modules, compile_for_host = [], host.HostExecutable.__init__
+
+    def spy(self, *arguments):
+        compile_for_host(self, *arguments)
+        modules.append(self._loaded.hlo_modules()[0].to_string())
+
+    step, *arguments = decoder()
+    arguments = on_npu(jax.tree.map(lambda x: x.astype(jnp.bfloat16), [*arguments, normal(BATCH, 1, WIDTH)]))
+    monkeypatch.setattr(host.HostExecutable, "__init__", spy)
+    jax.jit(step, donate_argnums=1)(*arguments, np.int32([[3], [3]]))
+    (module,) = (text for text in modules if "custom-call" in text)
+    assert "dynamic-update-slice" in module and f"f32[{BATCH},{POSITIONS},2,{FEATURES}]" not in module

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.plan.copies import Copy
 
@@ -17,13 +19,36 @@ def fit_weight_ports(model: Any, copies: Sequence[Copy]) -> None:
     A port in f32 also gets the type that its weights are stored in, which loses nothing.
     """
     for port, copy in zip(reversed(model.get_parameters()), reversed(copies), strict=False):
-        if copy.integers or copy.size < _LARGE:
+        if copy.size < _LARGE or port.get_element_type().bitwidth < 8:
             continue
+        if copy.compression and not copy.is_scales and copy.size >= _HUGE:
+            _multiply_in_blocks(port)
         users, shape, kind = port.output(0).get_target_inputs(), list(port.shape), port.get_element_type()
         port.set_partial_shape(ov.PartialShape([-1]))
         if kind == ov.Type.f32 and copy.size < _HUGE:
             port.set_element_type(_NARROW_TYPES.get(copy.dtype, kind))
         port.validate_and_infer_types()
-        weights = opset.convert(opset.reshape(port, shape, False), kind)
+        weights = opset.reshape(port, shape, False)
+        weights = weights if port.get_element_type() == kind else opset.convert(weights, kind)
         for user in users:
             user.replace_source_output(weights.output(0))
+
+
+def _multiply_in_blocks(port: Any) -> None:
+    """Splits a matmul with int8 weights by its outputs, since the device widens all the weights of one op at once."""
+    chain = [port]
+    for kind in ("Convert", "Multiply", "MatMul"):
+        users = [user.get_node() for user in chain[-1].output(0).get_target_inputs()]
+        if [user.get_type_name() for user in users] != [kind]:
+            return
+        chain.append(users[0])
+    _, _, weights, matmul = chain
+    attributes = matmul.get_attributes()
+    if not attributes["transpose_b"] or matmul.input_value(1).get_node() != weights:
+        return
+    rows, columns = port.shape
+    lengths = [len(block) for block in np.array_split(range(rows), min(rows, rows * columns // _HUGE))]
+    integers, scales = (opset.variadic_split(x, 0, lengths).outputs() for x in (port, weights.input_value(1)))
+    blocks = (opset.multiply(opset.convert(x, ov.Type.f32), y) for x, y in zip(integers, scales, strict=True))
+    products = [opset.matmul(matmul.input_value(0), block, attributes["transpose_a"], True) for block in blocks]
+    matmul.output(0).replace(opset.concat(products, -1).output(0))

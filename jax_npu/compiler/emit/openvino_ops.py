@@ -206,7 +206,26 @@ def _transpose(node: ops.Transpose, x: Value) -> Value:
 def _attention(node: ops.Attention, queries: Value, keys: Value, values: Value, bias: Value | None = None) -> Value:
     if node.keys.shape[1] < node.shape[1]:  # The compiler for 3720 does not broadcast keys over heads.
         keys, values = (opset.broadcast(x, _ints([*node.shape[:2], *list(x.shape)[2:]])) for x in (keys, values))
-    return opset.scaled_dot_product_attention(queries, keys, values, bias or _float(0), _float(1))
+        if not _is_prompt_over_a_cache(node):  # Intel's compiler refuses many other shapes with groups as the batch.
+            queries, keys, values = (_heads_merged(x, node.shape) for x in (queries, keys, values))
+            bias = bias and _heads_merged(bias, node.shape)
+    attended = opset.scaled_dot_product_attention(queries, keys, values, bias or _float(0), _float(1))
+    return as_type(attended, node.shape, F32)
+
+
+def _is_prompt_over_a_cache(node: ops.Attention) -> bool:
+    """Whether many queries attend to a long cache. That is a tenth faster with its groups of heads as the batch."""
+    is_cache = isinstance(node.values, ops.Transpose) and isinstance(node.values.x, ops.Concat)
+    return is_cache and node.shape[2] >= 64 and node.keys.shape[2] >= 512
+
+
+def _heads_merged(x: Value, result: Sequence[int]) -> Value:
+    """Makes one axis of the groups and their heads, which `result` has first. A mask that all share stays as it is."""
+    groups, heads, *matrix = x.shape
+    if (groups, heads) == (1, 1):
+        return x
+    x = x if [groups, heads] == list(result[:2]) else opset.broadcast(x, _ints([*result[:2], *matrix]))
+    return as_type(x, (1, result[0] * result[1], *matrix), F32)
 
 
 def _fake_quantize(node: ops.FakeQuantize, x: Value, *ends: Value) -> Value:

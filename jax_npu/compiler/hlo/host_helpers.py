@@ -51,7 +51,7 @@ def _on_host(node: Node) -> Node:
                 values[x] = _write(x, *(values[y] for y in x.inputs))
         return values[node]
 
-    # An earlier mask is scheduled only while a region reads it, so it is computed again from its own inputs.
+    # An earlier helper like this one runs only if a region reads it, so its value is computed again from its inputs.
     reads = (leaf.source.inputs if leaf.source.name == "mask" else [leaf.source] for leaf in leaves)
     sources = tuple(dict.fromkeys(op for ops_read in reads for op in ops_read))
     with sources[0].types[0].context, ir.Location.unknown():

@@ -94,6 +94,7 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses
     uses, first = _Uses(), list[tuple[Op, Op, Op]]()
     computed = set(_carries(program))  # The activations: what follows a layer, a look-up or a loop.
     source = {op: op for op in program.main.arguments}  # For any other op, the largest argument that it is made from.
+    sizes = {op: op.size for op in source}  # How much of that argument the op holds, which may be one layer of a stack.
     for op in program.main.all_ops():
         sources = [source[x] for x in op.inputs if x in source]
         follows = not computed.isdisjoint(op.inputs)
@@ -111,7 +112,8 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses
         if follows or is_layer or op.blocks or (op.name == "gather" and op.inputs[1] in source):
             computed.add(op)
         elif sources:
-            source[op] = max(sources, key=lambda x: x.size)
+            largest = max((x for x in op.inputs if x in source), key=sizes.__getitem__)
+            source[op], sizes[op] = source[largest], min(sizes[largest], op.size)
     _judge_first_layers(first, uses, trees, known)
     return uses
 

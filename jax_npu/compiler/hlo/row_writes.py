@@ -11,7 +11,7 @@ from jax_npu.compiler.hlo.program import Op, Program, viewed
 from jax_npu.compiler.hlo.read import read_inline
 from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes, with_length
 
-Axes = dict[int, int]  # For each long axis of an op, where it lies in a view of that op.
+AxisMap = dict[int, int]  # For each long axis of an op, where it lies in a view of that op.
 
 
 class _RowWrite(NamedTuple):
@@ -39,20 +39,26 @@ def _as_row_write(select: Op) -> _RowWrite | None:
     is_cache = viewed(cache, ("dynamic_slice", "reshape", "slice")).name == "argument" and cache.dtype in FLOATS
     if not is_cache or not cache.size or row.name != "broadcast_in_dim" or not row.inputs[0].shape:
         return None
-    test, placed = _source(condition)
+    test, test_axes = _source(condition)
     if test.name != "compare" or not _is(test, "EQ") or test.inputs[0].dtype not in (np.int32, np.int64):
         return None
     for counter, position in (test.inputs, test.inputs[::-1]):
-        (counter, counted), (position, members) = _source(counter), _source(position)
-        if (own := _counted_axis(counter)) is None or len(members) > 1 or counted[own] in members.values():
+        (counter, counter_axes), (position, position_axes) = _source(counter), _source(position)
+        if (
+            (own := _counted_axis(counter)) is None
+            or len(position_axes) > 1
+            or counter_axes[own] in position_axes.values()
+        ):
             continue
-        axis = placed[counted[own]]
+        if position.dtype == BOOL:
+            continue
+        axis = test_axes[counter_axes[own]]
         if all(row.inputs[0].shape[i] == 1 for i, to in enumerate(row.ints("broadcast_dimensions")) if to == axis):
-            return _RowWrite(position, axis, [placed[member] for member in members.values()])
+            return _RowWrite(position, axis, [test_axes[member] for member in position_axes.values()])
     return None
 
 
-def _source(op: Op) -> tuple[Op, Axes]:
+def _source(op: Op) -> tuple[Op, AxisMap]:
     """The op that this one repeats or gives axes of length 1. It also looks through `one_hot(...) > 0`."""
     own = {axis: axis for axis in long_axes(op.shape)}
     match op.name, op.inputs:

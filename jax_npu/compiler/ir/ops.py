@@ -390,6 +390,10 @@ class Slice(Movement):
     def infer_shape(self) -> Shape:
         return tuple(map(len, self.ranges))
 
+    @property
+    def cut_axes(self) -> list[int]:
+        return [axis for axis, length in enumerate(self.shape) if length < self.x.shape[axis]]
+
 
 class Reverse(Movement, AlongAxes):
     traits = Trait.KEEPS_NAN

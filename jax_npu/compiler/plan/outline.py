@@ -66,6 +66,13 @@ def _module(
     return module
 
 
+def _update_bits(x: Any, update: Any, *starts: ir.Value) -> ir.Value:
+    """Updates bf16 as integers. XLA:CPU would convert all of a bf16 cache to f32 and back, to write one row."""
+    integers = (ir.RankedTensorType.get(y.type.shape, ir.IntegerType.get_unsigned(16)) for y in (x, update))
+    old, new = map(hlo.bitcast_convert, integers, (x, update))
+    return hlo.bitcast_convert(x.type, hlo.dynamic_update_slice(old, new, list(starts)))
+
+
 class Writer:
     def __init__(
         self, schedules: Schedules | None = None, regions: Sequence[Region] = (), token: Op | None = None
@@ -98,6 +105,8 @@ class Writer:
     def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
         if op.build:
             return [op.build(*operands)]
+        if op.name == "dynamic_update_slice" and isinstance(ir.ShapedType(operands[0].type).element_type, ir.BF16Type):
+            return [_update_bits(*operands)]
         if op.blocks:
             copy = ir.Operation.create(
                 op.operation.name, list(op.types), operands, regions=len(op.blocks), loc=op.operation.location

@@ -13,7 +13,7 @@ from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import cross_entropy, masks, nan, ranges, residuals, squares
-from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, softmax, updates
+from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
 from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]
@@ -36,11 +36,12 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("spell-out-compounds", _with_simplify(compounds.spell_out, norms.variance_about_the_mean)),
         ("keep-squares-in-range", squares.keep_in_range),
         ("enlarge-cross-entropy", _with_simplify(*cross_entropy.RULES)),
-        ("arrange-heads", _with_simplify(heads.softmax_by_head, heads.rows_after_values)),
+        ("arrange-heads", _with_simplify(heads.split_groups, heads.softmax_by_head, heads.rows_after_values)),
         ("scale-queries", _with_simplify(attention.scale_queries)),
         ("append-new-rows", _with_simplify(partial(appending.append_new_rows, limit=target.input_limit))),
         ("read-old-caches", _with_simplify(updates.out_of_dot)),
         ("blend-other-updates", _alone(updates.as_blend)),
+        ("find-rotary", _with_simplify(*rotary.RULES)),
         ("move-row-masks-to-host", _alone(move_to_host)),
         # Scales are gathered before they fold, so that each weight is copied once.
         ("gather-scales", _with_simplify(*affine.RULES)),

@@ -34,15 +34,16 @@ def _dense(view: np.ndarray) -> np.ndarray:
 def _compressed(values: np.ndarray, factor: float, compression: Compression, wants_scales: bool) -> np.ndarray:
     """The integers or their scales. A group's value of the largest magnitude gets the lowest integer, as in NNCF."""
     groups, lowest = values.reshape(-1, compression.group), -(2 ** (compression.bits - 1))
-    chunks = []
-    for chunk in np.array_split(groups, min(len(groups), values.size // _CHUNK + 1)):
+    result = np.empty((len(groups), 1), F32) if wants_scales else np.empty(groups.shape, np.int8)
+    count = min(len(groups), values.size // _CHUNK + 1)
+    for chunk, target in zip(np.array_split(groups, count), np.array_split(result, count), strict=True):
         chunk = chunk.astype(F32)
         least, most = chunk.min(1, keepdims=True), chunk.max(1, keepdims=True)
         scales = np.where(-least >= most, least, most) / np.float32(lowest)
         with np.errstate(all="ignore"):  # A weight that is not finite gives such a scale, which the plugin refuses.
             if wants_scales:
-                chunks.append(scales * np.float32(factor))
+                target[...] = scales * np.float32(factor)
             else:
                 chunk /= np.where(scales == 0, 1, scales)
-                chunks.append(np.rint(chunk, out=chunk).clip(lowest, -lowest - 1, out=chunk).astype(np.int8))
-    return np.concatenate(chunks).reshape(-1)
+                target[...] = np.rint(chunk, out=chunk).clip(lowest, -lowest - 1, out=chunk)
+    return result.reshape(-1)

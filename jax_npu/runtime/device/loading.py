@@ -108,7 +108,7 @@ def _load(device: Device, model: Any, copies: list[Copy], region: Region, progra
 
 def _model_properties(device: Device, model: Any) -> dict[str, str]:
     """Those that the model asks for, and that this driver's compiler has."""
-    wanted = properties_of(model)
+    wanted = properties_of(model, device.target.platform)
     known = device.handle.get("SUPPORTED_PROPERTIES").split() if wanted and device.is_npu else wanted
     return {name: value for name, value in wanted.items() if name in known}
 

@@ -117,7 +117,7 @@ class Checker:
         allowed = [tolerance * size for size in sizes_together(expected)]
         target = expected
         if self.quantised:
-            outputs = run_in_f32(self.quantised, self._ports(arguments, self.copies, values))
+            outputs = run_in_f32(self.quantised, self._ports(arguments, self.copies, values), self.copies)
             meant = self.reference.samples([x.astype(op.dtype) for x, op in zip(outputs, self.results, strict=False)])
             if self.is_calibrated:  # Rounding tips int8 activations, so only the size of their error is comparable.
                 asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]

@@ -15,7 +15,7 @@ def lay_out(outputs: list[Node]) -> list[Node]:
     views = _views(order, {cache: View.of(cache) for cache in caches})
     read = (views[x] for node in order if node not in views for x in node.inputs if x in views)
     # The first reader chooses. Any other that wants another layout keeps a transpose.
-    wanted = {nodes_of([view.core])[0]: _order_of(view) for view in reversed([*read])}
+    wanted = {_cache_of(view): _order_of(view) for view in reversed([*read])}
     moved: dict[Node, View] = {cache: _laid_out(cache, wanted[cache]) for cache in caches if wanted.get(cache)}
     if not moved:
         return outputs
@@ -34,6 +34,10 @@ def _views(order: list[Node], caches: dict[Node, View]) -> dict[Node, View]:
         if is_candidate and (view := as_view(node, [views[node.inputs[0]]])):
             views[node] = view
     return views
+
+
+def _cache_of(view: View) -> Node:
+    return nodes_of([view.core])[0]
 
 
 def _order_of(view: View) -> Axes:

@@ -16,12 +16,9 @@ def before_matmul(node: Node) -> Node | None:
     match node:
         case ops.Take(x, positions, axis) if node.size < x.size:
             return _narrowed(x, axis, lambda y, along: ops.Take(y, positions, along), _MOST_STEPS)
-        case ops.Slice(x, ranges):
-            if len(cut := [axis for axis, r in enumerate(ranges) if len(r) < x.shape[axis]]) == 1:
-                r = ranges[cut[0]]
-                return _narrowed(
-                    x, cut[0], lambda y, along: builders.narrow(y, along, r.start, r.stop, r.step), _MOST_STEPS
-                )
+        case ops.Slice(x, ranges, cut_axes=[axis]):
+            r = ranges[axis]
+            return _narrowed(x, axis, lambda y, along: builders.narrow(y, along, r.start, r.stop, r.step), _MOST_STEPS)
     return None
 
 

@@ -55,7 +55,7 @@ def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:
         lowest = _LOWEST_CONSTANT if isinstance(mask, ops.Constant) else lowest_mask(limit)
         return for_host(elementwise(ops.Maximum, _minus_peak(mask, axes), lowest))
 
-    if _is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
+    if is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
         return in_range(x)
     scores, mask, unscaled = _split(x, scale=1, is_alone=True, steps=_MOST_STEPS)
     if scores is x or (isinstance(mask, ops.Constant) and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS):
@@ -69,7 +69,7 @@ def _minus_peak(x: Node, axes: Axes) -> Node:
     return subtract(x, reduce_max(x, axes))
 
 
-def _is_known_beforehand(node: Node) -> bool:
+def is_known_beforehand(node: Node) -> bool:
     """Whether the host could compute the node before the region starts."""
     return all(x.has(Trait.ON_HOST) for x in walk([node], lambda x: x.inputs if x.has(Trait.ON_HOST) else ()))
 
@@ -82,7 +82,7 @@ def _fill_empty_rows(outputs: list[Node]) -> list[Node]:
         match node:
             case ops.ReduceSum(ops.Select(where, ops.Exp(ops.Subtract(ops.Select() as x)), zero) as terms, axes):
                 is_masked = x.condition is where and x.on_false.scalar == -np.inf and zero.scalar == 0
-                is_softmax = is_masked and is_shifted_exp(terms.on_true, axes) and _is_known_beforehand(where)
+                is_softmax = is_masked and is_shifted_exp(terms.on_true, axes) and is_known_beforehand(where)
                 if is_softmax and _are_discarded({x, terms}, where, axes, order, outputs):
                     flags = elementwise(ops.ToFloat, where)
                     # The new condition holds where the mask does, and throughout an empty row.
@@ -120,21 +120,21 @@ def _split(x: Node, scale: float, is_alone: bool, steps: int) -> _Masked:
     """
     whole = _Masked(x, zero := builders.number(0, x), zero)
     match x:
-        case _ if _is_known_beforehand(x):
+        case _ if is_known_beforehand(x):
             return _Masked(zero, x, x)
         case _ if not steps:
             return whole
         case ops.Reshape(y) | ops.Transpose(y):
             if (inner := _split(y, scale, is_alone, steps - 1)).scores is not y:
                 return _Masked(*(builders.move_operand(part, x) for part in inner))
-        case ops.Multiply(y, factor) | ops.Divide(y, factor) if _is_known_beforehand(factor):
+        case ops.Multiply(y, factor) | ops.Divide(y, factor) if is_known_beforehand(factor):
             least = min(max(factor.scalar or 0, 0), 1) if isinstance(x, ops.Multiply) else 0
             scores, mask, unscaled = _split(y, scale * least, is_alone, steps - 1)
             if scores is not y:
                 return _Masked(elementwise(type(x), scores, factor), elementwise(type(x), mask, factor), unscaled)
         case ops.Add(is_mask=False) | ops.Subtract():
             return _split_both(x, scale, is_alone, steps - 1) or whole
-        case ops.Select(condition) if _is_known_beforehand(condition):
+        case ops.Select(condition) if is_known_beforehand(condition):
             return _split_both(x, scale, is_alone, steps - 1) or whole
     return whole
 
@@ -176,8 +176,8 @@ def _require_no_mask_left(outputs: list[Node]) -> None:
     # Masked scores may also leave the region on their way to a softmax. A mask has two values, unlike a layer's bias.
     steps = _last_steps(outputs)
     fills = [x for x in filter(_is_coarse, steps) if not isinstance(x, ops.Constant) or len(np.unique(x.value)) <= 2]
-    sums = (x for x in _readers(steps, fills) if isinstance(x, ops.Add | ops.Subtract) and not _is_known_beforehand(x))
-    readers += [x for x in sums if any(term.size > 1 and _is_known_beforehand(term) for term in x.inputs)]
+    sums = (x for x in _readers(steps, fills) if isinstance(x, ops.Add | ops.Subtract) and not is_known_beforehand(x))
+    readers += [x for x in sums if any(term.size > 1 and is_known_beforehand(term) for term in x.inputs)]
     reason = "it holds a mask's large values, which half precision cannot"
     if culprits := {x.origin: reason for x in readers if x.origin and not x.origin.is_dot}:
         raise Unsupported(reason, culprits)

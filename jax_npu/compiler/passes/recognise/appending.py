@@ -16,7 +16,7 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
 from jax_npu.compiler.passes.precision.masks import lowest_mask
 
-_ALIGNMENT = 16  # The NPU's fast array takes keys in such groups. Intel's compiler pads them at a far higher cost.
+_ALIGNMENT = 16  # The NPU's matmul takes keys in sixteens. Padding here is far cheaper than in Intel's compiler.
 
 
 class _Cache(NamedTuple):
@@ -28,17 +28,20 @@ class _Cache(NamedTuple):
     is_one_row: bool
 
     @property
-    def varies(self) -> bool:
+    def has_position_per_sequence(self) -> bool:
         """Whether the members of a batch have different positions."""
         return self.is_one_row and self.positions.size > 1
 
 
 def append_new_rows(node: Node, limit: float) -> Node | None:
+    """Matches softmax(queries @ keys.T + mask) @ values on updated caches. `limit` is the device's largest input."""
     if not isinstance(node, ops.Matmul) or isinstance(node.y, ops.Stored) or not (steps := _steps_to(node.x)):
         return None
     product = steps[0].inputs[0]
     masked = [step for step in steps if isinstance(step, ops.Add) and step.is_mask]
     if not isinstance(product, ops.Matmul) or product.users > 1 or len(masked) != 1:
+        return None
+    if sum(isinstance(step, ops.Softmax) for step in steps) != 1:
         return None
     if [type(step) for step in steps[steps.index(masked[0]) + 1 :] if not isinstance(step, ops.Reshape)] != [
         ops.Softmax
@@ -46,7 +49,7 @@ def append_new_rows(node: Node, limit: float) -> Node | None:
         return None
     if not (keys := _as_cache(swap_last_axes(product.y))) or not (values := _as_cache(node.y)):
         return None
-    if not _are_written_alike(keys, values) or (keys.varies and masked[0].shape != product.shape):
+    if not _are_written_alike(keys, values) or (keys.has_position_per_sequence and masked[0].shape != product.shape):
         return None
 
     x: Node = ops.Matmul(product.x, swap_last_axes(concat(keys.parts, keys.axis)))
@@ -65,13 +68,13 @@ def append_new_rows(node: Node, limit: float) -> Node | None:
 def _steps_to(weights: Node) -> list[Node]:
     """The ops that lead to attention's weights, first to last, as far back as they keep each key in its place."""
     steps: list[Node] = []
-    while weights.users <= 1 and _keeps_keys(weights):
+    while weights.users <= 1 and _ignores_key_order(weights):
         steps.insert(0, weights)
         weights = weights.inputs[0]
     return steps
 
 
-def _keeps_keys(node: Node) -> bool:
+def _ignores_key_order(node: Node) -> bool:
     """Whether the op treats all keys alike, as a scale or a soft cap does, or else adds a mask."""
     match node:
         case ops.Reshape(x) | ops.Add(x, is_mask=True):
@@ -84,11 +87,13 @@ def _keeps_keys(node: Node) -> bool:
 def _are_written_alike(keys: _Cache, values: _Cache) -> bool:
     """Whether both have their rows along the next to last axis, and get them at the same positions."""
     ranks = {keys.parts[0].rank, values.parts[0].rank, keys.axis + 2, values.axis + 2}
+    if keys.is_one_row and keys.positions.shape[-2:] != (1, 1):  # Each feature has a position of its own.
+        return False
     return len(ranks) == 1 and len(set(rewrite([keys.positions, values.positions]))) == 1
 
 
 def _rows_last(x: Node) -> Node:
-    """Swaps the last two axes ahead of a reshape of the others, where a device copy can take the swap over."""
+    """Swaps the last two axes ahead of a reshape of the others, so that a cache can be stored transposed."""
     if isinstance(x, ops.Reshape) and x.x.shape[-2:] == x.shape[-2:]:
         return reshape(swap_last_axes(x.x), (*x.shape[:-2], x.shape[-1], x.shape[-2]))
     return swap_last_axes(x)
@@ -134,7 +139,7 @@ def _reordered(mask: Node, cache: _Cache, total: int, lowest: float) -> Node:
 
     mask = elementwise(ops.Maximum, mask, lowest)
     if cache.is_one_row:
-        position = cache.positions if cache.varies else along_keys(cache.positions)
+        position = cache.positions if cache.has_position_per_sequence else along_keys(cache.positions)
         is_replaced = elementwise(ops.Equal, along_keys(constant(np.arange(length))), position)
         new = reduce_max(elementwise(ops.Select, is_replaced, mask, lowest), (last,))
     else:
@@ -143,8 +148,8 @@ def _reordered(mask: Node, cache: _Cache, total: int, lowest: float) -> Node:
         is_replaced = along_keys(_any_row(elementwise(ops.Equal, column, constant(np.arange(length)[None]))))
         # If a scatter names a position twice, only its last row is kept.
         is_later = elementwise(ops.Greater, constant(np.arange(count)[:, None]), constant(np.arange(count)[None]))
-        is_lost = _any_row(elementwise(ops.LogicalAnd, elementwise(ops.Equal, column, row), is_later))
-        new = hidden(along_keys(is_lost), ops.Take(mask, cache.positions, last))
+        is_overwritten = _any_row(elementwise(ops.LogicalAnd, elementwise(ops.Equal, column, row), is_later))
+        new = hidden(along_keys(is_overwritten), ops.Take(mask, cache.positions, last))
     padding = constant(np.broadcast_to(lowest, with_length(new.shape, last, total - length - new.shape[-1])))
     return concat([hidden(is_replaced, mask), new, padding], last)
 

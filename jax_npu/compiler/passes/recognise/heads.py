@@ -19,12 +19,11 @@ def _is_batched(node: Node) -> TypeGuard[ops.Matmul]:
 
 
 def shared_keys(node: Node) -> Node | None:
-    """Makes the queries of a group of heads the rows of one matmul, so that decoding repeats no keys or values."""
+    """Makes the queries of a group of heads the rows of one matmul, so that no keys or values are repeated."""
     if not _is_batched(node) or not (y := _before_repeat(node.y)):
         return None
     x, heads = node.x, node.rank - 3
-    # With many queries, a mask for each head would outgrow the keys.
-    if with_length(y.shape, heads, x.shape[heads]) != node.y.shape or x.shape[-2] >= min(y.shape[-2:]):
+    if with_length(y.shape, heads, x.shape[heads]) != node.y.shape:
         return None
     rows = x.shape[-2] * x.shape[heads] // y.shape[heads]
     return reshape(ops.Matmul(reshape(x, (*y.shape[:-2], rows, x.shape[-1])), y), node.shape)
@@ -84,19 +83,38 @@ def _reordered(x: Node, axis: int, view: Node, before: list[int], after: list[in
     return reshape(transpose(split, order), x.shape)
 
 
-def softmax_by_head(node: Node) -> Node | None:
-    """Does the masking and the softmax in the shape of the matmul that gives the scores."""
+def _scores_of(node: Node) -> tuple[ops.Reshape, list[Node]] | None:
+    """For a softmax of a reshaped matmul: that reshape, and the elementwise steps after it, last first."""
     if not isinstance(node, ops.Softmax) or node.axes != (node.rank - 1,):
         return None
-    steps, view = [], node.x
+    steps, view = list[Node](), node.x
     while isinstance(view, ops.Elementwise) and view.inputs[0].shape == node.shape and view.users <= 1:
         steps.append(view)
         view = view.inputs[0]
     if not isinstance(view, ops.Reshape) or not _is_batched(product := view.x):
         return None
-    if product.users > 1 or product.shape[-1] != node.shape[-1]:
+    return (view, steps) if product.users <= 1 and product.shape[-1] == node.shape[-1] else None
+
+
+def split_groups(node: Node) -> Node | None:
+    """Gives the scores separate axes for the groups and for their heads, if the matmul has a group's heads as rows."""
+    if not (found := _scores_of(node)):
         return None
-    keys, masks = product.y, [mask for step in steps for mask in step.inputs[1:]]
+    (view, steps), (*batch, rows, keys) = found, found[0].x.shape
+    if node.rank < 3 or not 1 < (tokens := node.shape[-2]) < rows or rows % tokens or _axes_by_part(view, view.x):
+        return None
+    scores = reshape(view.x, shape := (*batch, rows // tokens, tokens, keys))
+    for step in reversed(steps):
+        scores = step.on(scores, *(reshape_operand(mask, node.shape, shape) for mask in step.inputs[1:]))
+    return reshape(ops.Softmax(scores, (scores.rank - 1,)), node.shape)
+
+
+def softmax_by_head(node: Node) -> Node | None:
+    """Does the masking and the softmax in the shape of the matmul that gives the scores."""
+    if not (found := _scores_of(node)):
+        return None
+    view, steps = found
+    keys, masks = view.x.inputs[1], [mask for step in steps for mask in step.inputs[1:]]
     scores, order = _heads_as_batch(view, masks)
     shape = tuple(node.shape[axis] for axis in order)
     moved = {mask: reshape_operand(transpose(mask, order), shape, scores.shape) for mask in masks}

@@ -23,8 +23,9 @@ def test_in_decoding_the_heads_of_a_group_become_rows():
     )
 
 
-def test_with_many_queries_the_keys_stay_repeated():
-    assert_unchanged(heads.shared_keys, ops.Matmul(given(6, 4, 4), repeated_keys()))
+def test_with_many_queries_the_keys_are_not_repeated_either():
+    (y,) = after(heads.shared_keys, ops.Matmul(given(6, 4, 4), repeated_keys()))
+    assert [x.shape for x in y.x.inputs] == [(2, 12, 4), (2, 4, 5)]
 
 
 def test_transposed_scores_become_a_matmul_with_its_operands_exchanged():
