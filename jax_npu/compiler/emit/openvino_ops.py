@@ -117,6 +117,10 @@ def _matmul(node: ops.Matmul, *operands: Value) -> Value:
     left = _constant(x.value) if isinstance(x, ops.Constant) else operands[0]
     right = _weights(y, lambda part: part.swapaxes(-1, -2)) if isinstance(y, ops.Constant) else operands[-1]
     swap_x, swap_y = node.swapped
+    # The compiler for 3720 refuses some swapped operands that a group of heads shares, so the heads become rows.
+    if swap_y and not swap_x and x.rank == y.rank == 4 and y.shape[:2] == (x.shape[0], 1) != x.shape[:2]:
+        rows = as_type(left, (x.shape[0], 1, x.shape[1] * x.shape[2], x.shape[3]), F32)
+        return as_type(opset.matmul(rows, right, False, True), node.shape, F32)
     return opset.matmul(left, right, swap_x, swap_y or isinstance(y, ops.Constant))
 
 

@@ -136,7 +136,7 @@ def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
     inputs = {}
     for port, x in zip(model.inputs, arrays, strict=True):
         if port.partial_shape.is_dynamic:  # Such a port takes large weights, so it shares their memory if it can.
-            x = np.require(x, x.dtype if x.itemsize == port.element_type.size else np.float32, "CW")
+            x = np.require(x, x.dtype if x.itemsize == port.element_type.size else np.float32, ["C", "W"])
             inputs[port.any_name] = ov.Tensor(x.view(np.uint8), ov.Shape([x.size]), port.element_type)
             continue
         tensor = ov.Tensor(port.element_type, port.shape)

@@ -37,6 +37,21 @@ def test_it_accepts_a_bf16_model(real_compiler):
     check(block, *jax.tree.map(lambda x: x.astype(jnp.bfloat16), args), tolerance=2e-2)
 
 
+@pytest.mark.parametrize(("tokens", "positions", "platform"), [(128, 0, "4000"), (8, 64, "3720"), (64, 512, "4000")])
+def test_it_accepts_eight_groups_of_four_heads(real_compiler, tokens, positions, platform):
+    def attend(params, x, cache, at):
+        q, *rows = ((x @ params[name]).reshape(1, tokens, -1, 64) for name in "qkv")
+        if positions:
+            rows = [jax.lax.dynamic_update_slice_in_dim(*pair, at, 1) for pair in zip(cache, rows, strict=True)]
+        mask = jnp.arange(positions or tokens) <= at + jnp.arange(tokens)[:, None]
+        return jax.nn.dot_product_attention(q, *rows, mask=mask[None, None]), rows
+
+    params = {name: normal(64, heads * 64) for name, heads in zip("qkv", (32, 8, 8), strict=True)}
+    arguments = on_npu((params, normal(1, tokens, 64), [normal(1, positions, 8, 64)] * 2, 0))
+    (microseconds,) = jax_npu.explain(attend, *arguments).estimate(platform).values()
+    assert microseconds > 0
+
+
 def test_a_zero_size_tensor_ends_only_the_worker(real_compiler, tmp_path):
     x = opset.parameter([0, 16], ov.Type.f32)
     model = ov.Model([opset.matmul(x, normal(16, 16), False, False)], [x])

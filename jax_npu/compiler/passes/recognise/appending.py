@@ -120,7 +120,7 @@ def _as_cache(node: Node) -> _Cache | None:
                 return None
             joined = concat(cache.parts, cache.axis)
             dims = with_length(node.shape, cache.axis, joined.shape[cache.axis])
-            return cache._replace(parts=[replace(node, x=joined, dims=dims)])
+            return _Cache([replace(node, x=joined, dims=dims)], cache.axis, cache.positions, cache.is_one_row)
         case _:
             return None
     positions = builders.move_operand(cache.positions, node) if cache.is_one_row else cache.positions
