@@ -38,7 +38,10 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("enlarge-cross-entropy", _with_simplify(*cross_entropy.RULES)),
         ("arrange-heads", _with_simplify(heads.split_groups, heads.softmax_by_head, heads.rows_after_values)),
         ("scale-queries", _with_simplify(attention.scale_queries)),
-        ("append-new-rows", _with_simplify(partial(appending.append_new_rows, limit=target.input_limit))),
+        (
+            "append-new-rows",
+            _with_simplify(partial(appending.append_new_rows, lowest=masks.lowest_mask(target.input_limit))),
+        ),
         ("read-old-caches", _with_simplify(updates.out_of_dot)),
         ("blend-other-updates", _alone(updates.as_blend)),
         ("find-rotary", _with_simplify(*rotary.RULES)),

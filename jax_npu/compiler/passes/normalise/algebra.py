@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import divide, multiply
-from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import Axes
 
 Factor = tuple[Node, int]  # A node with its exponent in a product, or its sign in a sum: 1 or -1.
@@ -75,3 +76,8 @@ def is_shifted_exp(node: Node, axes: Axes | None = None) -> bool:
 def is_weights(node: Node) -> bool:
     """Whether a matmul's operand is a layer's weights. Resident ones with batch axes are more likely keys or values."""
     return isinstance(node, ops.Constant) or (isinstance(node, ops.Resident) and node.rank == 2)
+
+
+def is_known_beforehand(node: Node) -> bool:
+    """Whether the host could compute the node before the region starts."""
+    return all(x.has(Trait.ON_HOST) for x in walk([node], lambda x: x.inputs if x.has(Trait.ON_HOST) else ()))

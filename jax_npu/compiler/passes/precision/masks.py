@@ -14,9 +14,9 @@ import numpy as np
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import elementwise, for_host, multiply, reduce_max, subtract
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, rewrite, walk
-from jax_npu.compiler.ir.node import Node, Trait
+from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, HALF_MAX, Axes
-from jax_npu.compiler.passes.normalise.algebra import is_shifted_exp
+from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand, is_shifted_exp
 from jax_npu.compiler.passes.normalise.simplify import identity
 
 _ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
@@ -67,11 +67,6 @@ def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:
 
 def _minus_peak(x: Node, axes: Axes) -> Node:
     return subtract(x, reduce_max(x, axes))
-
-
-def is_known_beforehand(node: Node) -> bool:
-    """Whether the host could compute the node before the region starts."""
-    return all(x.has(Trait.ON_HOST) for x in walk([node], lambda x: x.inputs if x.has(Trait.ON_HOST) else ()))
 
 
 def _fill_empty_rows(outputs: list[Node]) -> list[Node]:

@@ -14,7 +14,6 @@ from jax_npu.compiler.ir.builders import concat, constant, elementwise, for_host
 from jax_npu.compiler.ir.graph import rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
-from jax_npu.compiler.passes.precision.masks import lowest_mask
 
 _ALIGNMENT = 16  # The NPU's matmul takes keys in sixteens. Padding here is far cheaper than in Intel's compiler.
 
@@ -33,8 +32,8 @@ class _Cache(NamedTuple):
         return self.is_one_row and self.positions.size > 1
 
 
-def append_new_rows(node: Node, limit: float) -> Node | None:
-    """Matches softmax(queries @ keys.T + mask) @ values on updated caches. `limit` is the device's largest input."""
+def append_new_rows(node: Node, lowest: float) -> Node | None:
+    """Matches softmax(queries @ keys.T + mask) @ values on updated caches. A mask of `lowest` hides a score."""
     if not isinstance(node, ops.Matmul) or isinstance(node.y, ops.Stored) or not (steps := _steps_to(node.x)):
         return None
     product = steps[0].inputs[0]
@@ -58,7 +57,7 @@ def append_new_rows(node: Node, limit: float) -> Node | None:
             x = reshape(x, (*step.shape[:-1], x.shape[-1]))
         elif isinstance(step, ops.Add) and step.is_mask:
             mask = builders.broadcast(step.y, (*step.y.shape[:-1], step.shape[-1]))
-            x = step.on(x, for_host(_reordered(mask, keys, x.shape[-1], lowest_mask(limit))))
+            x = step.on(x, for_host(_reordered(mask, keys, x.shape[-1], lowest)))
         else:
             x = step.on(x, *step.inputs[1:])
     # The NPU's matmul wants the summed axis last in both operands, so the values are joined with their rows last.

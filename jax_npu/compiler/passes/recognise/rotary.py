@@ -15,7 +15,7 @@ from jax_npu.compiler.ir.builders import for_host, multiply, reshape, swap_last_
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, long_axes
-from jax_npu.compiler.passes.precision.masks import is_known_beforehand
+from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
 
 _MOST_FEATURES = 256
 _MOST_STEPS = 6  # The slices of the features are looked for this many ops before the result.
