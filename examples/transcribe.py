@@ -26,7 +26,7 @@ def read(path: str) -> np.ndarray:
     resampler = av.AudioResampler("flt", "mono", RATE)
     if not Path(path).stat().st_size:
         raise ValueError("it is empty")
-    with open(path, "rb") as file, av.open(file, "r", metadata_errors="replace") as container:
+    with open(path, "rb") as file, av.open(file, "r") as container:
         if not container.streams.audio:
             raise ValueError("no audio stream")
         frames = [part for frame in container.decode(audio=0) for part in resampler.resample(frame)]

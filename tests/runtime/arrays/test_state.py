@@ -34,7 +34,7 @@ WRITES = {
     ),
     "where": lambda cache, rows, at: jnp.where((jnp.arange(POSITIONS) == at)[:, None], rows, cache),
     "where, by sequence": lambda cache, rows, at: jnp.where(
-        (at + jnp.arange(BATCH))[:, None, None] == np.arange(POSITIONS)[:, None], rows, cache
+        (at + jnp.arange(BATCH))[:, None, None] == jnp.arange(POSITIONS)[:, None], rows, cache
     ),
     "one_hot": lambda cache, rows, at: jnp.where(jax.nn.one_hot(at, POSITIONS)[None, :, None], rows, cache),
     "one_hot, by sequence": lambda cache, rows, at: jnp.where(

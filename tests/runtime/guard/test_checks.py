@@ -202,7 +202,8 @@ def attend(w, x):
     ],
 )
 def test_samples_lie_along_the_batch(function, shape, axis):
-    (region,) = jax_npu.explain(function, jax_npu.freeze(W), normal(*shape))._plan.regions
+    plan = jax_npu.explain(function, jax_npu.freeze(W), normal(*shape))._plan  # It owns the ops' MLIR module.
+    (region,) = plan.regions
     assert sample_axes(region.operands, region.results) == [axis]
 
 
