@@ -57,14 +57,14 @@ def test_what_a_killed_compile_left_is_removed_and_a_running_one_is_spared(monke
         import os
         from jax_npu.runtime.device.scratch import scratch_folder
         with scratch_folder() as folder:
-            (folder / "region.bin").write_text("weights")
+            (folder / "emulated.bin").write_text("weights")
             os._exit(1)
     """
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with scratch_folder() as running:
         (running / "region.bin").write_text("weights")
         run_python(code, TMPDIR=tmp_path)
-        assert len(list(tmp_path.glob("*/region.bin"))) == 2
+        assert len(list(tmp_path.glob("*/*.bin"))) == 2
         check(region, weights(), batch())
         assert list(tmp_path.iterdir()) == [running]
 

@@ -26,6 +26,6 @@ def _remove_abandoned() -> None:
     """
     for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with suppress(OSError):  # The lock is held, or the folder is another user's.
-            if any(lock.parent.glob("region.*")):
+            if any(path != lock for path in lock.parent.iterdir()):
                 FileLock(lock, blocking=False).acquire().lock.release()
                 shutil.rmtree(lock.parent)
