@@ -37,31 +37,33 @@ def append_new_rows(node: Node, lowest: float) -> Node | None:
     if not isinstance(node, ops.Matmul) or isinstance(node.y, ops.Stored) or not (steps := _steps_to(node.x)):
         return None
     product = steps[0].inputs[0]
-    masked = [step for step in steps if isinstance(step, ops.Add) and step.is_mask]
-    if not isinstance(product, ops.Matmul) or product.users > 1 or len(masked) != 1:
+    if not isinstance(product, ops.Matmul) or product.users > 1:
         return None
-    if sum(isinstance(step, ops.Softmax) for step in steps) != 1:
-        return None
-    if [type(step) for step in steps[steps.index(masked[0]) + 1 :] if not isinstance(step, ops.Reshape)] != [
-        ops.Softmax
-    ]:
-        return None
+    match [step for step in steps if not isinstance(step, ops.Reshape)]:
+        case [*earlier, ops.Add(is_mask=True) as masked, ops.Softmax()] if not any(map(_is_mask_or_softmax, earlier)):
+            pass
+        case _:
+            return None
     if not (keys := _as_cache(swap_last_axes(product.y))) or not (values := _as_cache(node.y)):
         return None
-    if not _are_written_alike(keys, values) or (keys.has_position_per_sequence and masked[0].shape != product.shape):
+    if not _are_written_alike(keys, values) or (keys.has_position_per_sequence and masked.shape != product.shape):
         return None
 
     x: Node = ops.Matmul(product.x, swap_last_axes(concat(keys.parts, keys.axis)))
     for step in steps:
         if isinstance(step, ops.Reshape):
             x = reshape(x, (*step.shape[:-1], x.shape[-1]))
-        elif isinstance(step, ops.Add) and step.is_mask:
-            mask = builders.broadcast(step.y, (*step.y.shape[:-1], step.shape[-1]))
+        elif step is masked:
+            mask = builders.broadcast(masked.y, (*masked.y.shape[:-1], step.shape[-1]))
             x = step.on(x, for_host(_reordered(mask, keys, x.shape[-1], lowest)))
         else:
             x = step.on(x, *step.inputs[1:])
     # The NPU's matmul wants the summed axis last in both operands, so the values are joined with their rows last.
     return ops.Matmul(x, swap_last_axes(concat([*map(_rows_last, values.parts)], values.axis + 1)))
+
+
+def _is_mask_or_softmax(node: Node) -> bool:
+    return isinstance(node, ops.Softmax) or (isinstance(node, ops.Add) and node.is_mask)
 
 
 def _steps_to(weights: Node) -> list[Node]:
