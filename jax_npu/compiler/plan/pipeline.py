@@ -10,6 +10,7 @@ from jax_npu.compiler.ir.graph import Rule, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
+from jax_npu.compiler.passes import fit, tune
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import cross_entropy, masks, nan, ranges, residuals, squares
@@ -58,6 +59,8 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("block-false-norm-fusion", norms.block_false_fusion),
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
+        *tune.passes(target),
+        *fit.passes(target),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
         ("lay-out-caches", caches.lay_out),
