@@ -14,6 +14,9 @@ from pathlib import Path
 
 OURS = re.compile(r"/_plugin\.|/libopenvino_c\.")  # The handles of OpenVINO's C API are ours to free.
 ALLOCATORS = re.compile(r"/libasan\.|/libstdc\+\+\.")
+# OpenVINO's CPU plugin gives the thread that loads it a signal stack, and unmaps that at exit. With `use_sigaltstack`,
+# the sanitizer would unmap it too, when the thread ends.
+ASAN_OPTIONS = "use_sigaltstack=0:malloc_context_size=8:stack_trace_format='  #%n %m %f %S'"
 
 
 def library(name: str) -> str:
@@ -40,7 +43,7 @@ def main() -> None:
         environment = os.environ | {
             # Python does not link to libstdc++, and the sanitizer must find it at start-up to follow exceptions.
             "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
-            "ASAN_OPTIONS": f"log_path={folder}/report:malloc_context_size=8:stack_trace_format='  #%n %m %f %S'",
+            "ASAN_OPTIONS": f"log_path={folder}/report:{ASAN_OPTIONS}",
             "LSAN_OPTIONS": "exitcode=0",
             "TBB_ENABLE_SANITIZERS": "1",  # Else OpenVINO's thread library opens others in a way that ASan refuses.
             "PYTHONMALLOC": "malloc",  # The leak check cannot follow pointers through Python's own arenas.
