@@ -24,6 +24,18 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
 - Attention, with masks and grouped heads.
 - Images: average pooling, nearest upsampling by whole factors, and transposed convolution.
 
+## Between the layers
+
+- **Resizing.** `jax.image.resize` and `scale_and_translate` run on the NPU if their result meets that of an ordinary
+  dot or convolution. JAX marks their dots as highest precision by default, so asking for that there changes nothing.
+- **Gathers**, such as `take_along_axis` and `x[rows, columns]`. The host clamps the indices, and the NPU gathers.
+- **Choices** from a layer's result: `top_k` or `argmax` in a mixture of experts, or `map_coordinates` at a computed
+  flow. The host makes them, in f32 from the last dot's result on. Each costs one more launch.
+- **Int8 dots** whose result is only scaled back to floats, as after Keras's `quantize("int8")`. The scales move to the
+  operands, and the weights stay int8. Any other integer dot is exact, on the host.
+- **Recurrent layers** in `scan`. One dot before the loop projects the inputs of all steps. The loop calls the NPU for
+  the rest only if a step is [worth a call](performance.md#the-cost-model).
+
 ## Ops with a rule
 
 The names are StableHLO's and CHLO's, as `jax.jit(f).lower(x).as_text()` shows them. Each op has a case in

@@ -63,6 +63,17 @@ def _pool(variant: str, initial: float, reducer: Any, window: Shape, strides: Sh
     return Case("reduce_window", variant, function, (16, 4, *[3] * axes), (1, 4, *[9] * axes))
 
 
+def _pool_gradient(variant: str, window: Shape, strides: Shape, padding: str) -> Case:
+    def function(w: Any, x: Any) -> Any:
+        # Neighbours differ by about 1 or more, so that no rounding can tip which of them is the largest.
+        y = lax.conv(x, w / 64, (1, 1), "SAME") + np.arange(81, dtype=np.float32).reshape(9, 9) % 7
+        pooled, backward = jax.vjp(lambda y: lax.reduce_window(y, -np.inf, lax.max, window, strides, padding), y)
+        return lax.conv(backward(pooled)[0], w.swapaxes(0, 1), (1, 1), "SAME")
+
+    window, strides = (1, 1, *window), (1, 1, *strides)
+    return Case("select_and_scatter", variant, function, (16, 4, 3, 3), (1, 4, 9, 9))
+
+
 def _indexed(op: str, function: Callable[[Any, Any], Any], variant: str = "") -> Case:
     """A case whose indices are computed on the host. Some of them are out of range."""
     return Case(op, variant, lambda w, x: function(x @ w, (x[0, :4] * 8).astype(jnp.int32)) @ w, (16, 16), (8, 16))
@@ -90,6 +101,7 @@ _OF_POSITIVES = {"log": jnp.log, "log_plus_one": jnp.log1p, "rsqrt": lax.rsqrt, 
 _STEPS = {"ceil": jnp.ceil, "floor": jnp.floor, "round_nearest_even": jnp.rint, "sign": jnp.sign}
 _OF_TWO = {name: getattr(jnp, name) for name in ("add", "maximum", "minimum", "multiply", "subtract")}
 _LOGIC = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
+_RELATIVE = np.arange(8, dtype=np.int32)[:, None] - np.arange(8, dtype=np.int32) + 7
 _NHWC, _NWC = ("NHWC", "HWIO", "NHWC"), ("NWC", "WIO", "NWC")
 
 CASES = [
@@ -121,9 +133,18 @@ CASES = [
     _after_dot("reduce", lambda y: y.max(1), "max"),
     _after_dot("reduce", lambda y: y.min(2), "min"),
     _indexed("gather", lambda y, i: jnp.take(y, i, axis=0, mode="clip")),
+    _indexed("gather", lambda y, i: y.reshape(4, 2, 16).at[i, i[::-1]].get(mode="clip"), "points"),
+    _indexed("gather", lambda y, i: jnp.take_along_axis(y, (i[:, None] + np.arange(16)) % 8, 0), "along-an-axis"),
+    _after_dot("gather", lambda y: jnp.take_along_axis(y, np.broadcast_to(_RELATIVE, (2, 8, 8)), 2), "shared"),
+    _pool_gradient("tiling", (2, 2), (2, 2), "VALID"),
+    _pool_gradient("overlapping", (3, 3), (2, 2), "SAME"),
+    _pool_gradient("one-axis", (1, 3), (1, 1), "SAME"),
     _indexed("dynamic_slice", lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 3)),
     _indexed("dynamic_update_slice", lambda y, i: lax.dynamic_update_slice_in_dim(y, 2 * y[:3], i[1], 0)),
     _indexed("scatter", lambda y, i: y.at[i[2] % 8].set(2 * y[0])),
+    Case(
+        "dot_general", "resize", lambda w, x: jax.image.resize(x @ w, (2, 12, 9, 16), "linear"), (8, 16), (2, 6, 6, 8)
+    ),
     _dot("dense", "bi,io->bo", (32, 16), (4, 32)),
     _dot("vector", "i,oi->o", (16, 32), (32,)),
     _dot("heads", "bti,ihd->bthd", (32, 2, 8), (2, 4, 32)),

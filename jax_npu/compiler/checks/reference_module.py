@@ -15,6 +15,7 @@ from jax_npu.compiler.plan.outline import Writer, part_module
 from jax_npu.compiler.plan.region import Region
 
 _LARGEST_TYPICAL = 25
+_SCRAMBLING = 1e-3  # Values that differ by this part of a shift get unrelated shifts.
 _LAST_BITS = 1 + 2.0**-21  # A factor that changes only the last bits of an f32 value.
 
 
@@ -26,7 +27,7 @@ def jumps_of(region: Region) -> set[Op]:
     for op in original:
         if not rounded.isdisjoint(op.inputs) or (op in operands and op.dtype in FLOATS):
             rounded.add(op)
-    jumps = (op for op in original if op.name in ("compare", *JUMPS) and op not in operands)
+    jumps = (op for op in original if op.name in ("compare", "select_and_scatter", *JUMPS) and op not in operands)
     return {
         op for op in jumps if op in rounded and op.inputs[0].dtype in FLOATS and len({*op.inputs}) == len(op.inputs)
     }
@@ -79,12 +80,20 @@ class _Nudged(_InF32):
             return super().write_op(op, operands)
 
         x, *others = (_as(_widened(value.type), value) for value in operands)
-        distance = hlo.abs(hlo.subtract(x, others[0]) if others else x)
+        distance = hlo.abs(hlo.subtract(x, others[0]) if op.name == "compare" else x)
         typical = _mean(hlo.select(hlo.is_finite(distance), distance, _like(x, _constant(0))))
-        if op.name not in ("compare", "sign"):  # A rounding jumps at every whole number, however large.
+        if op.name not in (
+            "compare",
+            "select_and_scatter",
+            "sign",
+        ):  # A rounding jumps at every whole number, however large.
             typical = hlo.minimum(typical, _constant(_LARGEST_TYPICAL))
         shift = _like(x, hlo.multiply(typical, self.values_of([self.nudge])[0]))
-        if others and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in ("EQ", "NE"):
+        if op.name == "select_and_scatter":
+            # A window's largest element tips only if near values move apart. Equal ones must stay equal.
+            scrambled = hlo.sine(hlo.divide(x, hlo.multiply(shift, _like(x, _constant(_SCRAMBLING)))))
+            shift = hlo.multiply(shift, hlo.select(hlo.is_finite(scrambled), scrambled, _like(x, _constant(0))))
+        elif others and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in ("EQ", "NE"):
             # Rounding makes near values equal, as in the gradient of a maximum.
             is_near = hlo.compare(distance, hlo.abs(shift), hlo.ComparisonDirectionAttr.get("LE"))
             return super().write_op(op, [hlo.select(is_near, others[0], x), *others])

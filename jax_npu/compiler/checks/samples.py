@@ -4,11 +4,9 @@ The first long axis of each input may be a batch, so it is followed through the 
 summed over it, as attention sums over tokens and the gradient of a weight sums over the batch.
 """
 
-import math
 from collections.abc import Sequence
 
-from jax.extend.mlir.dialects import stablehlo as hlo
-
+from jax_npu.compiler.hlo.axes import axis_in_result
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import walk
 
@@ -28,7 +26,7 @@ def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]
         for position, x in enumerate(op.inputs):
             summed[op] |= summed[x]
             for axis, batches in enumerate(along[x]):
-                if batches and (new := _axis_in_result(op, position, axis)) is not None:
+                if batches and (new := axis_in_result(op, position, axis)) is not None:
                     along[op][new] |= batches
                 elif op.name in ("convolution", "dot_general"):
                     summed[op] |= batches
@@ -42,35 +40,3 @@ def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]
 
 def _first_long(shape: Sequence[int]) -> int | None:
     return next((axis for axis, length in enumerate(shape) if length > 1), None)
-
-
-def _axis_in_result(op: Op, position: int, axis: int) -> int | None:
-    """Where an axis of the operand at `position` is in the op's result, if anywhere."""
-    shape = op.inputs[position].shape
-    match op.name:
-        case "broadcast_in_dim":
-            return op.ints("broadcast_dimensions")[axis]
-        case "transpose":
-            return op.ints("permutation").index(axis)
-        case "reshape":  # The axis maps to the first new axis that holds a part of it.
-            return next(
-                (i for i in range(len(op.shape)) if math.prod(op.shape[: i + 1]) > math.prod(shape[:axis])), None
-            )
-        case "reduce":
-            reduced = op.ints("dimensions")
-            return None if axis in reduced else axis - sum(other < axis for other in reduced)
-        case "convolution":
-            layout = hlo.ConvDimensionNumbers(op.attribute("dimension_numbers"))
-            return layout.output_batch_dimension if (position, axis) == (0, layout.input_batch_dimension) else None
-        case "dot_general":
-            return _axis_in_product(op, position, axis)
-    return axis if len(shape) == len(op.shape) else None
-
-
-def _axis_in_product(dot: Op, position: int, axis: int) -> int | None:
-    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
-    batch = (numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions)
-    paired = (batch[0] + numbers.lhs_contracting_dimensions, batch[1] + numbers.rhs_contracting_dimensions)
-    free = [(side, i) for side, x in enumerate(dot.inputs) for i in range(len(x.shape)) if i not in paired[side]]
-    order = [*((position, i) for i in batch[position]), *free]
-    return order.index((position, axis)) if (position, axis) in order else None

@@ -5,6 +5,7 @@ import math
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.types import F32
 
 
 def terms(dot: Op) -> int:
@@ -25,3 +26,7 @@ def flops_of(op: Op) -> int:
 def has_batch_axes(dot: Op) -> bool:
     numbers = dot.attribute("dot_dimension_numbers")
     return numbers is not None and bool(hlo.DotDimensionNumbers(numbers).lhs_batching_dimensions)
+
+
+def asks_for_highest(dot: Op) -> bool:
+    return "HIGHEST" in str(dot.attribute("precision_config")) and any(x.dtype == F32 for x in dot.inputs)

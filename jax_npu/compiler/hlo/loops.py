@@ -31,6 +31,12 @@ def _counter(loop: Op) -> int | None:
     return test.inputs[0].index if _counts(body, test.inputs[0].index) else None
 
 
+def counters_of(loop: Op) -> set[Op]:
+    """The arguments of the loop's body that count up from a constant."""
+    body = loop.blocks[1]
+    return {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
+
+
 def _counts(body: Block, index: int) -> bool:
     step = body.results[index]
     if step.name != "add" or step.shape or step.inputs[0] is not body.arguments[index]:
@@ -59,7 +65,7 @@ def _activations(main: Block) -> set[Op]:
 def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
     """Whether a dot multiplies the carry by a slice of a stack of weights. In a loop over time, the slice is data."""
     body = loop.blocks[1]
-    counters = {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
+    counters = counters_of(loop)
     by_carry, by_counter, of_weights = set(body.arguments) - counters, counters, set[Op]()
     for op in body.all_ops():
         if not by_carry.isdisjoint(op.inputs):

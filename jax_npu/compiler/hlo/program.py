@@ -30,6 +30,7 @@ class Op:
     index: int = 0
     callers: tuple[ir.Location, ...] = ()  # The locations of the inlined calls, innermost first.
     has_effect: bool = False
+    waives_precision: bool = False  # True if the op asks for the highest precision, but the user did not.
     build: Callable[..., ir.Value] | None = None  # Writes a helper op that we add, which has no `operation`.
 
     @property
@@ -87,6 +88,9 @@ class Program:
     module: ir.Module
     main: Block
     added: list[Any] = field(default_factory=list)  # The functions that own the operations which we added.
+
+    def blocks(self) -> list[Block]:
+        return [self.main, *(inner for op in self.main.all_ops() for inner in op.blocks)]
 
 
 def with_sources(op: Op) -> tuple[Op, ...]:

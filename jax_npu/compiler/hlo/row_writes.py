@@ -1,14 +1,14 @@
 """Turns `where(arange(n) == position, row, cache)` into a scatter, so that neither side passes over the whole cache."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.editing import Editor, with_shape
 from jax_npu.compiler.hlo.program import Op, Program, viewed
-from jax_npu.compiler.hlo.read import read_inline
 from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes, with_length
 
 AxisMap = dict[int, int]  # For each long axis of an op, where it lies in a view of that op.
@@ -21,15 +21,13 @@ class _RowWrite(NamedTuple):
 
 
 def selects_to_scatters(program: Program) -> None:
-    for block in [program.main, *(inner for op in program.main.all_ops() for inner in op.blocks)]:
+    for block in program.blocks():
         ops = []
         for op in block.ops:
             if op.name == "select" and (write := _as_row_write(op)):
-                arguments = [op.inputs[2], write.position, op.inputs[1].inputs[0]]
-                program.added.append(function := _scatter(op, write, arguments))
-                *steps, scatter = read_inline(function, arguments, op.callers)
-                op.name, op.inputs, op.operation = scatter.name, scatter.inputs, scatter.operation
-                ops += steps
+                editor = Editor(program, op)
+                editor.add(partial(_scatter, op, write), op.inputs[2], write.position, op.inputs[1].inputs[0])
+                ops += editor.finish_as(op)
             ops.append(op)
         block.ops = ops
 
@@ -92,28 +90,22 @@ def _counted_axis(op: Op) -> int | None:
     return axes[0] if values is not None and len(axes) == 1 and (values.ravel() == np.arange(op.size)).all() else None
 
 
-def _scatter(select: Op, write: _RowWrite, arguments: list[Op]) -> Any:
-    """A function of the cache, the position and the row. Like `select`, it ignores a position out of range."""
+def _scatter(select: Op, write: _RowWrite, old: Any, at: Any, row: Any) -> ir.Value:
+    """Writes the row into the old cache. Like `select`, it ignores a position out of range."""
     (_, repeated, cache), (position, axis, batch) = select.inputs, write
-    with select.operation.location:
-        floats, integers = (ir.RankedTensorType(op.types[0]).element_type for op in (cache, position))
-        function: Any = func.FuncOp("write_row", ([op.types[0] for op in arguments], list(select.types)))
-        with ir.InsertionPoint(body := function.add_entry_block()):
-            old, at, row = body.arguments
-            indices = hlo.reshape(ir.RankedTensorType.get([position.size] * len(batch) + [1], integers), at)
-            one_row = ir.RankedTensorType.get(with_length(cache.shape, axis, 1), floats)
-            update = hlo.broadcast_in_dim(one_row, row, list(repeated.ints("broadcast_dimensions")))
-            numbers = hlo.ScatterDimensionNumbers.get(
-                update_window_dims=[each for each in range(len(cache.shape)) if each not in batch],
-                inserted_window_dims=[],
-                input_batching_dims=batch,
-                scatter_indices_batching_dims=[0] * len(batch),
-                scattered_dims_to_operand_dims=[axis],
-                index_vector_dim=len(batch),
-            )
-            scatter = hlo.ScatterOp(list(select.types), [old], indices, [update], numbers)
-            scalar = ir.RankedTensorType.get([], floats)
-            with ir.InsertionPoint(setter := scatter.update_computation.blocks.append(scalar, scalar)):
-                hlo.return_([setter.arguments[1]])
-            func.ReturnOp(list(scatter.results))
-    return function
+    indices = hlo.reshape(with_shape(at.type, [position.size] * len(batch) + [1]), at)
+    one_row = with_shape(old.type, with_length(cache.shape, axis, 1))
+    update = hlo.broadcast_in_dim(one_row, row, list(repeated.ints("broadcast_dimensions")))
+    numbers = hlo.ScatterDimensionNumbers.get(
+        update_window_dims=[each for each in range(len(cache.shape)) if each not in batch],
+        inserted_window_dims=[],
+        input_batching_dims=batch,
+        scatter_indices_batching_dims=[0] * len(batch),
+        scattered_dims_to_operand_dims=[axis],
+        index_vector_dim=len(batch),
+    )
+    scatter = hlo.ScatterOp([old.type], [old], indices, [update], numbers)
+    scalar = with_shape(old.type, [])
+    with ir.InsertionPoint(setter := scatter.update_computation.blocks.append(scalar, scalar)):
+        hlo.return_([setter.arguments[1]])
+    return scatter.result

@@ -1,6 +1,5 @@
 """The ops of the device graph, which are close to OpenVINO's. Each declares its fields, shape rule and traits once."""
 
-from collections.abc import Hashable
 from dataclasses import field
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -142,7 +141,6 @@ class FakeQuantize(Elementwise):
     output_low: Node
     output_high: Node
     levels: int
-    covers: tuple[Hashable, ...] = field(default=(), repr=False)  # The program's earlier ops that it also replaces.
 
 
 class ToFloat(Unary):
@@ -550,6 +548,12 @@ class Assume(Note):
     """The value x, which is right only if the host finds `condition` all true. Otherwise the call falls back."""
 
     condition: Any  # A boolean op that the host computes.
+
+
+class Covers(Note):
+    """The value x, which stands for these earlier ops of the program too. They are the steps of a rounding to int8."""
+
+    steps: tuple[Any, ...]
 
 
 class ForHost(Note):

@@ -6,12 +6,12 @@ import re
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.dots import asks_for_highest
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.hlo.read import asks_for_the_host
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
 Pairs = list[tuple[int, int]]
@@ -20,7 +20,7 @@ _SMALLEST_PATCH = 8
 
 def _require_default_precision(op: Op) -> None:
     require_floats(op, *op.inputs)
-    if "HIGHEST" in str(op.attribute("precision_config")) and any(x.dtype == F32 for x in op.inputs):
+    if asks_for_highest(op) and not op.waives_precision:
         raise Unsupported("it asks for the highest precision")
     if (algorithm := op.attribute("algorithm")) is not None and not _is_one_narrow_pass(algorithm):
         raise Unsupported("it asks for a particular algorithm")

@@ -1,4 +1,4 @@
-"""Reads and writes at indices. The host clamps them as XLA does, since OpenVINO wraps them or reads garbage."""
+"""Reads and writes of windows, and of rows, at indices."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,119 +6,23 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, I32, Shape, with_length
+from jax_npu.compiler.ir.types import I32, Shape, with_length
+from jax_npu.compiler.lowering.positions import (
+    in_range,
+    known_starts,
+    positions_from,
+    row_to_write,
+    take,
+)
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
 _SCATTERED = "it writes at more than one place"
-
-
-def positions_from(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
-    """A vector of `count` consecutive positions from each picked element of `start`, clamped to 0..last."""
-    if (known := known_starts(start, node, pick)) is not None:
-        return builders.constant((np.clip(known, 0, last)[:, None] + np.arange(count)).ravel(), I32)
-    picked = range(start.size)[pick]
-
-    def build(value: ir.Value) -> ir.Value:
-        first = hlo.convert(_tensor((len(picked),)), _clamped(value, start, picked, last)[1])
-        table = _tensor((len(picked), count))
-        return hlo.reshape(vector, hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1)))
-
-    with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((len(picked) * count,))
-    return node(
-        node.shared(Op("clamp", (start,), (vector,), (len(picked) * count,), I32, build=build), last, count, picked)
-    )
-
-
-def _in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
-    """The condition that clamping changes nothing."""
-    picked = range(start.size)[pick]
-
-    def build(value: ir.Value) -> ir.Value:
-        return _compare(*_clamped(value, start, picked, last), "EQ")
-
-    with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((len(picked),), 1)
-    return node.shared(Op("compare", (start,), (vector,), (len(picked),), BOOL, build=build), last, picked)
-
-
-def _row(start: Op, last: int, node: Operands, pick: slice) -> Node:
-    """The row to write for each picked element of `start`. It is -1, which is no row, if XLA would drop the write."""
-    picked = range(start.size)[pick]
-
-    def build(value: ir.Value) -> ir.Value:
-        given, clamped = _clamped(value, start, picked, last)
-        return hlo.convert(vector, hlo.select(_compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked))))
-
-    with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((len(picked),))
-    return node(node.shared(Op("select", (start,), (vector,), (len(picked),), I32, build=build), last, picked))
-
-
-def known_starts(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
-    if start in node.known:
-        return node.known[start].astype(np.float64).ravel()[pick]
-    # In `cache.at[layer, :, position]`, the layer is known although the position is not.
-    is_columns = start.name == "concatenate" and start.attribute("dimension").value == len(start.shape) - 1
-    if is_columns and pick.step == len(start.inputs) == start.shape[-1]:
-        return known_starts(start.inputs[pick.start], node, slice(None))
-    return None
-
-
-def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.Value, ir.Value]:
-    """The picked elements as 64-bit integers, before and after clamping."""
-    flat = hlo.reshape(_tensor((start.size,), 64), hlo.convert(_tensor(start.shape, 64), value))
-    wide = hlo.slice(flat, [picked.start], [picked.stop], [picked.step])
-    low, high = _repeated(0, len(picked)), _repeated(last, len(picked))
-    if start.dtype == np.uint64:  # The conversion to int64 has made values from 2**63 up negative.
-        return wide, hlo.select(_compare(wide, low, "LT"), high, hlo.minimum(wide, high))
-    return wide, hlo.clamp(low, wide, high)
-
-
-def _compare(x: ir.Value, y: ir.Value, direction: str) -> ir.Value:
-    return hlo.compare(x, y, hlo.ComparisonDirectionAttr.get(direction))
-
-
-def _repeated(number: int, count: int) -> ir.Value:
-    return hlo.constant(ir.Attribute.parse(f"dense<{number}> : tensor<{count}xi64>"))
-
-
-def _tensor(shape: Shape, bits: int = 32) -> ir.Type:
-    return ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(bits))
-
-
-def _take(x: Node, positions: Node, axis: int) -> Node:
-    if (known := builders.array_of(positions)) is not None and (np.diff(known) == 1).all():
-        return builders.narrow(x, axis, int(known[0]), int(known[-1]) + 1)
-    return ops.Take(x, positions, axis)
-
-
-@lowers("gather")
-def _gather(op: Op, node: Operands) -> Node:
-    require_floats(op)
-    x, indices = node(op.inputs[0]), op.inputs[1]
-    numbers = hlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
-    if len(numbers.start_index_map) != 1 or numbers.operand_batching_dims:
-        raise Unsupported("it indexes more than one axis")
-    (axis,), sizes = numbers.start_index_map, op.ints("slice_sizes")
-    x = builders.take_ranges(x, [range(x.shape[i] if i == axis else n) for i, n in enumerate(sizes)])
-    taken = _take(x, positions_from(indices, x.shape[axis] - sizes[axis], sizes[axis], node), axis)
-
-    # Name each axis of `taken` by where it goes in the result.
-    batch = [i for i in range(len(op.shape)) if i not in numbers.offset_dims]
-    offsets = iter(numbers.offset_dims)
-    order = []
-    for i in range(x.rank):
-        order += batch if i == axis else []
-        order += [] if i in numbers.collapsed_slice_dims else [next(offsets)]
-    return builders.transpose(builders.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
 
 
 def _windows(starts: Sequence[Op], whole: Shape, part: Shape, node: Operands) -> dict[int, Node]:
@@ -133,7 +37,7 @@ def _dynamic_slice(op: Op, node: Operands) -> Node:
     require_floats(op)
     x = node(op.inputs[0])
     for axis, positions in _windows(op.inputs[1:], x.shape, op.shape, node).items():
-        x = _take(x, positions, axis)
+        x = take(x, positions, axis)
     return x
 
 
@@ -150,7 +54,7 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
         return update
     axis = min(windows, key=lambda axis: builders.array_of(windows[axis]) is None)
     positions, others = windows[axis], {i: p for i, p in windows.items() if i != axis}
-    part = _update(_take(x, positions, axis), update, others) if others else update
+    part = _update(take(x, positions, axis), update, others) if others else update
     if (known := builders.array_of(positions)) is None:
         if part.shape[axis] > 1:
             return ops.Update(x, positions, part, axis)
@@ -186,12 +90,12 @@ def _scatter(op: Op, node: Operands) -> Node:
     for axis in written:
         last, starts = op.shape[axis] - part.shape[axis], known[axis]
         if axis == listed:
-            conditions.append(_in_range(indices, op.shape[axis] - 1, node, columns[axis]))
+            conditions.append(in_range(indices, op.shape[axis] - 1, node, columns[axis]))
             windows[axis] = positions_from(indices, op.shape[axis] - 1, 1, node, columns[axis])
         elif varying == [axis] and part.shape[axis] == 1 and last:
-            windows[axis] = _row(indices, last, node, columns[axis])
+            windows[axis] = row_to_write(indices, last, node, columns[axis])
         elif starts is None:
-            conditions.append(_in_range(indices, last, node, columns[axis]))
+            conditions.append(in_range(indices, last, node, columns[axis]))
             windows |= {axis: positions_from(indices, last, part.shape[axis], node, columns[axis])} if last else {}
         elif np.ptp(starts):
             raise Unsupported(_SCATTERED)

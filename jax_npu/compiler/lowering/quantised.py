@@ -102,7 +102,7 @@ def fake_quantize(last: Op, node: Operands) -> Node | None:
     ranges = [*((end - levels.shift) / levels.scale for end in ends), *((end + levels.offset) * step for end in ends)]
     low, high, output_low, output_high = (builders.constant(end.copy()) for end in np.broadcast_arrays(*ranges))
     covers = (first, *(op for op, _ in middle))
-    return ops.FakeQuantize(node(x), low, high, output_low, output_high, levels.count, covers)
+    return ops.Covers(ops.FakeQuantize(node(x), low, high, output_low, output_high, levels.count), covers)
 
 
 def _known_operands(op: Op, node: Operands) -> list[np.ndarray]:
@@ -128,3 +128,22 @@ def _chain(last: Op, node: Operands) -> list[tuple[Op, Op]]:
             return chain if op.dtype in FLOATS else []
         op = varying[0]
     return []
+
+
+def rounded_bytes(integers: Op, node: Operands) -> Node | None:
+    """The value of narrow integers that the program has made from whole floats, or None."""
+    if integers.name != "convert" or integers.dtype.name not in ("int8", "uint8"):
+        return None
+    if integers.inputs[0].dtype not in FLOATS or not _is_whole(integers.inputs[0]):
+        return None
+    limits = np.iinfo(integers.dtype)  # XLA clips a float to fit.
+    return ops.Covers(ops.Clamp(node(integers.inputs[0]), float(limits.min), float(limits.max)), (integers,))
+
+
+def _is_whole(op: Op) -> bool:
+    if op.dtype not in FLOATS:
+        return op.dtype.kind in "iu" and op.name in ("broadcast_in_dim", "constant")
+    if op.name in ("broadcast_in_dim", "clamp", "convert", "maximum", "minimum"):
+        return all(map(_is_whole, op.inputs))
+    value = op.literal()
+    return op.name == "round_nearest_even" or (value is not None and not np.any(without_repeats(value) % 1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -84,14 +83,12 @@ def lower(op: Op, operands: Operands) -> Lowered:
         raise Unsupported("it has an empty array")
     with falling_back_on_a_crash(f"the rule for {op.name}"):
         node = RULES[op.name](op, operands)
+    node, covers = (node.x, node.steps) if isinstance(node, ops.Covers) else (node, ())
     made = nodes_of([node])
     for new in made:
         new.origin = new.origin or (op if new.inputs else None)
     reads = tuple(x.source for x in made if isinstance(x, ops.Input))
     conditions = tuple(x.condition for x in made if isinstance(x, ops.Assume))
-    covers: tuple[Any, ...] = ()
-    if isinstance(node, ops.FakeQuantize):  # The node drops them, so that equal quantisations can merge.
-        covers, node.covers = node.covers, ()
     return Lowered(node, reads, conditions, covers)
 
 

@@ -14,7 +14,8 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 from jax_npu.compiler.hlo.program import Block, Op, downstream
 from jax_npu.compiler.ir.ops import Input
 from jax_npu.compiler.ir.types import FLOATS, Shape, long_axes, with_length
-from jax_npu.compiler.lowering.indexing import is_plain_set, known_starts, positions_from
+from jax_npu.compiler.lowering.indexing import is_plain_set
+from jax_npu.compiler.lowering.positions import known_starts, positions_from
 from jax_npu.compiler.lowering.rules import Operands
 
 _PART_READERS = ("dynamic_slice", "reshape", "slice")

@@ -24,6 +24,7 @@ _SCALINGS = ("divide", "multiply", "negate")
 _KEEPING = (*_SUMS, *_SCALINGS, *VIEWS, *_PARTS, "clamp", "convert", "fma", "maximum", "minimum", "select")
 _SQUASHING = ("erf", "erfc", "exponential", "tanh")  # Their tails are too flat for half precision to tell apart.
 _MAGNIFYING = ("atan2", "log", "log_plus_one", "power", "remainder", "rsqrt", "sqrt", "tan", *JUMPS)
+_RANKINGS = ("reduce", "sort")  # With a second result, these are argmax and argsort, which may choose an expert.
 _LONGEST_CHEAP_SUM = 3  # A dot that sums so few terms costs the host about as much as an elementwise op.
 
 
@@ -58,19 +59,21 @@ class Exactness:
         return dict.fromkeys(self._magnified(members, epilogue), _MAGNIFIED) | dict.fromkeys(sums, _CARRIED)
 
     def _magnified(self, members: Collection[Op], epilogue: set[Op]) -> list[Op]:
-        """The ops from a region's last dots to a jump, or to a logarithm or the like that the host takes.
+        """The ops from a region's last dots to a jump, or to a logarithm, a choice or the like on the host.
 
         Half precision would round `index + flow` before a `floor`, and flush a small probability before its logarithm.
         """
         ends = epilogue - self.quantising
         squashed = downstream(self.ops, (op for op in ends if op.name in _SQUASHING))
         magnified = [op for op in ends if op.name in JUMPS]
+        before_a_dot = set(walk((op for op in self.ops if op.is_dot), lambda op: op.inputs))
         for op in self.ops:
             if op.name == "compare" and not epilogue.isdisjoint(op.inputs) and op.inputs[0] is not op.inputs[1]:
                 magnified += squashed.intersection(op.inputs)
             elif op not in members and op not in self.quantising:
                 is_truncation = op.name == "convert" and op.dtype.kind in "iu"
-                magnified += op.inputs if is_truncation or op.name in _MAGNIFYING else ()
+                is_choice = op.name == "top_k" or (op.name in _RANKINGS and len(op.types) > 1 and op in before_a_dot)
+                magnified += op.inputs if is_truncation or is_choice or op.name in _MAGNIFYING else ()
                 magnified += op.inputs[1:] if op.name == "divide" else ()
 
         def before(op: Op) -> tuple[Op, ...]:

@@ -12,6 +12,7 @@ from jax_npu.compiler.hlo.program import VIEWS, Block, Op
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import BOOL, FLOATS
 from jax_npu.compiler.lowering import Lowered
+from jax_npu.compiler.lowering.gathers import gathers_points
 from jax_npu.compiler.plan.exactness import JUMPS, Exactness
 
 HOST = -1
@@ -71,6 +72,8 @@ def partition(
     unwanted |= dict.fromkeys(
         _state_updates(result, epilogue, state), "it updates state, which keeps its precision here"
     )
+    # A loss picks its labels' scores last. Labels that it ignores may be out of range, which only the host can answer.
+    unwanted |= {op: OUTSIDE_REGIONS for op in epilogue if op.name == "gather" and gathers_points(op)}
     if unwanted:
         lowered = {op: lowered_op for op, lowered_op in lowered.items() if op not in unwanted}
         result = _grow_downstream(order, lowered, captures, views)

@@ -10,9 +10,12 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.duplicates import merge_index_arithmetic
+from jax_npu.compiler.hlo.integer_dots import scale_before_integer_dots
 from jax_npu.compiler.hlo.loops import trip_count, unroll_layers
 from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
 from jax_npu.compiler.hlo.read import read_program
+from jax_npu.compiler.hlo.recurrences import hoist_input_projections
+from jax_npu.compiler.hlo.resizes import waive_precision_of_resizes
 from jax_npu.compiler.hlo.row_writes import selects_to_scatters
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
@@ -77,6 +80,9 @@ def prepare(module: ir.Module) -> Program:
         program.main = unroll_layers(program.main)
     selects_to_scatters(program)
     merge_index_arithmetic(program.main)
+    scale_before_integer_dots(program)
+    hoist_input_projections(program)
+    waive_precision_of_resizes(program)
     return program
 
 

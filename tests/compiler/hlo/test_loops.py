@@ -72,8 +72,9 @@ def test_a_recurrent_network_keeps_its_loop():
     def recur(p, xs):
         return lax.scan(lambda h, x: (jnp.tanh(h @ p["w"][0] + x @ p["w"][1]),) * 2, xs[0], xs)[1]
 
-    check(recur, STACK, normal(5, 4, 16))
-    assert jax_npu.explain(recur, STACK, normal(5, 4, 16)).to_dict()["regions"][0]["calls"] == 5
+    check(recur, STACK, normal(5, 4, 16), regions=2)
+    regions = jax_npu.explain(recur, STACK, normal(5, 4, 16)).to_dict()["regions"]
+    assert [region["calls"] for region in regions] == [1, 5]
 
 
 def attend(x, keys, values, position):

@@ -161,7 +161,7 @@ def _moved_weights(node: Node, order: Axes, depth: int = 3) -> Node | None:
             for split in (axis for axis in range(x.rank) if math.prod(x.shape[:axis]) == node.shape[0]):
                 moved = _moved_weights(x, (*range(split, x.rank), *range(split)), depth)
                 return moved and builders.reshape(moved, node.shape[::-1])
-        case ops.Multiply(x, y) | ops.Subtract(x, y) | ops.Add(x, y) if depth:
+        case ops.Multiply(x, y) | ops.Divide(x, y) | ops.Subtract(x, y) | ops.Add(x, y) if depth:
             if (left := _moved_weights(x, order, depth - 1)) and (right := _moved_weights(y, order, depth - 1)):
                 return node.on(left, right)
     return None

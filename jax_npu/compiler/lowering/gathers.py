@@ -1,0 +1,90 @@
+"""Gathers, along one axis or several."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import I32, without_repeats
+from jax_npu.compiler.lowering.positions import flat_positions, known_starts, positions_from, take
+from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+
+
+def gathers_points(gather: Op) -> bool:
+    """Whether more than one axis of the operand is indexed."""
+    numbers = hlo.GatherDimensionNumbers(gather.attribute("dimension_numbers"))
+    return len(numbers.start_index_map) != 1 or bool(numbers.operand_batching_dims)
+
+
+@lowers("gather")
+def _gather(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    x, indices = node(op.inputs[0]), op.inputs[1]
+    numbers = hlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
+    if gathers_points(op):
+        return _gather_points(op, numbers, node)
+    (axis,), sizes = numbers.start_index_map, op.ints("slice_sizes")
+    x = builders.take_ranges(x, [range(x.shape[i] if i == axis else n) for i, n in enumerate(sizes)])
+    taken = take(x, positions_from(indices, x.shape[axis] - sizes[axis], sizes[axis], node), axis)
+
+    # Name each axis of `taken` by where it goes in the result.
+    batch = [i for i in range(len(op.shape)) if i not in numbers.offset_dims]
+    offsets = iter(numbers.offset_dims)
+    order = []
+    for i in range(x.rank):
+        order += batch if i == axis else []
+        order += [] if i in numbers.collapsed_slice_dims else [next(offsets)]
+    return builders.transpose(builders.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
+
+
+def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
+    """Lowers `take_along_axis` or `x[rows, columns]` as one take from the indexed axes, merged."""
+    (operand, indices), sizes = op.inputs, op.ints("slice_sizes")
+    indexed, batch = numbers.start_index_map, [i for i in range(len(op.shape)) if i not in numbers.offset_dims]
+    if not indexed or numbers.index_vector_dim < len(indices.shape) - 1 or operand.size >= 2**31:
+        raise Unsupported("its indices cannot be merged into one")
+    # In `x[rows, 1:4, columns]`, the slice is a window whose start is an index too.
+    windows = {axis: _fixed_window(op, indexed, axis, node) for axis in indexed if sizes[axis] > 1}
+    grid = tuple(op.shape[i] for i in batch)
+    members = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
+    known = without_repeats(node.known[indices].reshape(*grid, -1)) if indices in node.known else None
+    # Heads usually share their relative positions, and then one list of positions serves them all.
+    shared = {axis: place for axis, place in members.items() if known is not None and known.shape[place] == 1}
+    grid = tuple(1 if place in shared.values() else n for place, n in enumerate(grid))
+    merged = sorted({*members, *indexed} - shared.keys() - windows.keys())
+    stride = {axis: math.prod(operand.shape[i] for i in merged if i > axis) for axis in merged}
+
+    counts = np.indices(grid, sparse=True)
+    offsets = sum((counts[members[i]] * stride[i] for i in merged if i in members), np.zeros(grid, np.int64))
+    lengths, strides = tuple(operand.shape[i] for i in indexed), tuple(stride.get(i, 0) for i in indexed)
+    if known is None:
+        positions = flat_positions(indices, lengths, strides, offsets.ravel(), node)
+    else:
+        clamped = np.clip(known.astype(np.float64), 0, np.subtract(lengths, 1))
+        positions = builders.constant((offsets + clamped @ strides).ravel(), I32)
+
+    kept = [axis for axis in range(len(sizes)) if axis not in merged and axis not in shared]
+    ranges = [windows.get(i, range(sizes[i] if i in kept else n)) for i, n in enumerate(operand.shape)]
+    x = builders.take_ranges(node(operand), ranges)
+    table = [math.prod(x.shape[axis] for axis in axes) for axes in (shared, merged, kept)]
+    taken = take(builders.reshape(builders.transpose(x, [*shared, *merged, *kept]), table), positions, 1)
+
+    dropped = {*numbers.collapsed_slice_dims, *members}
+    places = dict(zip((axis for axis in range(x.rank) if axis not in dropped), numbers.offset_dims, strict=True))
+    order = [batch[place] for place in shared.values()]
+    order += [i for i in (*batch, *places.values()) if i not in order]
+    return builders.transpose(builders.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
+
+
+def _fixed_window(op: Op, indexed: list[int], axis: int, node: Operands) -> range:
+    starts = known_starts(op.inputs[1], node, slice(indexed.index(axis), None, len(indexed)))
+    if starts is None or np.ptp(starts):
+        raise Unsupported("it takes windows along more than one axis")
+    size = op.ints("slice_sizes")[axis]
+    start = int(np.clip(starts[0], 0, op.inputs[0].shape[axis] - size))
+    return range(start, start + size)

@@ -1,0 +1,113 @@
+"""The gradient of a max pool, which sends each window's gradient to the first of its largest elements."""
+
+import math
+from functools import partial, reduce
+from itertools import product
+
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.builders import elementwise
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import Pairs, Shape
+from jax_npu.compiler.lowering.contraction import padding_of
+from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+
+_MOST_OVERLAPS = 9  # The work grows with the number of windows that an element lies in.
+_LARGEST_WINDOW = 121
+
+
+@lowers("select_and_scatter")
+def _max_pool_gradient(op: Op, node: Operands) -> Node:
+    require_floats(op)
+    if not _selects_largest_and_adds(op) or node.scalar(op.inputs[2], "initial value") != 0:
+        raise Unsupported("it is not the gradient of a max pool")
+    operand, pads = _without_padding(op.inputs[0], node)
+    rank = len(op.shape)
+    window, strides = op.ints("window_dimensions"), op.ints("window_strides", [1] * rank)
+    pooled = [axis for axis in range(rank) if (window[axis], strides[axis], pads[axis]) != (1, 1, (0, 0))]
+    if len(pooled) > 2 or any(map(any, padding_of(op, rank))):
+        raise Unsupported("it pools over more than two axes, or pads")
+    overlaps = math.prod(-(-n // stride) for n, stride in zip(window, strides, strict=True))
+    is_wide = any(not 0 <= width < window[axis] for axis in pooled for width in pads[axis])
+    if is_wide or overlaps > _MOST_OVERLAPS or max(math.prod(window), math.prod(strides)) > _LARGEST_WINDOW:
+        raise Unsupported("its windows or its padding are too wide")
+
+    order, unit = [*(axis for axis in range(rank) if axis not in pooled), *pooled], (1,) * (2 - len(pooled))
+
+    def as_image(value: Op) -> Node:
+        lead = [value.shape[axis] for axis in order if axis not in pooled]
+        shape = (math.prod(lead[:-1]), math.prod(lead[-1:]), *unit, *(value.shape[axis] for axis in pooled))
+        return builders.reshape(builders.transpose(node(value), order), shape)
+
+    window, strides = ((*unit, *(lengths[axis] for axis in pooled)) for lengths in (window, strides))
+    pool = ops.MaxPool(as_image(operand), window, strides, (*[(0, 0)] * len(unit), *(pads[axis] for axis in pooled)))
+    result = builders.reshape(_scatter(pool, as_image(op.inputs[1])), [op.shape[axis] for axis in order])
+    return builders.transpose(result, np.argsort(order))
+
+
+def _selects_largest_and_adds(op: Op) -> bool:
+    found = []
+    for block in (region.blocks[0] for region in op.operation.regions):
+        first, *rest = (view.operation for view in block)
+        if len(rest) != 1 or list(first.operands) != list(block.arguments) or rest[0].operands[0] != first.results[0]:
+            return False
+        found.append(first)
+    select, scatter = found
+    if (select.name, scatter.name) != ("stablehlo.compare", "stablehlo.add"):
+        return False
+    return hlo.ComparisonDirectionAttr(select.attributes["comparison_direction"]).value == "GE"
+
+
+def _without_padding(op: Op, node: Operands) -> tuple[Op, Pairs]:
+    """JAX pads the pool's input with -inf, which the device cannot hold. Returns that input, and the widths."""
+    is_plain_pad = op.name == "pad" and op.inputs[1] in node.known and not any(op.ints("interior_padding"))
+    if is_plain_pad and node.known[op.inputs[1]] == -np.inf:
+        return op.inputs[0], tuple(zip(op.ints("edge_padding_low"), op.ints("edge_padding_high"), strict=True))
+    return op, ((0, 0),) * len(op.shape)
+
+
+def _scatter(pool: ops.MaxPool, gradient: Node) -> Node:
+    """The gradient of the pool's padded input.
+
+    Each window is cut into blocks as large as the strides. The same block of all windows tiles the image, so it can be
+    compared with the upsampled maxima. Elements have ranks that fall within a window, and the highest rank wins a tie.
+    """
+    x = builders.pad(pool.x, [(0, 0), (0, 0), *pool.pads])
+    is_real = np.pad(np.ones(pool.x.shape[2:], bool), pool.pads)
+    tiled = tuple(map(int, np.multiply(pool.shape[2:], pool.strides)))
+
+    def upsample(y: Node) -> Node:
+        return y if y.shape[2:] == tiled else ops.Upsample(y, (*y.shape[:2], *tiled))
+
+    blocks, claims = [], []
+    for corner in product(*map(partial(range, 0), pool.window, pool.strides)):
+        crops = [(-start, start + n - whole) for start, n, whole in zip(corner, tiled, x.shape[2:], strict=True)]
+        ranks = builders.constant(_ranks(pool, corner, tiled, is_real)[None, None])
+        is_largest = elementwise(ops.GreaterEqual, builders.pad(x, [(0, 0), (0, 0), *crops]), upsample(pool))
+        claims.append(elementwise(ops.Select, is_largest, ranks, 0))
+        blocks.append((ranks, [(0, 0), (0, 0), *((-low, -high) for low, high in crops)]))
+    best = reduce(partial(elementwise, ops.Maximum), claims)
+    if max(pool.strides) > 1:
+        best = ops.MaxPool(best, pool.strides, pool.strides, ((0, 0), (0, 0)))
+    shares = (
+        builders.pad(
+            elementwise(ops.Select, elementwise(ops.Equal, upsample(best), ranks), upsample(gradient), 0), back
+        )
+        for ranks, back in blocks
+    )
+    return reduce(builders.add, shares)
+
+
+def _ranks(pool: ops.MaxPool, corner: Shape, tiled: Shape, is_real: np.ndarray) -> np.ndarray:
+    """The rank of each element of a tiled block. It is -1 in the padding, and beyond the window."""
+    rows, columns = (
+        start + np.arange(n) % stride for start, n, stride in zip(corner, tiled, pool.strides, strict=True)
+    )
+    height, width = pool.window
+    inside = np.pad(is_real, [(0, n) for n in pool.strides])[corner[0] :, corner[1] :][: tiled[0], : tiled[1]]
+    inside = inside & (rows < height)[:, None] & (columns < width)
+    return np.where(inside, height * width - rows[:, None] * width - columns, -1)

@@ -1,0 +1,109 @@
+"""Has the host clamp indices as XLA does, since OpenVINO wraps them or reads garbage."""
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL, I32, Shape
+from jax_npu.compiler.lowering.rules import Operands
+
+
+def positions_from(start: Op, last: int, count: int, node: Operands, pick: slice = slice(None)) -> Node:
+    """A vector of `count` consecutive positions from each picked element of `start`, clamped to 0..last."""
+    if (known := known_starts(start, node, pick)) is not None:
+        return builders.constant((np.clip(known, 0, last)[:, None] + np.arange(count)).ravel(), I32)
+    picked = range(start.size)[pick]
+
+    def build(value: ir.Value) -> ir.Value:
+        first = hlo.convert(_tensor((len(picked),)), _clamped(value, start, picked, last)[1])
+        table = _tensor((len(picked), count))
+        return hlo.reshape(vector, hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1)))
+
+    with start.types[0].context, ir.Location.unknown():
+        vector = _tensor((len(picked) * count,))
+    return node(
+        node.shared(Op("clamp", (start,), (vector,), (len(picked) * count,), I32, build=build), last, count, picked)
+    )
+
+
+def in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
+    """The condition that clamping changes nothing."""
+    picked = range(start.size)[pick]
+
+    def build(value: ir.Value) -> ir.Value:
+        return _compare(*_clamped(value, start, picked, last), "EQ")
+
+    with start.types[0].context, ir.Location.unknown():
+        vector = _tensor((len(picked),), 1)
+    return node.shared(Op("compare", (start,), (vector,), (len(picked),), BOOL, build=build), last, picked)
+
+
+def row_to_write(start: Op, last: int, node: Operands, pick: slice) -> Node:
+    """The row to write for each picked element of `start`. It is -1, which is no row, if XLA would drop the write."""
+    picked = range(start.size)[pick]
+
+    def build(value: ir.Value) -> ir.Value:
+        given, clamped = _clamped(value, start, picked, last)
+        return hlo.convert(vector, hlo.select(_compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked))))
+
+    with start.types[0].context, ir.Location.unknown():
+        vector = _tensor((len(picked),))
+    return node(node.shared(Op("select", (start,), (vector,), (len(picked),), I32, build=build), last, picked))
+
+
+def known_starts(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
+    if start in node.known:
+        return node.known[start].astype(np.float64).ravel()[pick]
+    # In `cache.at[layer, :, position]`, the layer is known although the position is not.
+    is_columns = start.name == "concatenate" and start.attribute("dimension").value == len(start.shape) - 1
+    if is_columns and pick.step == len(start.inputs) == start.shape[-1]:
+        return known_starts(start.inputs[pick.start], node, slice(None))
+    return None
+
+
+def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.Value, ir.Value]:
+    """The picked elements as 64-bit integers, before and after clamping."""
+    flat = hlo.reshape(_tensor((start.size,), 64), hlo.convert(_tensor(start.shape, 64), value))
+    wide = hlo.slice(flat, [picked.start], [picked.stop], [picked.step])
+    low, high = _repeated(0, len(picked)), _repeated(last, len(picked))
+    if start.dtype == np.uint64:  # The conversion to int64 has made values from 2**63 up negative.
+        return wide, hlo.select(_compare(wide, low, "LT"), high, hlo.minimum(wide, high))
+    return wide, hlo.clamp(low, wide, high)
+
+
+def _compare(x: ir.Value, y: ir.Value, direction: str) -> ir.Value:
+    return hlo.compare(x, y, hlo.ComparisonDirectionAttr.get(direction))
+
+
+def _repeated(number: int, count: int) -> ir.Value:
+    return hlo.constant(ir.Attribute.parse(f"dense<{number}> : tensor<{count}xi64>"))
+
+
+def _tensor(shape: Shape, bits: int = 32) -> ir.Type:
+    return ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(bits))
+
+
+def flat_positions(indices: Op, lengths: Shape, strides: Shape, offsets: np.ndarray, node: Operands) -> Node:
+    """For each row of indices, the sum of its clamped entries times their strides, plus its offset."""
+    picks = [slice(column, None, len(lengths)) for column in range(len(lengths))]
+
+    def build(value: ir.Value) -> ir.Value:
+        total = hlo.constant(ir.DenseElementsAttr.get(offsets.astype(np.int64)))  # type: ignore[call-overload]
+        for pick, length, stride in zip(picks, lengths, strides, strict=True):
+            column = _clamped(value, indices, range(indices.size)[pick], length - 1)[1]
+            total = hlo.add(total, hlo.multiply(column, _repeated(stride, len(offsets))))
+        return hlo.convert(vector, total)
+
+    with indices.types[0].context, ir.Location.unknown():
+        vector = _tensor(offsets.shape)
+    helper = Op("clamp", (indices,), (vector,), offsets.shape, I32, build=build)
+    return node(node.shared(helper, lengths, strides, offsets.tobytes()))
+
+
+def take(x: Node, positions: Node, axis: int) -> Node:
+    if (known := builders.array_of(positions)) is not None and (np.diff(known) == 1).all():
+        return builders.narrow(x, axis, int(known[0]), int(known[-1]) + 1)
+    return ops.Take(x, positions, axis)
