@@ -80,6 +80,14 @@ class Exactness:
             is_passed = op in ends or (op in self.after_a_dot and op not in members and not op.is_dot)
             return op.inputs if is_passed and op.dtype is not None else ()
 
+        operands = {viewed(x) for op in members if op.is_dot for x in op.inputs}
+
+        def is_as_exact_as_a_dot(op: Op) -> bool:
+            """Whether it is a view of a dot, or reduces what a dot reads in f16 anyway, as a bias's gradient does."""
+            core = viewed(op, ("reshape", "transpose"))
+            return core.is_dot or (core.name == "reduce" and viewed(core.inputs[0]) in operands)
+
+        ends -= set(filter(is_as_exact_as_a_dot, ends))
         return [op for op in walk(magnified, before) if op in ends]
 
     def _is_near_one(self, op: Op) -> bool:
