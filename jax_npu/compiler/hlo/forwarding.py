@@ -3,6 +3,7 @@
 `nnx.jit` and Keras return all their weights from every call. As copies they would lose their place on the device.
 """
 
+import math
 from collections import defaultdict, deque
 from typing import Any
 
@@ -11,13 +12,15 @@ from jax.extend.mlir.dialects import func
 
 from jax_npu.compiler.hlo.signature import ALIAS, DONOR, entry_function
 
+_MOST_COUNTERS = 1024
+
 
 def drop_forwarded(module: ir.Module) -> list[int]:
     """Changes the module in place. Returns, for each result that it had, the argument that it was, or -1."""
     main = entry_function(module)
     body = main.regions[0].blocks[0]
     returned = body.operations[len(body.operations) - 1]
-    numbers = {value: n for n, value in enumerate(body.arguments) if isinstance(value.type, ir.RankedTensorType)}
+    numbers = {value: n for n, value in enumerate(body.arguments) if _is_worth_forwarding(value.type)}
     forwarded = [numbers.get(value, -1) for value in returned.operands]
     kept = [index for index, argument in enumerate(forwarded) if argument < 0]
     if len(kept) == len(forwarded):
@@ -35,6 +38,14 @@ def drop_forwarded(module: ir.Module) -> list[int]:
         if "arg_attrs" in main.attributes:
             _donate_anew(main, set(forwarded))
     return forwarded
+
+
+def _is_worth_forwarding(tensor: ir.Type) -> bool:
+    """Counters and the like never have a device copy, so they come back as new arrays, as on JAX's other backends."""
+    if not isinstance(tensor, ir.RankedTensorType):
+        return False
+    is_wide_integer = isinstance(tensor.element_type, ir.IntegerType) and tensor.element_type.width > 8
+    return not is_wide_integer or math.prod(tensor.shape) > _MOST_COUNTERS
 
 
 def _donate_anew(main: Any, forwarded: set[int]) -> None:

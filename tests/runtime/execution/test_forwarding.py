@@ -56,3 +56,10 @@ def test_the_compiled_function_still_shows_every_result():
 def test_freezing_a_copy_does_not_touch_the_original():
     original = on_npu(batch())
     assert handle_of(jax_npu.freeze(jnp.copy(original))).tag and not handle_of(original).tag
+
+
+def test_a_counter_comes_back_as_a_new_array():
+    arguments = on_npu((np.arange(3, dtype=np.int32), np.arange(3, dtype=np.int8), np.arange(2048, dtype=np.int32)))
+    results = jax.jit(lambda *arrays: arrays)(*arguments)
+    assert list(np.equal(serials(results), serials(arguments))) == [False, True, True]
+    assert_close(results, arguments)
