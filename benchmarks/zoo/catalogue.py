@@ -62,7 +62,7 @@ def integers(*shape: int, below: int = 1000) -> Input:
 
 def padding_mask(batch: int, length: int) -> Input:
     """Up to a quarter of each sequence is padding."""
-    return lambda random: np.int32(np.arange(length) < random.integers(3 * length // 4, length, (batch, 1)))
+    return lambda random: np.asarray(np.arange(length) < random.integers(3 * length // 4, length, (batch, 1)), np.int32)
 
 
 def examples(inputs: tuple[Input, ...], seed: int = 0) -> list[np.ndarray]:

@@ -25,8 +25,8 @@ def vq_vae() -> Model:
     import haiku as hk
 
     def forward(x: jax.Array) -> jax.Array:
-        encoder = [hk.Conv2D(64, 4, 2), jax.nn.relu, hk.Conv2D(128, 4, 2), jax.nn.relu, hk.Conv2D(64, 3)]
-        decoder = [
+        encoder: list[Any] = [hk.Conv2D(64, 4, 2), jax.nn.relu, hk.Conv2D(128, 4, 2), jax.nn.relu, hk.Conv2D(64, 3)]
+        decoder: list[Any] = [
             hk.Conv2D(128, 3),
             jax.nn.relu,
             hk.Conv2DTranspose(64, 4, 2),

@@ -17,6 +17,7 @@ from zoo.catalogue import ENTRIES, examples
 TOLERANCE = 0.02
 TOLERANCE_WITH_JUMPS = 0.1  # Rounding may tip a choice, or a ReLU in a gradient.
 COST_MODEL = "not worth a call"
+CONSEQUENCES = COST_MODEL, "its result is exact"  # Another op on the host is the usual cause of these.
 
 
 @dataclass
@@ -35,7 +36,12 @@ def measure(name: str) -> Result:
     """The figures are those of the second call. It has new inputs, and the guard need not check it."""
     jax.clear_caches()
     model = ENTRIES[name].build()
-    function, npu = jax.jit(model.apply), jax.devices("npu")[0]
+
+    def apply(*arguments: Any) -> Any:
+        return model.apply(*arguments)
+
+    apply.__name__ = name  # Under one name, the models would seem to be one function that keeps compiling.
+    function, npu = jax.jit(apply), jax.devices("npu")[0]
     first, second = examples(model.inputs, 1), examples(model.inputs, 2)
     weights = jax.device_put(model.weights, npu)
 
@@ -81,7 +87,7 @@ def distance(actual: Any, expected: Any) -> float:
 def splitting_ops(plan: Plan) -> dict[Op, str]:
     """The host's dots, its loops with dots, and its ops between two dots, with their reasons.
 
-    They are in program order, but the cost model's come last: a piece is often small because something else cut it off.
+    They are in program order, but causes come before consequences.
     """
     ops = list(plan.program.main.all_ops())
     loops = [op for op in ops if any(inner.is_dot for block in op.blocks for inner in block.all_ops())]
@@ -90,4 +96,4 @@ def splitting_ops(plan: Plan) -> dict[Op, str]:
     between -= {op for op in between if op.name == "result"}
     reasons = plan.reasons | dict.fromkeys(loops, "the host runs loops and branches")
     on_host = [op for op, _ in plan.steps() if op in between and reasons.get(op, OUTSIDE_REGIONS) != OUTSIDE_REGIONS]
-    return {op: reasons[op] for op in sorted(on_host, key=lambda op: reasons[op].startswith(COST_MODEL))}
+    return {op: reasons[op] for op in sorted(on_host, key=lambda op: reasons[op].startswith(CONSEQUENCES))}
