@@ -142,6 +142,7 @@ CASES = [
     _indexed("dynamic_slice", lambda y, i: lax.dynamic_slice_in_dim(y, i[0], 3)),
     _indexed("dynamic_update_slice", lambda y, i: lax.dynamic_update_slice_in_dim(y, 2 * y[:3], i[1], 0)),
     _indexed("scatter", lambda y, i: y.at[i[2] % 8].set(2 * y[0])),
+    _indexed("scatter", lambda y, i: y.at[i].add(y[:4], mode="drop"), "segment-sum"),
     Case(
         "dot_general", "resize", lambda w, x: jax.image.resize(x @ w, (2, 12, 9, 16), "linear"), (8, 16), (2, 6, 6, 8)
     ),

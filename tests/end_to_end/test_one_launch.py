@@ -70,6 +70,21 @@ def test_a_gather_of_points(name):
     check(lambda w, x: GATHERS[name](x @ w, jnp.asarray(INDICES)) @ w, W, IMAGES)
 
 
+@pytest.mark.parametrize("segments", [1, 7, 9])
+def test_a_sum_by_segment_drops_what_is_out_of_range(segments):
+    def function(w, x, ids):
+        return jax.ops.segment_sum(x @ w, ids, segments) @ w
+
+    x, ids = normal(40, 2, 8), np.arange(-20, 20, dtype=np.int32) * 5 % 23 - 10
+    check(function, W, x, ids)
+    check(partial(function, ids=ids), W, x)
+
+
+def test_a_large_graph_is_summed_on_the_host():
+    arguments = W, normal(8192, 8), np.arange(8192, dtype=np.int32) // 2
+    check(lambda w, x, ids: jax.ops.segment_sum(x @ w, ids, 4096) @ w, *arguments, regions=2)
+
+
 def test_ignored_labels_cost_no_fallback():
     def loss(w, x, labels):
         return jnp.where(labels < 0, 0, jnp.take_along_axis(x @ w, labels, 1))

@@ -21,6 +21,7 @@ from jax_npu.compiler.lowering.positions import (
     take,
 )
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.segment_sums import segment_sum
 
 _SCATTERED = "it writes at more than one place"
 
@@ -74,7 +75,7 @@ def _scatter(op: Op, node: Operands) -> Node:
     require_floats(op)
     operand, indices, update = op.inputs[:3]
     if not is_plain_set(op):
-        raise Unsupported("it combines values, and does not just set them")
+        return segment_sum(op, node)
     numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
     axes = numbers.scattered_dims_to_operand_dims
     columns = {axis: slice(column, None, len(axes)) for column, axis in enumerate(axes)}

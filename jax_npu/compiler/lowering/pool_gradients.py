@@ -88,11 +88,13 @@ def _scatter(pool: ops.MaxPool, gradient: Node) -> Node:
         crops = [(-start, start + n - whole) for start, n, whole in zip(corner, tiled, x.shape[2:], strict=True)]
         ranks = builders.constant(_ranks(pool, corner, tiled, is_real)[None, None])
         is_largest = elementwise(ops.GreaterEqual, builders.pad(x, [(0, 0), (0, 0), *crops]), upsample(pool))
-        claims.append(elementwise(ops.Select, is_largest, ranks, 0))
+        claim = elementwise(ops.Select, is_largest, ranks, 0)
+        claims.append(
+            ops.MaxPool(claim, pool.strides, pool.strides, ((0, 0), (0, 0))) if max(pool.strides) > 1 else claim
+        )
         blocks.append((ranks, [(0, 0), (0, 0), *((-low, -high) for low, high in crops)]))
-    best = reduce(partial(elementwise, ops.Maximum), claims)
-    if max(pool.strides) > 1:
-        best = ops.MaxPool(best, pool.strides, pool.strides, ((0, 0), (0, 0)))
+    # This is a maximum, exact for small whole numbers. The NPU's own maximum of two tensors is far slower.
+    best = reduce(lambda a, b: builders.add(a, ops.Relu(builders.subtract(b, a))), claims)
     shares = (
         builders.pad(
             elementwise(ops.Select, elementwise(ops.Equal, upsample(best), ranks), upsample(gradient), 0), back

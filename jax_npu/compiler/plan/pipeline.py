@@ -32,7 +32,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         # Each softmax is still spelled out here, which is the form that the masks are found in.
         ("bring-masks-into-range", partial(masks.bring_into_range, limit=target.input_limit)),
         ("move-masks-to-host", _alone(move_to_host)),
-        ("keep-row-scales-in-range", _with_simplify(row_scales.divide_first)),
+        ("keep-row-scales-in-range", _with_simplify(row_scales.scale_in_two_steps)),
         ("find-softmax-and-norms", _with_simplify(*softmax.RULES, *norms.RULES)),
         ("find-activations", _alone(activations.recognise)),
         ("spell-out-compounds", _with_simplify(compounds.spell_out, norms.variance_about_the_mean)),

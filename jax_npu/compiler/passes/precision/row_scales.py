@@ -1,6 +1,7 @@
 """Keeps in range a row that is scaled by its own largest magnitude, and then rounded to int8.
 
-A scale such as 127 / (largest + 1e-7) overflows f16 for a small row.
+A scale such as 127 / (largest + 1e-7) overflows f16 for a small row. Its square root does not, so the row is multiplied
+by that twice. Dividing the row would do too, but Intel estimates that to be ten times slower on 3720.
 """
 
 import math
@@ -11,25 +12,33 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_LEAST
 from jax_npu.compiler.passes.normalise.algebra import factors, scaled, without
 
+_MOST_LEVELS = 255
 
-def divide_first(node: Node) -> Node | None:
-    """Divides the row by its largest magnitude, which gives at most 1, and only then multiplies it."""
+
+def scale_in_two_steps(node: Node) -> Node | None:
     if not isinstance(node, ops.Round):
         return None
-    for guarded, _ in factors(node.x):
-        match guarded:
-            case ops.Add(_, ops.Constant(scalar=float(epsilon))) | ops.Maximum(
-                _, ops.Constant(scalar=float(epsilon)), False
-            ):
-                scale, largest = scaled(guarded.x)
-            case _:
-                continue
-        match largest:
-            case ops.ReduceMax(ops.Abs(row)) if scale > 0 and epsilon > 0:
-                rest = without(factors(node.x, whole=[row]), (row, 1), (guarded, -1))
-                if rest is not None and all(x.scalar for x, _ in rest):
-                    levels = math.prod((x.scalar or 1) ** power for x, power in rest) / scale
-                    divisor = add(largest, epsilon / scale) if isinstance(guarded, ops.Add) else largest
-                    floor = number(max(epsilon / scale, HALF_LEAST), largest)
-                    return ops.Round(multiply(divide(row, ops.Maximum(divisor, floor, may_round=True)), levels))
+    for divisor, _ in factors(node.x):
+        if not (found := _guarded_largest(divisor)):
+            continue
+        row, scale, guarded = found
+        rest = without(factors(node.x, whole=[row]), (row, 1), (divisor, -1))
+        if rest is not None and all(x.scalar for x, _ in rest):
+            levels = math.prod((x.scalar or 1) ** power for x, power in rest) / scale
+            root = divide(math.sqrt(abs(levels)), ops.Sqrt(guarded))
+            return ops.Round(multiply(multiply(row, root), root)) if 0 < levels <= _MOST_LEVELS else None
+    return None
+
+
+def _guarded_largest(node: Node) -> tuple[Node, float, Node] | None:
+    """Reads the node as a number times a row's largest magnitude, kept above zero by an epsilon.
+
+    Returns the row, the number, and the node over that number, with a floor that f16 can hold.
+    """
+    if not isinstance(node, ops.Add | ops.Maximum) or (epsilon := node.y.scalar) is None:
+        return None
+    match scaled(node.x):
+        case scale, ops.ReduceMax(ops.Abs(row)) as largest if scale > 0 and epsilon > 0:
+            shifted = add(largest, epsilon / scale) if isinstance(node, ops.Add) else largest
+            return row, scale, ops.Maximum(shifted, number(max(epsilon / scale, HALF_LEAST), largest), may_round=True)
     return None

@@ -1,0 +1,71 @@
+"""Adds rows up by segment, as a graph network sums its messages, in a product with a one-hot matrix."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.editing import with_shape
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import F32
+from jax_npu.compiler.lowering.rules import Operands
+
+# The product grows with the square of the graph. Up to here it costs less than a second call and its copies.
+_MOST_PRODUCTS = 2**30
+_LEAST_WIDTH = 8  # Narrower rows, such as counts of neighbours, are as quickly summed on the host.
+
+
+def segment_sum(op: Op, node: Operands) -> Node:
+    """Lowers a scatter that adds whole rows. Like XLA, it drops those whose segment is out of range."""
+    (operand, ids, rows), numbers = (
+        op.inputs[:3],
+        hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers")),
+    )
+    by_first_axis = numbers.scattered_dims_to_operand_dims == numbers.inserted_window_dims == [0]
+    is_whole = rows.shape == (ids.size, *op.shape[1:]) and numbers.update_window_dims == [*range(1, len(op.shape))]
+    if not (by_first_axis and is_whole and _adds(op)):
+        raise Unsupported("it combines values, and does not just set them or add rows")
+    segments, width = op.shape[0], op.size // op.shape[0]
+    if width < _LEAST_WIDTH or segments * ids.size * max(width, 64) > _MOST_PRODUCTS:
+        raise Unsupported("its rows are too many or too narrow to be summed by a matmul")
+    sums = ops.Matmul(
+        builders.swap_last_axes(_one_hot(ids, segments, node)), builders.reshape(node(rows), (ids.size, width))
+    )
+    return builders.add(builders.reshape(sums, op.shape), node(operand))
+
+
+def _adds(scatter: Op) -> bool:
+    block = scatter.operation.regions[0].blocks[0]
+    first, *rest = (view.operation for view in block)
+    is_sum = first.name == "stablehlo.add" and set(first.operands) == set(block.arguments)
+    return is_sum and len(rest) == 1 and rest[0].operands[0] == first.results[0]
+
+
+def _one_hot(ids: Op, segments: int, node: Operands) -> Node:
+    """A row for each id. The host sends only its two digits, each one-hot, and a segment must match in both."""
+    if ids in node.known:
+        return builders.constant(node.known[ids].reshape(-1, 1) == np.arange(segments))
+    base = math.isqrt(segments - 1) + 1
+    table = np.concatenate([np.eye(base)[:, digit] for digit in np.divmod(np.arange(segments), base)])
+
+    def build(value: Any) -> ir.Value:
+        wide = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(64))
+        column = hlo.reshape(with_shape(wide, [ids.size]), hlo.convert(with_shape(wide, ids.shape), value))
+        every, radix = (
+            hlo.broadcast_in_dim(wide, column, [0]),
+            hlo.constant(ir.Attribute.parse(f"dense<{base}> : {wide}")),
+        )
+        equal = hlo.ComparisonDirectionAttr.get("EQ")
+        digits = [hlo.compare(digit(every, radix), hlo.iota(wide, 1), equal) for digit in (hlo.divide, hlo.remainder)]
+        return hlo.convert(result, hlo.concatenate(digits, 1))
+
+    shape = [ids.size, base]
+    with ids.types[0].context, ir.Location.unknown():
+        result = ir.RankedTensorType.get([ids.size, 2 * base], ir.F32Type.get())
+    digits = node(node.shared(Op("one_hot", (ids,), (result,), (ids.size, 2 * base), F32, build=build), base))
+    return ops.Relu(builders.add(ops.Matmul(digits, builders.constant(table)), -1))
