@@ -15,9 +15,11 @@ from jax_npu.compiler.lowering.positions import flat_positions, known_starts, po
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
 
-def gathers_points(gather: Op) -> bool:
-    """Whether more than one axis of the operand is indexed."""
-    numbers = hlo.GatherDimensionNumbers(gather.attribute("dimension_numbers"))
+def gathers_points(op: Op) -> bool:
+    """Whether the op is a gather that indexes more than one axis. That pays on the device only between two dots."""
+    if op.name != "gather":
+        return False
+    numbers = hlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
     return len(numbers.start_index_map) != 1 or bool(numbers.operand_batching_dims)
 
 

@@ -73,7 +73,7 @@ def partition(
         _state_updates(result, epilogue, state), "it updates state, which keeps its precision here"
     )
     # A loss picks its labels' scores last. Labels that it ignores may be out of range, which only the host can answer.
-    unwanted |= {op: OUTSIDE_REGIONS for op in epilogue if op.name == "gather" and gathers_points(op)}
+    unwanted |= {op: OUTSIDE_REGIONS for op in epilogue if gathers_points(op)}
     if unwanted:
         lowered = {op: lowered_op for op, lowered_op in lowered.items() if op not in unwanted}
         result = _grow_downstream(order, lowered, captures, views)
@@ -203,7 +203,7 @@ def _grow_upstream(
 
 
 def _why_not_pull_in(op: Op, lowered: Mapping[Op, Lowered], needed_by: set[int], read: Mapping[Op, int]) -> str | None:
-    if len(needed_by) > 1 or HOST in needed_by:
+    if len(needed_by) > 1 or HOST in needed_by or gathers_points(op):
         return OUTSIDE_REGIONS
     if op.name in _SENSITIVE or op.dtype == BOOL:
         return "its input is exact on the host"
