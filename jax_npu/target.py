@@ -8,6 +8,7 @@ PLATFORMS = ("3720", "4000", "5010")
 @dataclass(frozen=True)
 class Target:
     platform: str = "4000"  # Its name for Intel's compiler.
+    tiles: int = 6  # The most that a model may use. Only platform 4000 has a choice, and some of its chips have fewer.
     input_limit: float = 65504.0  # Values from this magnitude up may not cross to or from the device.
     port_rank: int = 4  # Intel's compiler refuses inputs and outputs of a higher rank.
 

@@ -1,6 +1,7 @@
 """Finding and setting up the NPU, and what the driver holds for us."""
 
 import gc
+import json
 import os
 import shlex
 import sys
@@ -67,6 +68,17 @@ def test_properties_reach_the_driver_and_the_caches_key(cache_folder, monkeypatc
             jax.jit(region)(params, batch())
         assert (grown["device_compiles"], grown["region_calls"]) == (compiles, 1)
     assert stand_in.count("queues with options") > before
+
+
+def test_a_large_region_gets_the_tiles_that_the_chip_has(tmp_path):
+    code = """
+    import jax, numpy as np, stand_in
+    jax.jit(lambda x: x @ x)(jax.device_put(np.eye(512, dtype=np.float32), jax.devices("npu")[0])).block_until_ready()
+    assert stand_in.count("launches") == 1
+    """
+    assert run_python(code, STAND_IN_TILES=5, PYTHONPATH=IMPORT_PATH, JAX_NPU_DUMP_DIR=tmp_path).returncode == 0
+    (settings,) = tmp_path.glob("*.json")
+    assert json.loads(settings.read_text())["properties"]["NPU_TILES"] == "5"
 
 
 @pytest.mark.parametrize(

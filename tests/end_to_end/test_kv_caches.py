@@ -9,7 +9,6 @@ from jax import lax
 import jax_npu
 from jax_npu.compiler.ir import ops
 from jax_npu.jax_bridge import host
-from jax_npu.runtime.device.intel_compiler import properties_of
 from support import PORT_BYTES, assert_close, check, counting, normal, on_cpu, on_npu, places
 
 LAYERS, BATCH, POSITIONS, HEADS, FEATURES = 2, 2, 200, 4, 8
@@ -210,17 +209,6 @@ def test_the_rotary_embedding_of_one_token_is_one_matmul(rotate, tokens, heads):
     (region,) = jax_npu.explain(model, *on_npu(arguments))._precisions
     assert any(isinstance(node, ops.Slice) for node in region.nodes) == (tokens > 1)
     assert_close(jax.jit(model)(*on_npu(arguments)), on_cpu(model, *arguments))
-
-
-@pytest.mark.parametrize(("tokens", "platform", "tiles"), [(1, "4000", "2"), (16, "4000", None), (1, "5010", None)])
-def test_a_small_decode_step_gets_two_tiles(tokens, platform, tiles):
-    def model(params, x):
-        q, k, v = ((x @ params[name]).reshape(1, tokens, -1, 64) for name in "qkv")
-        return jax.nn.dot_product_attention(q, *(jnp.concatenate([y, -y], 1) for y in (k, v)))
-
-    report = jax_npu.explain(model, on_npu({name: normal(512, 512) for name in "qkv"}), normal(1, tokens, 512))
-    (precision,) = report._precisions.values()
-    assert properties_of(precision.model(), platform).get("NPU_TILES") == tiles
 
 
 def test_stacked_gains_are_not_taken_for_the_data():

@@ -11,6 +11,7 @@ from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.log import logger, warn_once
 from jax_npu.runtime.device import hardware
 from jax_npu.runtime.device.messages import reason_in
+from jax_npu.runtime.device.tiles import DEFAULT_TILES
 from jax_npu.target import Target
 
 CPU_PROPERTIES = {
@@ -55,6 +56,8 @@ class Device:
     def target(self) -> Target:
         platform = self.facts.get("DEVICE_ARCHITECTURE") if self.is_npu else None
         target = Target(platform or config.PLATFORM.get())
+        if self.is_npu:  # A blob for more tiles than the chip has does not load.
+            target = replace(target, tiles=int(self.facts.get("NPU_MAX_TILES") or DEFAULT_TILES))
         return target if self.is_half else replace(target, input_limit=_EMULATOR_LIMIT)
 
     def lose(self, error: str) -> None:

@@ -142,7 +142,7 @@ ze_result_t zeDeviceGetProperties(ze_device_handle_t, ze_device_properties_t* pr
   properties->type = ZE_DEVICE_TYPE_VPU;
   properties->vendorId = 0x8086;
   properties->deviceId = platform.pci_id;
-  properties->numSlices = platform.tiles;
+  properties->numSlices = Setting("TILES").empty() ? platform.tiles : std::stoi(Setting("TILES"));
   std::strcpy(properties->name, "Stand-in NPU");
   return ZE_RESULT_SUCCESS;
 }
