@@ -15,7 +15,8 @@ from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.signature import Port, read_signature
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import NARROW
-from jax_npu.compiler.plan.planner import prepare
+from jax_npu.compiler.plan.planner import Plan, prepare
+from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import handle_of, value_of
@@ -50,20 +51,21 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     handles = {index: handle for index, leaf in arrays.items() if (handle := handle_of(leaf))}
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     binding = offload.binder.choose(values, handles, is_abstract)
-    plan = offload.planner(binding, values, Target(config.PLATFORM.get())).plan(
-        offload.exclusions_for(binding, handles)[0].reasons
-    )
+    excluded = offload.exclusions_for(binding, handles)[0].reasons
 
-    precisions = {region: _first_possible(offload.precisions(binding, values, plan, region)) for region in plan.regions}
+    def plan_for(platform: str) -> tuple[Plan, dict[Region, Precision]]:
+        plan = offload.planner(binding, values, Target(platform)).plan(excluded)
+        return plan, {r: _first_possible(offload.precisions(binding, values, plan, r)) for r in plan.regions}
+
+    plan, precisions = plan_for(config.PLATFORM.get())
     errors = {
         region: _quantisation_error(plan.program, precision, values)
         for region, precision in precisions.items()
         if not precision.is_plain and not is_abstract
     }
     is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
-    return Report(
-        signature, binding, plan, precisions, offload.fallbacks, errors, on_cpu=not (is_placed or is_abstract)
-    )
+    on_cpu = not (is_placed or is_abstract)
+    return Report(signature, binding, plan, precisions, offload.fallbacks, errors, on_cpu, plan_for)
 
 
 def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> Report:

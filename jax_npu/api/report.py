@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,10 @@ class Report:
         fallbacks: Mapping[Op, tuple[str, int]],
         errors: Mapping[Region, float | None],
         on_cpu: bool,
+        plan_for: Callable[[str], tuple[Plan, Mapping[Region, Precision]]],
     ) -> None:
         self._name, self._plan, self._fallbacks, self._on_cpu = signature.name, plan, dict(fallbacks), on_cpu
-        self._precisions, self._errors = precisions, errors
+        self._precisions, self._errors, self._plan_for = precisions, errors, plan_for
         self._arrays = _describe_arrays(signature, binding, plan)
         self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
 
@@ -68,9 +69,12 @@ class Report:
         """
         platform = str(platform).strip()
         intel_compiler.properties_for(platform)  # Checks the name, even if there is no region.
+        precisions = self._precisions
+        if any(region.target.platform != platform for region in precisions):  # Some rewrites suit only one platform.
+            _, precisions = self._plan_for(platform)
         return {
             region.name: intel_compiler.estimate(precision.model(), platform)
-            for region, precision in self._precisions.items()
+            for region, precision in precisions.items()
         }
 
     def _is_listed(self, step: Op | Region) -> bool:

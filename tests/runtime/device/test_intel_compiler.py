@@ -1,5 +1,7 @@
 """There is no NPU to test on. That Intel's own compiler takes our regions is the nearest thing."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ import jax_npu
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.runtime.device.intel_compiler import estimate_ir
 from jax_npu.runtime.device.worker import CompilerError
+from jax_npu.target import PLATFORMS
 from models import minilm, resnet
 from support import check, counting, normal, on_npu
 
@@ -52,6 +55,28 @@ def test_it_accepts_eight_groups_of_four_heads(real_compiler, tokens, positions,
     assert microseconds > 0
 
 
+def tuned(params, image, keep):
+    """A network to which each tuning rule applies."""
+    x = jax.nn.relu(jax.lax.conv(image, params["first"], (2, 2), "SAME"))
+    pooled = jax.lax.conv(x[:, :, :7, :7], params["last"], (1, 1), "SAME").mean((2, 3))
+    q, k, v = jnp.split((x[:, :16, :8].reshape(1, 512, 16) @ params["qkv"] + params["bias"]), 3, -1)
+    heads = (y.reshape(1, 512, 2, 128) for y in (q, k, v))
+    return pooled, jax.nn.dot_product_attention(*heads, mask=keep[:, None, None])
+
+
+# Platform 3720 gets every rule, and its compiler refuses the most.
+@pytest.mark.parametrize("platform", PLATFORMS if os.environ.get("JAX_NPU_TEST_WHOLE_MODELS") else ["3720"])
+def test_it_accepts_the_tuned_forms(real_compiler, platform, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_PLATFORM", platform)
+    shapes = {"first": (64, 3, 7, 7), "last": (16, 64, 1, 1), "qkv": (16, 768), "bias": (768,)}
+    params = jax_npu.freeze({name: normal(*shape, scale=0.1) for name, shape in shapes.items()})
+    report = jax_npu.explain(tuned, params, normal(1, 3, 128, 128), np.ones((1, 512), bool))
+    (region,) = report.to_dict()["regions"]
+    counts = [region["ops"][name] for name in ("convolution", "matmul", "concat", "reduce_mean")]
+    assert counts == [3, 3, 3, 2 if platform == "3720" else 1]
+    assert report.estimate(platform)[region["name"]] > 0
+
+
 def test_a_zero_size_tensor_ends_only_the_worker(real_compiler, tmp_path):
     x = opset.parameter([0, 16], ov.Type.f32)
     model = ov.Model([opset.matmul(x, normal(16, 16), False, False)], [x])
@@ -68,7 +93,7 @@ def minilm_at_128_tokens():
 
 @pytest.mark.parametrize(
     ("model", "ceiling"),
-    [(lambda: (resnet.resnet18, resnet.load(), normal(1, 3, 224, 224)), 660), (minilm_at_128_tokens, 1300)],
+    [(lambda: (resnet.resnet18, resnet.load(), normal(1, 3, 224, 224)), 600), (minilm_at_128_tokens, 1215)],
     ids=["resnet18", "minilm"],
 )
 def test_the_estimate_for_lunar_lake_is_under_its_ceiling(model, ceiling, real_compiler, cost_model):
@@ -78,6 +103,16 @@ def test_the_estimate_for_lunar_lake_is_under_its_ceiling(model, ceiling, real_c
     (microseconds,) = report.estimate("4000").values()
     print(f"estimated: {microseconds} us")
     assert 0 < microseconds <= ceiling
+
+
+def test_an_estimate_is_of_the_graph_that_its_platform_would_get(monkeypatch):
+    def count_means(model, platform):
+        return sum(op.get_type_name() == "ReduceMean" for op in model.get_ops())
+
+    monkeypatch.setattr("jax_npu.runtime.device.intel_compiler.estimate", count_means)
+    arguments = normal(1, 8, 7, 7), normal(8, 8, 1, 1)
+    report = jax_npu.explain(lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME").mean((2, 3)), *arguments)
+    assert [sum(report.estimate(platform).values()) for platform in ("3720", "4000")] == [2, 1]
 
 
 @pytest.mark.parametrize("function", [jnp.dot, jnp.add], ids=["a-region", "no-region"])
