@@ -1,4 +1,4 @@
-"""Fails unless Intel's compiler accepts every lowering case, pattern and quantised format, on every platform."""
+"""Fails unless Intel's compiler accepts every case, pattern, quantised format and large program, on every platform."""
 
 # ruff: noqa: E402 (the options must be set before JAX is imported)
 
@@ -46,6 +46,15 @@ def programs() -> Iterator[tuple[str, Callable[[], object]]]:
 
     tests = runpy.run_path(str(TESTS / "api" / "test_quantization.py"))
     yield from ((f"quantised-{name}", program) for name, program in quantised_programs(tests))
+
+    hard = runpy.run_path(str(TESTS / "compiler" / "passes" / "fit" / "test_programs.py"))
+    for name, (make, *sizes) in hard["AT_FULL_SIZE"].items():
+        yield f"large-{name}", partial(call_made, make, *sizes)
+
+
+def call_made(make: Callable[..., tuple[Any, ...]], *sizes: Any) -> object:
+    function, *arguments = make(*sizes)
+    return jax.jit(function)(*jax.device_put(arguments, jax.devices("npu")[0]))
 
 
 def quantised_programs(tests: dict[str, Any]) -> Iterator[tuple[str, Callable[[], object]]]:

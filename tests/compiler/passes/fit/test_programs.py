@@ -1,0 +1,69 @@
+"""Programs that Intel's compiler takes only once they are rewritten. `make conformance` compiles them at full size."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_npu.compiler.passes.fit import attention
+from support import check, normal
+
+
+def convolve(x, kernel, stride=1, padding="SAME"):
+    groups, layout = x.shape[-1] // kernel.shape[2], ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout, groups)
+
+
+def norm(batch, pixels, groups, is_centred=True, scale=1.0):
+    def function(kernel, x):
+        y = jax.nn.relu(convolve(x, kernel)).reshape(batch, pixels, pixels, groups, 8)
+        y = y - y.mean((1, 2, 4), keepdims=True) if is_centred else y
+        return (y * jax.lax.rsqrt((y * y).mean((1, 2, 4), keepdims=True) + 1e-5)).reshape(*x.shape[:3], -1)
+
+    return function, normal(3, 3, 3, 8 * groups, scale=0.2), normal(batch, pixels, pixels, 3, scale=scale)
+
+
+def cnn_gradient(batch, pixels, channels, stride=1, padding="VALID", groups=1):
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jnp.tanh(convolve(x, kernel, stride, padding))
+        return jnp.sum(x * x) / 2
+
+    kernels = [normal(3, 3, 2, channels, scale=0.3), normal(3, 3, channels // groups, 2 * channels, scale=0.1)]
+    return jax.grad(loss), kernels, normal(batch, pixels, pixels, 2)
+
+
+def self_attention(batch, tokens, heads, shared_heads, is_causal=False):
+    def function(weights, x):
+        q, k, v = ((x @ w).reshape(batch, tokens, -1, 40) for w in weights)
+        return jax.nn.dot_product_attention(q, k, v, is_causal=is_causal).reshape(batch, tokens, -1)
+
+    weights = [normal(32, 40 * n, seed=seed, scale=0.2) for seed, n in enumerate((heads, shared_heads, shared_heads))]
+    return function, weights, normal(batch, tokens, 32)
+
+
+AT_FULL_SIZE = {
+    "group-norm": (norm, 1, 256, 4),
+    "rms-norm": (norm, 2, 256, 2, False),
+    "cnn-gradient": (cnn_gradient, 32, 28, 32),
+    "strided-cnn-gradient": (cnn_gradient, 32, 28, 32, 2, "SAME"),
+    "depthwise-cnn-gradient": (cnn_gradient, 8, 28, 32, 1, "SAME", 32),
+    "attention": (self_attention, 1, 9216, 2, 2),
+}
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_norm_of_half_a_million_large_values_is_right_in_half_precision(is_centred, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    counts = check(*norm(1, 256, 2, is_centred, scale=300), tolerance=3e-3)
+    assert (counts["layer_norm"], counts["rms_norm"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("stride", "padding", "groups"), [(1, "VALID", 1), (2, "SAME", 2)])
+def test_the_gradients_of_kernels_are_matmuls(stride, padding, groups):
+    assert check(*cnn_gradient(3, 17, 4, stride, padding, groups))["matmul"] == 2
+
+
+def test_masked_attention_with_grouped_heads_is_right_in_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 0)
+    monkeypatch.setattr(attention, "_SCORES_OF_A_BLOCK", 0)
+    assert check(*self_attention(1, 70, 4, 2, is_causal=True))["attention"] == 4 * 2
