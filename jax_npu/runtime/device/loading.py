@@ -31,6 +31,14 @@ Load = Callable[[bytes], _plugin.CompiledModel]
 Loaded = tuple[_plugin.CompiledModel, cache.Blob]
 
 
+class Refused(Unsupported):
+    """Intel's compiler failed on a model, and would do so again. `key` is the model's in the cache, if that is on."""
+
+    def __init__(self, reason: str, key: str) -> None:
+        super().__init__(reason)
+        self.key = key
+
+
 def load_model(device: Device, model: Any, copies: list[Copy], region: Region, program_name: str) -> Loaded:
     """Loads a region's OpenVINO model, which it may change. Raises Unsupported if that cannot run on the device."""
     with _scratch_on(device) as folder:
@@ -42,6 +50,22 @@ def load_blob(device: Device, blob: cache.Blob) -> _plugin.CompiledModel | None:
     with suppress(Unsupported), _scratch_on(device) as folder:
         return _cached(device, blob.key, _loader(device, folder, blob.is_unfused))
     return None
+
+
+def compiles(device: Device, model: Any, seconds: float) -> bool:
+    """Whether Intel's compiler takes a model, which it changes, in time. Raises Unsupported if it cannot tell now."""
+    with _scratch_on(device) as folder:
+        properties = _model_properties(device, model) | _compiler_properties(device)
+        convert_to_half(model)
+        _serialize(model, xml := folder / "part.xml")
+        counts["device_compiles"] += 1
+        try:
+            worker.compile_blob(xml, xml.with_suffix(".blob"), properties, device.is_npu, seconds)
+        except worker.CompilerError as error:
+            if error.lasts:
+                return False
+            raise _temporary_failure(device, error) from error
+    return True
 
 
 def setting_of(device: Device) -> str:
@@ -93,9 +117,7 @@ def _load(device: Device, model: Any, copies: list[Copy], region: Region, progra
     except worker.CompilerError as error:
         if key:
             refusals.remember(key, error)
-        if isinstance(error, worker.DeviceLost) and device.is_npu:
-            device.lose(str(error))
-        raise Unsupported(str(error), is_temporary=not error.lasts) from error
+        raise (Refused(str(error), key) if error.lasts else _temporary_failure(device, error)) from error
     blob = blob_file.read_bytes() if device.is_npu else _emulator_blob(own_xml)
     try:
         loaded = load(blob)
@@ -108,7 +130,7 @@ def _load(device: Device, model: Any, copies: list[Copy], region: Region, progra
 
 def _model_properties(device: Device, model: Any) -> dict[str, str]:
     """Those that the model asks for, and that this driver's compiler has."""
-    wanted = properties_of(model, device.target.platform)
+    wanted = properties_of(model, device.target)
     known = device.handle.get("SUPPORTED_PROPERTIES").split() if wanted and device.is_npu else wanted
     return {name: value for name, value in wanted.items() if name in known}
 
@@ -153,8 +175,14 @@ def _cached(device: Device, key: str, load: Load) -> _plugin.CompiledModel | Non
         else:
             return model
     if reason := refusals.recall(key):
-        raise Unsupported(reason)
+        raise Refused(reason, key)
     return None
+
+
+def _temporary_failure(device: Device, error: worker.CompilerError) -> Unsupported:
+    if isinstance(error, worker.DeviceLost) and device.is_npu:
+        device.lose(str(error))
+    return Unsupported(str(error), is_temporary=True)
 
 
 def _load_failure(device: Device, error: str) -> Unsupported:

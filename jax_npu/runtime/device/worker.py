@@ -49,13 +49,18 @@ def limits() -> tuple[float, float]:
     return config.COMPILE_SECONDS.get(), config.COMPILE_MB.get() or psutil.virtual_memory().total * 3 // 4 // 2**20
 
 
-def compile_blob(xml: Path, blob: Path, properties: Mapping[str, str], through_driver: bool = False) -> str:
-    """Writes `blob`, and a file beside it. Returns what the compiler printed, or raises CompilerError."""
+def compile_blob(
+    xml: Path, blob: Path, properties: Mapping[str, str], through_driver: bool = False, seconds: float = math.inf
+) -> str:
+    """Writes `blob`, and a file beside it. Returns what the compiler printed, or raises CompilerError.
+
+    `seconds` can shorten the deadline.
+    """
     answer = blob.with_suffix(".json")
     python = config.COMPILER.get() or (sys.executable,)
     paths = [str(path.absolute()) for path in (_SCRIPT, xml, blob, answer)]
     command = [*python, *paths, *(f"{name}={value}" for name, value in properties.items())]
-    status, output = _run(command, through_driver)
+    status, output = _run(command, through_driver, seconds)
     if status in _KILLED:
         raise CompilerError(f"Intel's compiler was killed ({_ending(status)})")
     is_the_drivers = through_driver and not config.COMPILER.get()
@@ -91,7 +96,7 @@ def compile_blob(xml: Path, blob: Path, properties: Mapping[str, str], through_d
     raise CompilerError(f"Intel's compiler {what}: {reason_in(output) or 'it printed nothing'}", lasts)
 
 
-def _run(command: Sequence[str], through_driver: bool = False) -> tuple[int, str]:
+def _run(command: Sequence[str], through_driver: bool = False, seconds: float = math.inf) -> tuple[int, str]:
     # This acts as -P for any command. It keeps the script's folder off sys.path, where its files could hide modules.
     environment = os.environ | {"PYTHONSAFEPATH": "1"}
     try:
@@ -106,7 +111,7 @@ def _run(command: Sequence[str], through_driver: bool = False) -> tuple[int, str
     reader = threading.Thread(target=_keep_tail, args=(process.stdout, output), daemon=True)
     try:
         reader.start()
-        _watch(process, through_driver)
+        _watch(process, through_driver, min(seconds, limits()[0]))
     finally:
         family = _family(process)
         for member in family:
@@ -118,8 +123,8 @@ def _run(command: Sequence[str], through_driver: bool = False) -> tuple[int, str
     return process.returncode, output.decode(errors="replace")
 
 
-def _watch(process: subprocess.Popen[bytes], through_driver: bool) -> None:
-    seconds, megabytes = limits()
+def _watch(process: subprocess.Popen[bytes], through_driver: bool, seconds: float) -> None:
+    megabytes = limits()[1]
     start = last_busy = time.monotonic()
     work = 0.0
     while process.poll() is None:

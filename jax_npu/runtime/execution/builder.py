@@ -23,6 +23,7 @@ from jax_npu.runtime.device import cache, loading, opening
 from jax_npu.runtime.execution import bundle
 from jax_npu.runtime.execution.binding import Handles
 from jax_npu.runtime.execution.bundle import Bundle, Interface
+from jax_npu.runtime.execution.culprits import Search
 from jax_npu.runtime.execution.offload import RETRY_THE_DEVICE, Offload
 from jax_npu.runtime.guard.checker import Checker, Listener
 from jax_npu.runtime.quantise.precisions import Precision, tags_in
@@ -49,6 +50,7 @@ class Builder:
         self.exclusions, self.serials = offload.exclusions_for(self.binding, handles)  # The variant serves only these.
         self.excluded: Mapping[Op, str] = {}  # The ops that the final plan kept on the host.
         self.is_as_asked = True  # Whether every region got the first of its precisions.
+        self._warned_of: set[str] = set()
         profile.device_names.add(self.device.name)
 
     def build(self) -> Built:
@@ -88,13 +90,14 @@ class Builder:
     def _from_plan(self) -> Built:
         planner = self.offload.planner(self.binding, self.values, self.device.target)
         done: dict[Hashable, Loaded | None] = {}  # After a refusal, the next plan has mostly the same regions.
+        search = Search(self.device)
         while True:
             self.excluded = self.exclusions.reasons
             plan = planner.plan(self.excluded)
             self._notice_dots_on_host(plan)
             for region in plan.regions:
                 if _identity(region) not in done:
-                    done[_identity(region)] = self._load(plan, region)
+                    done[_identity(region)] = self._load(plan, region, search)
             loaded = [found for region in plan.regions if (found := done[_identity(region)])]
             if len(loaded) < len(plan.regions):
                 continue
@@ -117,8 +120,8 @@ class Builder:
                     f"JAX_NPU_STRICT is set, and {dot.name} at {source_line(dot)} would run on the host: {reason}"
                 )
 
-    def _load(self, plan: Plan, region: Region) -> Loaded | None:
-        """Loads a region in the first of its precisions that the device takes, or else excludes its dots."""
+    def _load(self, plan: Plan, region: Region, search: Search) -> Loaded | None:
+        """Loads a region in the first of its precisions that the device takes, or else excludes the ops at fault."""
         for precision in self.offload.precisions(self.binding, self.values, plan, region):
             try:
                 return precision, *loading.load_model(
@@ -126,14 +129,27 @@ class Builder:
                 )
             except Unsupported as reason:
                 self.is_as_asked = False
-                where = f"{region.dots[0].name} at {source_line(region.dots[0])}"
                 if precision.is_plain or reason.is_temporary:
-                    if not self.device.handle.is_closed:  # The loss of the device has its own warning.
-                        warn_once(f"{where} runs on the host: {reason}")
-                    self.exclusions.add(region.dots, str(reason), RETRY_THE_DEVICE if reason.is_temporary else 0)
+                    self._exclude(region, reason, search)
                     break
+                where = f"{region.dots[0].name} at {source_line(region.dots[0])}"
                 warn_once(f"{where} cannot have {precision.name}, and falls back to a wider format: {reason}")
         return None
+
+    def _exclude(self, region: Region, failure: Unsupported, search: Search) -> None:
+        """Moves the ops that a region failed for to the host. If they are not known, all its dots go."""
+        ops: list[Op] = []
+        if isinstance(failure, loading.Refused):
+            try:
+                ops = [op for op in search.ops_at_fault(region, failure) if op not in self.excluded]
+            except Unsupported as interruption:
+                failure = interruption if interruption.is_temporary else failure
+        ops, reason = ops or region.dots, str(failure)
+        # One warning serves all the ops that go for one reason. The loss of the device has its own.
+        if reason not in self._warned_of and not self.device.handle.is_closed:
+            self._warned_of.add(reason)
+            warn_once(f"{ops[0].name} at {source_line(ops[0])} runs on the host: {reason}")
+        self.exclusions.add(ops, reason, RETRY_THE_DEVICE if failure.is_temporary else 0)
 
     def _region(
         self, interface: Interface, model: _plugin.CompiledModel, checker: Checker | Callable[[Values], Checker]
