@@ -31,7 +31,8 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
 - **Gathers**, such as `take_along_axis` and `x[rows, columns]`. The host clamps the indices, and the NPU gathers.
 - **Sums by segment**, as in a graph network, are a product with a one-hot matrix. A large graph's stay on the host.
 - **Choices** from a layer's result: `top_k` or `argmax` in a mixture of experts, or `map_coordinates` at a computed
-  flow. The host makes them, in f32 from the last dot's result on. Each costs one more launch.
+  flow. The host makes them in f32, and computes a small router too. One after a layer costs a further launch, and
+  that layer's rounding can still tip a near tie, so that a token goes to its next best expert.
 - **Int8 dots** whose result is only scaled back to floats, as after Keras's `quantize("int8")`. The scales move to the
   operands, and the weights stay int8. Any other integer dot is exact, on the host.
 - **Recurrent layers** in `scan`. One dot before the loop projects the inputs of all steps. The loop calls the NPU for

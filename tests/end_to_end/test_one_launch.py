@@ -35,8 +35,9 @@ def test_a_resize_of_one_pixel():
     check(lambda w, x: resized(x[:, :1, :1] @ w, size=2) @ w, W, IMAGES)
 
 
-def test_the_gradient_of_a_resize():
-    check(jax.grad(lambda w, x: jnp.tanh(resized(x @ w) @ w).sum()), W, IMAGES)
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+def test_the_gradient_of_a_resize(method):
+    check(jax.grad(lambda w, x: jnp.tanh(resized(x @ w, method) @ w).sum()), W, IMAGES)
 
 
 @pytest.mark.parametrize(
@@ -164,8 +165,14 @@ def test_int8_convolutions_and_einsums():
 
 @pytest.mark.parametrize(
     "after",
-    [lambda y: y, lambda y: (y, y * 0.5), lambda y: (y + 1) * 0.5, lambda y: y * normal(64, 64), jnp.float32],
-    ids=["returned", "returned too", "integer arithmetic", "a scale for each element", "not scaled"],
+    [
+        pytest.param(lambda y: y, id="returned"),
+        pytest.param(lambda y: (y, y * 0.5), id="returned too"),
+        pytest.param(lambda y: (y + 1) * 0.5, id="integer arithmetic"),
+        pytest.param(lambda y: y * normal(64, 64), id="a scale for each element"),
+        pytest.param(jnp.float32, id="not scaled"),
+        pytest.param(lambda y: jnp.round(y * 0.003).astype(jnp.int8), id="integers again"),
+    ],
 )
 def test_other_integer_dots_stay_exact(after):
     (w, _), (x, _) = int8_layers(0)
@@ -212,3 +219,28 @@ def test_a_router_chooses_from_scores_in_f32(choose):
         return w[choose(jax.nn.softmax(x @ w))] @ w
 
     assert set(check(function, W, normal(4, 8), regions=2)) <= {"input", "matmul", "reshape", "resident", "take"}
+
+
+@pytest.mark.parametrize("choose", [lambda scores: lax.top_k(scores, 1)[1][:, 0], partial(jnp.argmax, axis=-1)])
+def test_a_small_router_tells_near_ties_apart_and_costs_no_launch(choose, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+
+    def function(router, experts, x):
+        return jnp.einsum("te,teo->to", jax.nn.one_hot(choose(x @ router), 2), jnp.einsum("ti,eio->teo", x, experts))
+
+    arguments = normal(64, 1) + 1e-4 * normal(64, 2), normal(2, 64, 64), normal(32, 64)
+    assert reasons_for_dots(function, *arguments) == [
+        "it gives the scores for a choice, which half precision could tip"
+    ]
+    with counting() as grown:
+        actual = jax.block_until_ready(jax.jit(function)(*on_npu(arguments)))
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
+    assert_close(actual, on_cpu(function, *arguments), 5e-3)
+
+
+def test_the_argmax_of_an_accuracy_does_not_split_a_training_step():
+    def loss(weights, x):
+        logits = jnp.tanh(x @ weights[0]) @ weights[1]
+        return jnp.square(logits).mean(), (logits.argmax(-1) == 0).mean()
+
+    check(jax.grad(loss, has_aux=True), (normal(64, 64, scale=0.1), normal(64, 2)), normal(8, 64))

@@ -32,7 +32,8 @@ def scale_before_integer_dots(program: Program) -> None:
     for block in program.blocks():
         if dots := list(filter(_is_integer_dot, block.ops)):
             only_reader, replaced = _only_readers(block), dict[Op, list[Op]]()
-            for dot in dots:
+            exact = _before_final_integers(block)
+            for dot in (dot for dot in dots if dot not in exact):
                 replaced |= _scale_before(program, dot, only_reader)
             block.ops = [new for op in block.ops for new in replaced.get(op, [op])]
 
@@ -47,6 +48,13 @@ def _is_integer_dot(op: Op) -> bool:
 
 def _narrowest(op: Op) -> Op:
     return op.inputs[0] if op.name == "convert" and op.dtype == "int32" else op
+
+
+def _before_final_integers(block: Block) -> set[Op]:
+    """The ops from the last dots to a conversion back to integers that no dot reads. Those integers must be exact."""
+    before_a_dot = set(walk((op for op in block.ops if op.is_dot), lambda op: op.inputs))
+    finals = (op for op in block.ops if op.name == "convert" and op.dtype.kind in "iu" and op not in before_a_dot)
+    return set(walk((op for op in finals if op.inputs[0].dtype in FLOATS), lambda op: () if op.is_dot else op.inputs))
 
 
 def _only_readers(block: Block) -> dict[Op, Op]:

@@ -26,17 +26,23 @@ def segment_sum(op: Op, node: Operands) -> Node:
         op.inputs[:3],
         hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers")),
     )
-    by_first_axis = numbers.scattered_dims_to_operand_dims == numbers.inserted_window_dims == [0]
-    is_whole = rows.shape == (ids.size, *op.shape[1:]) and numbers.update_window_dims == [*range(1, len(op.shape))]
-    if not (by_first_axis and is_whole and _adds(op)):
+    axes, is_listed = numbers.inserted_window_dims, len(numbers.update_window_dims) == len(rows.shape) - 1
+    if len(axes) != 1 or numbers.scattered_dims_to_operand_dims != axes or not is_listed or not _adds(op):
         raise Unsupported("it combines values, and does not just set them or add rows")
-    segments, width = op.shape[0], op.size // op.shape[0]
+    order = [*axes, *(axis for axis in range(len(op.shape)) if axis not in axes)]
+    (segments, *row), windows = (op.shape[axis] for axis in order), numbers.update_window_dims
+    if [rows.shape[axis] for axis in windows] != row:
+        raise Unsupported("it adds to parts of rows")
+    width = math.prod(row)
     if width < _LEAST_WIDTH or segments * ids.size * max(width, 64) > _MOST_PRODUCTS:
         raise Unsupported("its rows are too many or too narrow to be summed by a matmul")
-    sums = ops.Matmul(
-        builders.swap_last_axes(_one_hot(ids, segments, node)), builders.reshape(node(rows), (ids.size, width))
+    listed = builders.transpose(
+        node(rows), [*(axis for axis in range(len(rows.shape)) if axis not in windows), *windows]
     )
-    return builders.add(builders.reshape(sums, op.shape), node(operand))
+    sums = ops.Matmul(
+        builders.swap_last_axes(_one_hot(ids, segments, node)), builders.reshape(listed, (ids.size, width))
+    )
+    return builders.add(builders.transpose(builders.reshape(sums, (segments, *row)), np.argsort(order)), node(operand))
 
 
 def _adds(scatter: Op) -> bool:

@@ -11,10 +11,12 @@ from jax_npu.compiler.hlo.dots import terms
 from jax_npu.compiler.hlo.program import VIEWS, Block, Op, downstream, viewed
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, Shape
+from jax_npu.compiler.plan.choices import choices_of, routers_of
 
 _CARRIED = "it adds a change to a value that is carried on, and half precision would round a small change away"
 _CANCELS = "its input is exact on the host, and may have an offset that cancels"
 _MAGNIFIED = "its result is exact on the host, and a sine, a logarithm or a jump would magnify its rounding"
+_ROUTES = "it gives the scores for a choice, which half precision could tip"
 
 JUMPS = ("ceil", "floor", "round_nearest_even", "sign")
 _SUMS = ("add", "subtract")
@@ -24,7 +26,6 @@ _SCALINGS = ("divide", "multiply", "negate")
 _KEEPING = (*_SUMS, *_SCALINGS, *VIEWS, *_PARTS, "clamp", "convert", "fma", "maximum", "minimum", "select")
 _SQUASHING = ("erf", "erfc", "exponential", "tanh")  # Their tails are too flat for half precision to tell apart.
 _MAGNIFYING = ("atan2", "log", "log_plus_one", "power", "remainder", "rsqrt", "sqrt", "tan", *JUMPS)
-_RANKINGS = ("reduce", "sort")  # With a second result, these are argmax and argsort, which may choose an expert.
 _LONGEST_CHEAP_SUM = 3  # A dot that sums so few terms costs the host about as much as an elementwise op.
 
 
@@ -39,17 +40,15 @@ class Exactness:
         loop_results = [op for op in block.ops if op.blocks or op.name == "result"]
         self.f32_inputs = {op for op in (*outside, *loop_results) if op.dtype == F32 and op.name != "constant"}
         self.after_a_dot = downstream(self.ops, (op for op in self.ops if op.is_dot))
-        self.quantising, self.carried, self.cheap_dots = (
-            quantising,
-            self._carried_sums(),
-            self._cheap_dots_before_jumps(),
-        )
+        self.quantising, self.carried, self.choices = quantising, self._carried_sums(), choices_of(self.ops)
+        self.routers = routers_of(self.ops, self.choices)
+        self.cheap_dots = self._cheap_dots_before_jumps() | self.routers
         self.roots, self.cancelling = self._roots_before(self.carried), self._cancelling()
 
     def only_on_host(self) -> dict[Op, str]:
         """The ops that no region may have, each with its reason."""
         reasons = dict.fromkeys(self.cancelling, _CANCELS) | dict.fromkeys(self.cheap_dots, _MAGNIFIED)
-        return reasons | dict.fromkeys(self.roots, _CARRIED)
+        return reasons | dict.fromkeys(self.roots, _CARRIED) | dict.fromkeys(self.routers, _ROUTES)
 
     def never_returned(self, members: Collection[Op], epilogue: set[Op]) -> dict[Op, str]:
         """The `members` of regions that a region may compute only for its own use. `epilogue` ops feed no dot in it."""
@@ -66,14 +65,12 @@ class Exactness:
         ends = epilogue - self.quantising
         squashed = downstream(self.ops, (op for op in ends if op.name in _SQUASHING))
         magnified = [op for op in ends if op.name in JUMPS]
-        before_a_dot = set(walk((op for op in self.ops if op.is_dot), lambda op: op.inputs))
         for op in self.ops:
             if op.name == "compare" and not epilogue.isdisjoint(op.inputs) and op.inputs[0] is not op.inputs[1]:
                 magnified += squashed.intersection(op.inputs)
             elif op not in members and op not in self.quantising:
                 is_truncation = op.name == "convert" and op.dtype.kind in "iu"
-                is_choice = op.name == "top_k" or (op.name in _RANKINGS and len(op.types) > 1 and op in before_a_dot)
-                magnified += op.inputs if is_truncation or is_choice or op.name in _MAGNIFYING else ()
+                magnified += op.inputs if is_truncation or op in self.choices or op.name in _MAGNIFYING else ()
                 magnified += op.inputs[1:] if op.name == "divide" else ()
 
         def before(op: Op) -> tuple[Op, ...]:
