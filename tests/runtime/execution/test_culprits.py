@@ -1,5 +1,6 @@
 """Intel's compiler is played by a function here, which spares each compile the start of a process."""
 
+import functools
 import math
 import re
 import time
@@ -51,6 +52,11 @@ def refusing(kind, message="no", most=0):
     return error_of
 
 
+@functools.cache
+def expected():
+    return on_cpu(network, *ARGUMENTS)
+
+
 def run():
     """Calls the network as a new process would. Returns its compiles, its share of FLOPs, and its ops on the host."""
     jax.clear_caches()
@@ -59,7 +65,7 @@ def run():
         actual = jax.block_until_ready(function(*arguments))
     report = jax_npu.explain(function, *arguments).to_dict()
     assert bool(grown["device_flops"]) == bool(report["regions"])
-    assert_close(actual, on_cpu(network, *ARGUMENTS))
+    assert_close(actual, expected())
     return grown["device_compiles"], report["offloaded_flops_fraction"], report["host_ops"]
 
 
@@ -73,9 +79,8 @@ def test_only_the_op_at_fault_and_its_twins_leave_and_the_next_process_compiles_
     assert run()[:2] == (0, 1)
 
 
-@pytest.mark.parametrize("message", ["cannot tile {}", "'VPU.MVN6' op failed"])
-def test_a_node_that_the_message_names_is_tried_first_and_all_its_ops_leave(compiler, message):
-    compiler(refusing("MVN", message))
+def test_a_node_that_the_message_names_is_tried_first_and_all_its_ops_leave(compiler):
+    compiler(refusing("MVN", "'VPU.MVN6' op failed"))
     compiles, share, on_host = run()
     assert (compiles, share) == (1 + 1 + 2, 1)
     assert {"reduce", "rsqrt"} <= {op["op"] for op in on_host}
@@ -111,12 +116,13 @@ def test_the_time_is_bounded(compiler, monkeypatch):
 
 
 def test_a_temporary_failure_ends_the_search_and_a_later_call_searches_again(compiler):
-    deadlines = compiler(lambda names: worker.CompilerError("killed") if deadlines[1:] else refusing("Tanh")(names))
+    refuse = refusing("Tanh", "cannot tile {}")
+    deadlines = compiler(lambda names: worker.CompilerError("killed") if deadlines[1:] else refuse(names))
     function, arguments = jax.jit(network), on_npu(ARGUMENTS)
     with counting() as grown:
         jax.block_until_ready(function(*arguments))
     assert (grown["device_compiles"], grown["region_calls"]) == (2, 0)
-    compiler(refusing("Tanh"))
+    compiler(refuse)
     with counting() as grown:
         jax.block_until_ready(function(*arguments))
-    assert grown["region_calls"] == 3
+    assert (grown["device_compiles"], grown["region_calls"]) == (1 + 3, 3)  # The remembered message names the node.

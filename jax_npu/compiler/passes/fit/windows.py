@@ -5,10 +5,9 @@ small ones, which it is slow to do, and which it refuses on 3720.
 """
 
 import math
-from itertools import product
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import concat, pad, reshape, swap_last_axes, take_ranges, transpose
+from jax_npu.compiler.ir.builders import concat, narrow, pad, reshape, swap_last_axes, transpose
 from jax_npu.compiler.ir.node import Node
 
 _WIDEST_WINDOW = 11  # The NPU convolves with windows up to this size.
@@ -23,15 +22,23 @@ def as_matmul(node: Node) -> Node | None:
     is_hard = max(window) > _WIDEST_WINDOW or max(node.dilations) > 1  # A stride becomes a dilation in the gradient.
     if not is_hard or math.prod(pixels) > min(math.prod(window), _MOST_PIXELS):
         return None
-    x = pad(node.x, [(0, 0), (0, 0), *node.pads])
-    along_axes = [
-        [range(start, start + (length - 1) * dilation + 1, dilation) for start in range(0, count * stride, stride)]
-        for count, stride, length, dilation in zip(pixels, node.strides, window, node.dilations, strict=True)
-    ]
-    seen = (take_ranges(x, [*map(range, x.shape[:2]), *ranges]) for ranges in product(*along_axes))
     groups, inner = node.groups, node.y.size // features
-    rows = concat([reshape(part, (batch, groups * inner)) for part in seen], 0)
-    by_group = transpose(reshape(rows, (rows.shape[0], groups, inner)), (1, 0, 2))
+    by_group = transpose(reshape(_seen(node), (math.prod(pixels) * batch, groups, inner)), (1, 0, 2))
     sums = ops.Matmul(by_group, swap_last_axes(reshape(node.y, (groups, features // groups, inner))))
     by_pixel = reshape(sums, (groups, math.prod(pixels), batch, features // groups))
     return reshape(transpose(by_pixel, (2, 0, 3, 1)), node.shape)
+
+
+def _seen(node: ops.Convolution) -> Node:
+    """What the window sees, in the order of (*pixels, batch, channels, *window).
+
+    It is cut along one axis at a time, since the compiler for 3720 refuses some slices with strides along two.
+    """
+    x = pad(node.x, [(0, 0), (0, 0), *node.pads])
+    after = 1
+    for axis, (length, span, padding, stride) in reversed(list(enumerate(node.along_pixels()))):
+        x = reshape(x, (x.size // (length + padding) // after, length + padding, after))
+        starts = range(0, node.shape[2 + axis] * stride, stride)
+        x = concat([narrow(x, 1, start, start + span, node.dilations[axis]) for start in starts], 0)
+        after *= x.shape[1]
+    return x

@@ -22,13 +22,14 @@ def norm(batch, pixels, groups, is_centred=True, scale=1.0):
     return function, normal(3, 3, 3, 8 * groups, scale=0.2), normal(batch, pixels, pixels, 3, scale=scale)
 
 
-def cnn_gradient(batch, pixels, channels, stride=1, padding="VALID", groups=1):
+def cnn_gradient(batch, pixels, channels, stride=1, padding="VALID", groups=1, width=3):
     def loss(kernels, x):
         for kernel in kernels:
             x = jnp.tanh(convolve(x, kernel, stride, padding))
         return jnp.sum(x * x) / 2
 
-    kernels = [normal(3, 3, 2, channels, scale=0.3), normal(3, 3, channels // groups, 2 * channels, scale=0.1)]
+    layers = (2, channels), (channels // groups, 2 * channels)
+    kernels = [normal(width, width, *layer, scale=0.5 / width) for layer in layers]
     return jax.grad(loss), kernels, normal(batch, pixels, pixels, 2)
 
 
@@ -46,15 +47,16 @@ AT_FULL_SIZE = {
     "rms-norm": (norm, 2, 256, 2, False),
     "cnn-gradient": (cnn_gradient, 32, 28, 32),
     "strided-cnn-gradient": (cnn_gradient, 32, 28, 32, 2, "SAME"),
+    "wide-strided-cnn-gradient": (cnn_gradient, 4, 64, 16, 2, "SAME", 1, 7),
     "depthwise-cnn-gradient": (cnn_gradient, 8, 28, 32, 1, "SAME", 32),
     "attention": (self_attention, 1, 9216, 2, 2),
 }
 
 
-@pytest.mark.parametrize("is_centred", [True, False])
-def test_a_norm_of_half_a_million_large_values_is_right_in_half_precision(is_centred, monkeypatch):
+@pytest.mark.parametrize(("groups", "is_centred"), [(2, True), (1, False)])
+def test_a_norm_of_half_a_million_large_values_is_right_in_half_precision(groups, is_centred, monkeypatch):
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
-    counts = check(*norm(1, 256, 2, is_centred, scale=300), tolerance=3e-3)
+    counts = check(*norm(1, 256, groups, is_centred, scale=300), tolerance=3e-3)
     assert (counts["layer_norm"], counts["rms_norm"]) == (1, 0)
 
 

@@ -12,19 +12,18 @@ def test_a_window_as_wide_as_the_image_becomes_a_matmul():
         after(windows.as_matmul, convolution(given(3, 2, 12, 13), given(5, 2, 12, 12))),
         """
         %0 = input : f32[3,2,12,13]
-        %1 = slice %0 ranges=(range(0, 3), range(0, 2), range(0, 12), range(0, 12)) : f32[3,2,12,12]
-        %2 = reshape %1 : f32[3,288]
-        %3 = slice %0 ranges=(range(0, 3), range(0, 2), range(0, 12), range(1, 13)) : f32[3,2,12,12]
-        %4 = reshape %3 : f32[3,288]
-        %5 = concat %2 %4 axis=0 : f32[6,288]
-        %6 = reshape %5 : f32[1,6,288]
-        %7 = input : f32[5,2,12,12]
-        %8 = reshape %7 : f32[1,5,288]
-        %9 = transpose %8 order=(0, 2, 1) : f32[1,288,5]
-        %10 = matmul %6 %9 : f32[1,6,5]
-        %11 = reshape %10 : f32[1,2,3,5]
-        %12 = transpose %11 order=(2, 0, 3, 1) : f32[3,1,5,2]
-        %13 = reshape %12 : f32[3,5,1,2]
+        %1 = reshape %0 : f32[72,13,1]
+        %2 = slice %1 ranges=(range(0, 72), range(0, 12), range(0, 1)) : f32[72,12,1]
+        %3 = slice %1 ranges=(range(0, 72), range(1, 13), range(0, 1)) : f32[72,12,1]
+        %4 = concat %2 %3 axis=0 : f32[144,12,1]
+        %5 = reshape %4 : f32[1,6,288]
+        %6 = input : f32[5,2,12,12]
+        %7 = reshape %6 : f32[1,5,288]
+        %8 = transpose %7 order=(0, 2, 1) : f32[1,288,5]
+        %9 = matmul %5 %8 : f32[1,6,5]
+        %10 = reshape %9 : f32[1,2,3,5]
+        %11 = transpose %10 order=(2, 0, 3, 1) : f32[3,1,5,2]
+        %12 = reshape %11 : f32[3,5,1,2]
         """,
     )
 
