@@ -14,7 +14,7 @@ from jax_npu.target import Target
 DEFAULT_TILES = 4  # What Intel's compiler takes if it is not told.
 _FEW_TILES = 2
 _FEW_RESULTS, _MANY_RESULTS = 40_000, 100_000
-_FEW_WEIGHT_BYTES = 3e6
+_FEW_WEIGHT_BYTES = 2e6
 _USERS_CHOICES = {"NPU_TILES", "NPU_MAX_TILES", "NPU_DPU_GROUPS", "PERFORMANCE_HINT"}  # Each decides the tiles.
 
 
