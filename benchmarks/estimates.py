@@ -5,9 +5,10 @@ These are estimates, not timings. Without an NPU, set JAX_NPU_COMPILER as docs/c
 
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -16,10 +17,18 @@ import harness
 import intel_route
 import jax_npu
 from jax_npu.api.report import Report
-from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.runtime.device.intel_compiler import estimate_ir, properties_of
 from jax_npu.runtime.device.worker import CompilerError
-from jax_npu.target import PLATFORMS
+from jax_npu.target import PLATFORMS, Target
 from workloads import WORKLOADS, OnDevice, Twin, Workload, with_twins
+
+
+class Estimates(NamedTuple):
+    platform: str
+    tiles: str | None
+    ours: float | None
+    theirs: float | None
+    theirs_on_our_tiles: float | None
 
 
 def over_all_calls(report: Report, platform: str) -> float:
@@ -37,14 +46,26 @@ def attempt(estimate: Callable[[str], float], platform: str, what: str) -> float
         return None
 
 
-def measure(name: str, workload: Workload, twin: Twin, platforms: list[str]) -> dict[str, list[float | None]]:
-    """Our estimate and that of Intel's route, by platform."""
+def tiles_of(report: Report, platform: str) -> str | None:
+    """The NPU_TILES that jax-npu sets for the region with the most work, if it sets any."""
+    largest = max(report._precisions.values(), key=lambda precision: precision.region.flops)
+    return properties_of(largest.model(), Target(platform)).get("NPU_TILES")
+
+
+def their_estimates(xml: Path, platform: str, tiles: str | None, name: str) -> list[float | None]:
+    """Those of Intel's route as it comes, and with our tiles, which anyone can set."""
+    plain = attempt(partial(estimate_ir, xml), platform, what := f"{name} by Intel's route")
+    return [plain, attempt(partial(estimate_ir, xml, own={"NPU_TILES": tiles}), platform, what) if tiles else plain]
+
+
+def measure(name: str, workload: Workload, twin: Twin, platforms: list[str]) -> Iterator[Estimates]:
     placed = OnDevice(workload, jax.devices("npu")[0])
     report = jax_npu.explain(placed.function, *placed.arguments)
     with tempfile.TemporaryDirectory() as folder:
         intel_route.save_ir(intel_route.convert(twin.module, twin.inputs), xml := Path(folder, "model.xml"))
-        routes = {name: partial(over_all_calls, report), f"{name} by Intel's route": partial(estimate_ir, xml)}
-        return {p: [attempt(estimate, p, what) for what, estimate in routes.items()] for p in platforms}
+        for platform in platforms:
+            tiles, ours = tiles_of(report, platform), attempt(partial(over_all_calls, report), platform, name)
+            yield Estimates(platform, tiles, ours, *their_estimates(xml, platform, tiles, name))
 
 
 def main() -> None:
@@ -53,11 +74,13 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default="build/estimates.svg", help="the SVG (default: %(default)s)")
     args = parser.parse_args()
 
-    rows, ratios = [], {}
+    rows, ratios, same_tiles = [], {}, {}
     for name, workload, twin in with_twins(args.workloads or WORKLOADS):
-        for platform, (ours, theirs) in measure(name, workload, twin, args.platform or PLATFORMS).items():
+        for platform, tiles, ours, theirs, alike in measure(name, workload, twin, args.platform or PLATFORMS):
             if ours and theirs:
                 ratios[name, platform] = ours / theirs
+            if ours and alike and tiles:
+                same_tiles[name, platform] = ours / alike
             rows.append(
                 {
                     "Workload": name,
@@ -65,12 +88,15 @@ def main() -> None:
                     "jax-npu, estimated µs": f"{ours:.0f}" if ours else "-",
                     "Intel's route, estimated µs": f"{theirs:.0f}" if theirs else "-",
                     "Ratio": f"{ours / theirs:.2f}" if ours and theirs else "-",
+                    "NPU_TILES": tiles or "default",
+                    "Intel's route with those": f"{alike:.0f}" if alike else "-",
+                    "Ratio to that": f"{ours / alike:.2f}" if ours and alike else "-",
                 }
             )
     harness.print_table("Estimates by Intel's compiler, not timings. Work on the host is not in them.", rows)
     if ratios:
         args.chart.parent.mkdir(parents=True, exist_ok=True)
-        args.chart.write_text(chart.draw(ratios), encoding="utf-8")
+        args.chart.write_text(chart.draw(ratios, same_tiles), encoding="utf-8")
         print(f"The chart is in {args.chart}.\n")
 
 

@@ -9,7 +9,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,8 +20,7 @@ import intel_route
 import jax_npu
 import perplexity
 import timing
-from estimates import attempt, over_all_calls
-from jax_npu.runtime.device.intel_compiler import estimate_ir
+from estimates import over_all_calls, their_estimates, tiles_of
 from run import relative_error
 from workloads import OnDevice, Workload, in_f32, llama, llama_step, normal, whisper, whisper_encoder
 
@@ -32,13 +30,15 @@ HOST_CALLS = 50
 Measure = Callable[[], list[harness.Row]]
 
 
-def our_estimate(workload: Workload) -> float:
+def our_estimate(workload: Workload) -> tuple[float, str | None]:
+    """The estimate, and the NPU_TILES that jax-npu sets."""
     placed = OnDevice(workload, jax.devices("npu")[0])
-    return over_all_calls(jax_npu.explain(placed.function, *placed.arguments), PLATFORM)
+    report = jax_npu.explain(placed.function, *placed.arguments)
+    return over_all_calls(report, PLATFORM), tiles_of(report, PLATFORM)
 
 
-def their_estimate(workload: Workload) -> float | None:
-    """That of Intel's route. The workload must be in f32, so that its values can be held against its twin's."""
+def by_intels_route(workload: Workload, tiles: str | None) -> list[float | None]:
+    """The estimates of Intel's route. The workload must be in f32, to be compared with its twin."""
     twin = workload.twin
     assert twin
     model = intel_route.convert(twin.module, twin.inputs)
@@ -47,17 +47,20 @@ def their_estimate(workload: Workload) -> float | None:
         raise SystemExit(f"{twin.name} differs from the JAX network, so their estimates cannot be compared")
     with tempfile.TemporaryDirectory() as folder:
         intel_route.save_ir(model, xml := Path(folder, "model.xml"))
-        return attempt(partial(estimate_ir, xml), PLATFORM, f"{twin.name} by Intel's route")
+        return their_estimates(xml, PLATFORM, tiles, twin.name)
 
 
 def estimate_row(name: str, ours: Workload, theirs: Workload | None = None) -> harness.Row:
     print(f"Compiling: {name}", file=sys.stderr)
-    own, other = our_estimate(ours), their_estimate(theirs) if theirs else None
+    own, tiles = our_estimate(ours)
+    other, alike = by_intels_route(theirs, tiles) if theirs else (None, None)
     return {
         "Workload": name,
         "jax-npu, estimated ms": f"{own / 1e3:.2f}",
         "Intel's route, estimated ms": f"{other / 1e3:.2f}" if other else "-",
         "Ratio": f"{own / other:.2f}" if other else "-",
+        "NPU_TILES": tiles or "default",
+        "Intel's route with those": f"{alike / 1e3:.2f}" if alike else "-",
     }
 
 
