@@ -15,12 +15,12 @@ _MOST_PIXELS = 121  # Each pixel of the result costs a copy of the input.
 
 
 def as_matmul(node: Node) -> Node | None:
-    """Makes a row of what the window sees at each pixel of the result, if the window is wide and the pixels are few."""
+    """Makes a row of what a wide or dilated window sees at each pixel of the result, if those pixels are few."""
     if not isinstance(node, ops.Convolution) or isinstance(node.y, ops.Stored):
         return None
     (batch, features, *pixels), window = node.shape, node.y.shape[2:]
     is_hard = max(window) > _WIDEST_WINDOW or max(node.dilations) > 1  # A stride becomes a dilation in the gradient.
-    if not is_hard or math.prod(pixels) > min(math.prod(window), _MOST_PIXELS):
+    if not is_hard or math.prod(pixels) > _MOST_PIXELS:
         return None
     groups, inner = node.groups, node.y.size // features
     by_group = transpose(reshape(_seen(node), (math.prod(pixels) * batch, groups, inner)), (1, 0, 2))

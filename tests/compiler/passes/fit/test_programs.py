@@ -48,6 +48,7 @@ AT_FULL_SIZE = {
     "cnn-gradient": (cnn_gradient, 32, 28, 32),
     "strided-cnn-gradient": (cnn_gradient, 32, 28, 32, 2, "SAME"),
     "wide-strided-cnn-gradient": (cnn_gradient, 4, 64, 16, 2, "SAME", 1, 7),
+    "small-strided-cnn-gradient": (cnn_gradient, 16, 16, 64, 2, "SAME", 1, 5),
     "depthwise-cnn-gradient": (cnn_gradient, 8, 28, 32, 1, "SAME", 32),
     "attention": (self_attention, 1, 9216, 2, 2),
 }
