@@ -66,8 +66,8 @@ class Search:
         if count := _fewest_that_fail(fails, len(suspects), guess=len(named)):
             return suspects[count - 1]
         # Each kind of node passes, so the region is too large. Any op on the host splits it, and a dot is costly there.
-        middle = sorted(steps, key=lambda node: abs(2 * steps.index(node) - len(steps)))
-        return [node for node in middle if not any(op.is_dot for op in _ops_of([node], region))][:1]
+        from_the_middle = steps[len(steps) // 2 :] + steps[: len(steps) // 2][::-1]
+        return next(([x] for x in from_the_middle if not any(op.is_dot for op in _ops_of([x], region))), [])
 
     def _fails(self, region: Region, nodes: list[Node]) -> bool:
         deadline = worker.limits()[0] * _SHARE_OF_A_PART
