@@ -29,6 +29,7 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
 - **Resizing.** `jax.image.resize` and `scale_and_translate` run on the NPU if their result meets that of an ordinary
   dot or convolution. JAX marks their dots as highest precision by default, so asking for that there changes nothing.
 - **Gathers**, such as `take_along_axis` and `x[rows, columns]`. The host clamps the indices, and the NPU gathers.
+  If an index out of range must give NaN, as it does by default, that call falls back.
 - **Sums by segment**, as in a graph network, are a product with a one-hot matrix. A large graph's stay on the host.
 - **Choices** from a layer's result: `top_k` or `argmax` in a mixture of experts, or `map_coordinates` at a computed
   flow. The host makes them in f32, and computes a small router too. One after a layer costs a further launch, and

@@ -244,3 +244,29 @@ def test_the_argmax_of_an_accuracy_does_not_split_a_training_step():
         return jnp.square(logits).mean(), (logits.argmax(-1) == 0).mean()
 
     check(jax.grad(loss, has_aux=True), (normal(64, 64, scale=0.1), normal(64, 2)), normal(8, 64))
+
+
+def test_batch_norms_do_not_split_a_training_step():
+    def loss(params, x):
+        for w, gain in params:
+            x = x @ w
+            x = jax.nn.relu((x - x.mean(0)) * (lax.rsqrt(x.var(0) + 1e-5) * gain))
+        return jnp.square(x - 1).mean()
+
+    def step(params, x):
+        return jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params, x))
+
+    check(step, [(normal(8, 8, seed=seed), 1 + normal(8, seed=seed, scale=0.1)) for seed in range(3)], normal(32, 8))
+
+
+@pytest.mark.parametrize(("zero", "low", "high"), [(0, -128, 127), (37, 0, 255)])
+def test_a_row_of_zeros_stays_zero_through_a_rounding_to_int8(zero, low, high, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+
+    def function(w, x):
+        y = ((jnp.clip(jnp.round(x @ w / 0.03) + zero, low, high) - zero) * 0.03) @ w
+        return y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-6)
+
+    x = normal(4, 8) * np.float32([[1], [0], [1], [0]])
+    assert check(function, W, x, tolerance=2e-2)["fake_quantize"] == 1
+    assert not np.asarray(jax.jit(function)(on_npu(W), x))[1::2].any()

@@ -28,7 +28,7 @@ def segment_sum(op: Op, node: Operands) -> Node:
     )
     axes, is_listed = numbers.inserted_window_dims, len(numbers.update_window_dims) == len(rows.shape) - 1
     if len(axes) != 1 or numbers.scattered_dims_to_operand_dims != axes or not is_listed or not _adds(op):
-        raise Unsupported("it combines values, and does not just set them or add rows")
+        raise Unsupported("it combines values, other than by adding rows along one axis")
     order = [*axes, *(axis for axis in range(len(op.shape)) if axis not in axes)]
     (segments, *row), windows = (op.shape[axis] for axis in order), numbers.update_window_dims
     if [rows.shape[axis] for axis in windows] != row:

@@ -150,7 +150,9 @@ class Exactness:
         def before(op: Op) -> list[Op]:
             return [x for x in op.inputs if x in self.after_a_dot and x.size == op.size and not x.is_dot]
 
-        return [op for op in walk(carried, before) if op.name in ("rsqrt", "sqrt")]
+        # A batch norm's root scales the gradient of its gain too. Unlike an optimiser's, it leads straight to a dot.
+        in_layers = set(walk((op for op in self.ops if op.is_dot), lambda op: () if op in carried else op.inputs))
+        return [op for op in walk(carried, before) if op.name in ("rsqrt", "sqrt") and op not in in_layers]
 
     def _cancelling(self) -> set[Op]:
         """The sums and differences of the user's data before any dot, and the arithmetic that follows them there.

@@ -13,7 +13,16 @@ from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import fit, tune
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
-from jax_npu.compiler.passes.precision import cross_entropy, masks, nan, ranges, residuals, row_scales, squares
+from jax_npu.compiler.passes.precision import (
+    cross_entropy,
+    masks,
+    nan,
+    ranges,
+    residuals,
+    row_scales,
+    squares,
+    zero_levels,
+)
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
 from jax_npu.target import Target
 
@@ -34,6 +43,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("move-masks-to-host", _alone(move_to_host)),
         ("keep-row-scales-in-range", _with_simplify(row_scales.scale_in_two_steps)),
         ("find-softmax-and-norms", _with_simplify(*softmax.RULES, *norms.RULES)),
+        ("keep-zero-levels", zero_levels.keep_before_norms),
         ("find-activations", _alone(activations.recognise)),
         ("spell-out-compounds", _with_simplify(compounds.spell_out, norms.variance_about_the_mean)),
         ("keep-squares-in-range", squares.keep_in_range),
