@@ -10,7 +10,7 @@ from jax_npu.compiler.ir.graph import Rule, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
-from jax_npu.compiler.passes import fit, tune
+from jax_npu.compiler.passes.fit import long_attention, long_norms, wide_windows
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import (
@@ -24,6 +24,7 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
+from jax_npu.compiler.passes.tune import images, masks_and_projections
 from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]
@@ -70,8 +71,11 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("block-false-norm-fusion", norms.block_false_fusion),
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
-        *tune.passes(target),
-        *fit.passes(target),
+        ("tune-images", _alone(images.pixels_as_channels, partial(images.mean_by_axis, platform=target.platform))),
+        # The scale of the queries can fold once they have weights of their own.
+        ("split-projections", _alone(masks_and_projections.split_projection, *affine.RULES, weights.scale_after)),
+        ("mask-by-a-feature", _alone(partial(masks_and_projections.mask_as_channel, platform=target.platform))),
+        ("fit-the-compiler", _with_simplify(*long_norms.RULES, wide_windows.as_matmul, long_attention.in_blocks)),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
         ("lay-out-caches", caches.lay_out),

@@ -15,6 +15,7 @@ DEFAULT_TILES = 4  # What Intel's compiler takes if it is not told.
 _FEW_TILES = 2
 _FEW_RESULTS, _MANY_RESULTS = 40_000, 100_000
 _FEW_WEIGHT_BYTES = 2e6
+_SMALLEST_LAYER = 100_000  # A matmul with fewer weights, such as a rotary embedding's, says nothing of the model.
 _USERS_CHOICES = {"NPU_TILES", "NPU_MAX_TILES", "NPU_DPU_GROUPS", "PERFORMANCE_HINT"}  # Each decides the tiles.
 
 
@@ -30,7 +31,8 @@ def tiles_for(model: Any, target: Target, bytes_per_weight: int) -> int | None:
         return target.tiles
     if average > _FEW_RESULTS or any("Convolution" in op.get_type_name() for op, _ in layers):
         return None
-    weights = sorted(math.prod(op.get_input_shape(1)) for op, _ in layers if op.get_type_name() == "MatMul")
+    sizes = (math.prod(op.get_input_shape(1)) for op, _ in layers if op.get_type_name() == "MatMul")
+    weights = sorted(size for size in sizes if size >= _SMALLEST_LAYER)
     # The largest layer is left out, since it is usually the one that scores the vocabulary.
     is_light = weights and bytes_per_weight * mean(weights[:-1] or weights) <= _FEW_WEIGHT_BYTES
     return _FEW_TILES if is_light and target.tiles >= _FEW_TILES else None

@@ -45,6 +45,7 @@ CASES = {
     "many rows": (lambda: dense(512, 512, 512), "6"),
     "some rows": (lambda: dense(128, 512, 512), None),
     "few rows": (lambda: dense(16, 512, 512), "2"),
+    "a tiny layer": (lambda: dense(16, 64, 64), None),
     "one row of many weights": (lambda: dense(1, 1280, 1280), None),
     "the same in int8": (lambda: dense(1, 1280, 1280, kind=ov.Type.i8), "2"),
     "a small decode step": (decode_step, "2"),

@@ -48,9 +48,9 @@ def pixels_as_channels(node: Node) -> Node | None:
     return replace(node, x=blocks, y=constant(kernel), pads=tuple(pads), strides=(1, 1))
 
 
-def mean_by_axis(node: Node) -> Node | None:
+def mean_by_axis(node: Node, platform: str) -> Node | None:
     """Averages a small image's rows and then its columns. Platform 3720 is slow over both at once."""
     match node:
         case ops.ReduceMean(x, (2, 3)) if x.rank == 4 and all(side in _POOLED_SIDES for side in x.shape[2:]):
-            return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,))
+            return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,)) if platform == "3720" else None
     return None

@@ -1,11 +1,11 @@
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.passes.fit import norms
+from jax_npu.compiler.passes.fit import long_norms
 from small_graphs import after, assert_prints, assert_unchanged, given
 
 
 def test_a_long_group_norm_becomes_a_norm_of_rows_with_its_channels_first():
     assert_prints(
-        after(norms.along_rows, ops.LayerNorm(given(2, 128, 128, 3, 4), (1, 2, 4), 0.5)),
+        after(long_norms.along_rows, ops.LayerNorm(given(2, 128, 128, 3, 4), (1, 2, 4), 0.5)),
         """
         %0 = input : f32[2,128,128,3,4]
         %1 = transpose %0 order=(0, 3, 4, 1, 2) : f32[2,3,4,128,128]
@@ -18,13 +18,13 @@ def test_a_long_group_norm_becomes_a_norm_of_rows_with_its_channels_first():
 
 
 def test_a_short_norm_and_one_of_rows_stay():
-    assert_unchanged(norms.along_rows, ops.LayerNorm(given(2, 128, 127, 3, 4), (1, 2, 4), 0.5))
-    assert_unchanged(norms.along_rows, ops.LayerNorm(given(1, 32, 256, 256), (2, 3), 0.5))
+    assert_unchanged(long_norms.along_rows, ops.LayerNorm(given(2, 128, 127, 3, 4), (1, 2, 4), 0.5))
+    assert_unchanged(long_norms.along_rows, ops.LayerNorm(given(1, 32, 256, 256), (2, 3), 0.5))
 
 
 def test_a_long_rms_norm_becomes_a_layer_norm_of_x_beside_its_negation():
     assert_prints(
-        after(norms.rms_as_layer_norm, ops.RmsNorm(given(2, 65536), (1,), 0.5)),
+        after(long_norms.rms_as_layer_norm, ops.RmsNorm(given(2, 65536), (1,), 0.5)),
         """
         %0 = input : f32[2,65536]
         %1 = constant -1 : f32[1,1]
@@ -37,4 +37,4 @@ def test_a_long_rms_norm_becomes_a_layer_norm_of_x_beside_its_negation():
 
 
 def test_an_rms_norm_of_many_short_rows_stays():
-    assert_unchanged(norms.rms_as_layer_norm, ops.RmsNorm(given(65536, 4096), (1,), 0.5))
+    assert_unchanged(long_norms.rms_as_layer_norm, ops.RmsNorm(given(65536, 4096), (1,), 0.5))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_npu.compiler.passes.fit import attention
+from jax_npu.compiler.passes.fit import long_attention
 from support import check, normal
 
 
@@ -67,6 +67,6 @@ def test_the_gradients_of_kernels_are_matmuls(stride, padding, groups):
 
 
 def test_masked_attention_with_grouped_heads_is_right_in_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 0)
-    monkeypatch.setattr(attention, "_SCORES_OF_A_BLOCK", 0)
+    monkeypatch.setattr(long_attention, "_MOST_SCORES", 0)
+    monkeypatch.setattr(long_attention, "_SCORES_OF_A_BLOCK", 0)
     assert check(*self_attention(1, 70, 4, 2, is_causal=True))["attention"] == 4 * 2

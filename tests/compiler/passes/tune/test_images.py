@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ def test_a_layer_that_leaves_a_whole_block_unread_stays():
 
 def test_a_small_image_is_averaged_one_axis_at_a_time():
     assert_prints(
-        after(mean_by_axis, ops.ReduceMean(given(1, 32, 7, 7), (2, 3))),
+        after(partial(mean_by_axis, platform="3720"), ops.ReduceMean(given(1, 32, 7, 7), (2, 3))),
         """
         %0 = input : f32[1,32,7,7]
         %1 = reduce_mean %0 axes=(2,) : f32[1,32,1,7]
@@ -52,6 +54,6 @@ def test_a_small_image_is_averaged_one_axis_at_a_time():
     )
 
 
-@pytest.mark.parametrize(("side", "axes"), [(56, (2, 3)), (7, (1, 2))])
-def test_other_means_stay(side, axes):
-    assert_unchanged(mean_by_axis, ops.ReduceMean(given(1, 7, side, side), axes))
+@pytest.mark.parametrize(("side", "axes", "platform"), [(56, (2, 3), "3720"), (7, (1, 2), "3720"), (7, (2, 3), "4000")])
+def test_other_means_stay(side, axes, platform):
+    assert_unchanged(partial(mean_by_axis, platform=platform), ops.ReduceMean(given(1, 7, side, side), axes))

@@ -7,11 +7,11 @@ import pytest
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import add, constant, multiply, narrow
-from jax_npu.compiler.passes.tune.attention import mask_as_channel, split_projection
+from jax_npu.compiler.passes.tune.masks_and_projections import mask_as_channel, split_projection
 from small_graphs import after, assert_unchanged, given
 from support import check, normal
 
-from_128_tokens = partial(mask_as_channel, fewest_tokens=128)
+from_128_tokens = partial(mask_as_channel, platform="5010")
 
 
 def attention(queries=128, mask=(2, 1, 1, 128)):
@@ -46,7 +46,7 @@ def slices(width=256, parts=3):
 def test_queries_keys_and_values_get_their_own_layers_and_the_scale_folds():
     q, k, v = slices()
     weights = q.x.x.y.value
-    layers = [node.x for node in after("tune-for-the-platform", multiply(q, 0.125), k, v)]
+    layers = [node.x for node in after("split-projections", multiply(q, 0.125), k, v)]
     np.testing.assert_array_equal(np.hstack([x.y.value for x in layers]), weights * np.repeat([0.125, 1, 1], 256))
 
 

@@ -10,11 +10,12 @@ _LANES = 16  # The NPU's fast array reads this many channels at once, so it woul
 _FEWEST_OUTPUTS = 256
 
 
-def mask_as_channel(node: Node, fewest_tokens: int) -> Node | None:
+def mask_as_channel(node: Node, platform: str) -> Node | None:
     """Adds a mask of keys inside the product of queries and keys, which saves a pass over all the scores.
 
     The keys get the mask as one more feature, and the queries get a 1 there.
     """
+    fewest_tokens = 512 if platform == "4000" else 128  # Intel's estimates show no gain for fewer.
     match node:
         case ops.Attention(queries, keys, values, Node(shape=(_, 1, 1, _)) as mask):
             if min(queries.shape[2], keys.shape[2]) < fewest_tokens or mask.shape[3] != keys.shape[2]:
