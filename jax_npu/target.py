@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 PLATFORMS = ("3720", "4000", "5010")
+DEFAULT_TILES = 4  # What Intel's compiler takes on platform 4000 if it is not told.
 
 
 @dataclass(frozen=True)
 class Target:
     platform: str = "4000"  # Its name for Intel's compiler.
     tiles: int = 6  # The most that a model may use. Only platform 4000 has a choice, and some of its chips have fewer.
+    lanes: int = 16  # The array that multiplies reads this many channels at once, however few there are.
+    widest_window: int = 11  # The NPU convolves with windows up to this size.
     input_limit: float = 65504.0  # Values from this magnitude up may not cross to or from the device.
     port_rank: int = 4  # Intel's compiler refuses inputs and outputs of a higher rank.
 

@@ -35,7 +35,8 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
   flow. The host makes them in f32, and computes a small router too. One after a layer costs a further launch, and
   that layer's rounding can still tip a near tie, so that a token goes to its next best expert.
 - **Int8 dots** whose result is only scaled back to floats, as after Keras's `quantize("int8")`. The scales move to the
-  operands, and the weights stay int8. Any other integer dot is exact, on the host.
+  operands, and the weights stay int8. A division by a scale of 0 can therefore give NaN in place of an infinity.
+  Any other integer dot is exact, on the host.
 - **Recurrent layers** in `scan`. One dot before the loop projects the inputs of all steps. The loop calls the NPU for
   the rest only if a step is [worth a call](performance.md#the-cost-model).
 

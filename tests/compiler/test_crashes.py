@@ -7,7 +7,8 @@ import pytest
 from jax_npu.compiler.emit import openvino_model
 from jax_npu.compiler.lowering import RULES
 from jax_npu.compiler.passes.normalise import layout
-from support import assert_close, counting, normal, on_npu
+from jax_npu.compiler.plan import planner
+from support import assert_close, check, counting, normal, on_npu
 
 X, W = normal(4, 8), normal(8, 8)
 BREAKAGES = {
@@ -36,3 +37,10 @@ def test_a_user_gets_a_warning_and_the_right_result(broken_stage, monkeypatch, c
 def test_a_test_fails(broken_stage):
     with pytest.raises(Exception, match=f"in {broken_stage}.*list index out of range"):
         jax.jit(jnp.dot)(*on_npu((X, W)))
+
+
+def test_a_half_prepared_program_is_read_again(monkeypatch, caplog):
+    monkeypatch.delenv("JAX_NPU_DEBUG")
+    monkeypatch.setattr(planner, "hoist_input_projections", lambda program: program.main.ops.clear() or [][0])
+    check(jnp.dot, X, W)
+    assert "a fault in jax-npu, in preparing the program" in caplog.text

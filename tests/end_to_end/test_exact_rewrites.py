@@ -160,15 +160,24 @@ def test_masks_combine_as_written(function, gradient, half):
     check_masked(lambda s, pad: jax.nn.softmax(function(s, pad)), gradient=gradient)
 
 
-def by_position(s):
-    return jnp.take_along_axis(s, RELATIVE, -1)
+WITH_A_GATHER = {
+    "gather": lambda s, pad, gathered: jnp.where(pad == 0, s + gathered, -1e9),
+    "mask-before-gather": lambda s, pad, gathered: (s + pad * -1e9) + gathered,
+    "mild-mask-before-gather": lambda s, pad, gathered: (s + jnp.maximum(pad, ~CAUSAL) * -1e4) + gathered,
+    "fill-before-gather": lambda s, pad, gathered: jnp.where(CAUSAL & (pad == 0), s, LOWEST) + gathered,
+}
+
+
+@each(WITH_A_GATHER)
+@pytest.mark.parametrize(("before", "regions"), [(jnp.asarray, 1), (jnp.sort, 2)], ids=["on the device", "on the host"])
+def test_a_mask_beside_relative_positions(function, before, regions, half):
+    def weights(s, pad):
+        return jax.nn.softmax(function(s, pad, jnp.take_along_axis(before(s), RELATIVE, -1)))
+
+    check_masked(weights, regions=regions)
 
 
 AFTER_THE_HOST = {
-    "gather": lambda s, pad: jnp.where(pad == 0, s + by_position(s), -1e9),
-    "mask-before-gather": lambda s, pad: (s + pad * -1e9) + by_position(s),
-    "mild-mask-before-gather": lambda s, pad: (s + jnp.maximum(pad, ~CAUSAL) * -1e4) + by_position(s),
-    "fill-before-gather": lambda s, pad: jnp.where(CAUSAL & (pad == 0), s, LOWEST) + by_position(s),
     "sort": lambda s, pad: jnp.sort(s) + jnp.where(CAUSAL & (pad == 0), 0, -1e4),
     "mask-before-sort": lambda s, pad: jnp.sort(s + pad * -1e9),
     "cumsum": lambda s, pad: jnp.where(CAUSAL, jnp.cumsum(jnp.sort(s), -1), -np.inf),

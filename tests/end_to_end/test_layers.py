@@ -28,7 +28,7 @@ def test_relu():
 
 def test_pretrained_resnet18_is_one_region_with_batch_norm_folded(cost_model):
     nodes = check(resnet.resnet18, resnet.load(), normal(1, 3, 224, 224), host_ops=[])
-    assert nodes["convolution"] == 20
+    assert nodes["convolution"] == 20 + 1  # One more turns pixels into channels for the first layer.
     assert not nodes["multiply"]
 
 

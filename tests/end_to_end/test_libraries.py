@@ -20,9 +20,10 @@ X = normal(8, 16)
 INTRODUCTION, *SECTIONS = (
     (Path(__file__).parents[2] / "docs" / "libraries.md").read_text(encoding="utf-8").split("\n## ")
 )
+RECIPES = [section for section in SECTIONS if "```python" in section]
 
 
-@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.partition("\n")[0])
+@pytest.mark.parametrize("section", RECIPES, ids=lambda section: section.partition("\n")[0])
 def test_a_recipe_of_the_manual(section, cost_model, caplog):
     def recipe(device):
         code = "".join(re.findall(r"```python\n(.*?)```", INTRODUCTION + section, re.DOTALL))

@@ -154,6 +154,18 @@ def test_int8_dots_with_replaced_weights():
     assert "resident" in places(function, params, x).values()
 
 
+@pytest.mark.parametrize("gate_first", [False, True])
+def test_a_gate_on_one_token_is_no_scale_of_int8_weights(gate_first):
+    def function(layers, x, mask):
+        integers, step = quantised(x, "divides")
+        up, gate = (jnp.matmul(integers, w, preferred_element_type=jnp.int32) * step / s for w, s in layers)
+        return jax.nn.silu(gate) * up * mask if gate_first else up * mask * gate
+
+    arguments = int8_layers(0), normal(1, 64), normal(1, 64, seed=1)
+    check(function, *arguments, tolerance=5e-3)
+    assert plan_of(function, *arguments)["regions"][0]["weight_bytes"] >= 2 * 64 * 64
+
+
 def test_int8_convolutions_and_einsums():
     kernel, x = (np.random.default_rng(0).integers(-127, 128, shape, np.int8) for shape in [(8, 8, 3, 3), (2, 8, 6, 6)])
     wide, scales = {"preferred_element_type": jnp.int32}, 1e-3 + 1e-3 * abs(normal(8))
@@ -205,6 +217,16 @@ def test_inputs_of_a_recurrent_layer_are_projected_at_once(name, reverse):
 def test_the_gradient_of_a_recurrent_layer():
     gradient = jax.grad(lambda p, xs: recurrent(CELLS["apart"], p, xs).sum(), (0, 1))
     check(gradient, normal(12, 4, scale=0.3), normal(5, 3, 8), regions=3)
+
+
+def test_a_joined_input_in_half_precision_is_still_summed_at_once():
+    def function(w, xs):
+        return lax.scan(lambda h, x: (h / 2, jnp.concatenate([x, h]) @ w), jnp.ones(1, w.dtype), xs)[1]
+
+    w, xs = np.float16([[300], [-44992]]), np.float16([[300], [250]])  # The input's product alone overflows.
+    expected = on_cpu(function, w, xs)
+    assert np.isfinite(expected).all()
+    assert_close(jax.jit(function)(*on_npu((w, xs))), expected, 1e-3)
 
 
 def test_a_map_over_data_is_left_in_its_loop():

@@ -82,15 +82,12 @@ class _Nudged(_InF32):
         x, *others = (_as(_widened(value.type), value) for value in operands)
         distance = hlo.abs(hlo.subtract(x, others[0]) if op.name == "compare" else x)
         typical = _mean(hlo.select(hlo.is_finite(distance), distance, _like(x, _constant(0))))
-        if op.name not in (
-            "compare",
-            "select_and_scatter",
-            "sign",
-        ):  # A rounding jumps at every whole number, however large.
+        # A rounding jumps at every whole number, however large.
+        if op.name not in ("compare", "select_and_scatter", "sign"):
             typical = hlo.minimum(typical, _constant(_LARGEST_TYPICAL))
         shift = _like(x, hlo.multiply(typical, self.values_of([self.nudge])[0]))
         if op.name == "select_and_scatter":
-            # A window's largest element tips only if near values move apart. Equal ones must stay equal.
+            # Each element's shift is a scrambled function of its value, so near ties can tip and exact ties stay.
             scrambled = hlo.sine(hlo.divide(x, hlo.multiply(shift, _like(x, _constant(_SCRAMBLING)))))
             shift = hlo.multiply(shift, hlo.select(hlo.is_finite(scrambled), scrambled, _like(x, _constant(0))))
         elif others and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in ("EQ", "NE"):

@@ -6,6 +6,8 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
 
+AxisMap = dict[int, int]  # For each axis of an op that is longer than 1, where it lies in another op.
+
 
 def axis_in_result(op: Op, position: int, axis: int) -> int | None:
     """Where an axis of the operand at `position` is in the op's result, if anywhere."""

@@ -46,7 +46,7 @@ class Editor:
         return self.add(build, *operands)
 
     def finish_as(self, op: Op) -> list[Op]:
-        """Makes `op` the last op that was added, so that its readers need not change. Returns the others."""
+        """Overwrites `op` with the last added op, so that its readers see the new value. Returns the ops before it."""
         *steps, last = self.ops
         op.name, op.inputs, op.operation = last.name, last.inputs, last.operation
         return steps

@@ -41,7 +41,7 @@ def drop_forwarded(module: ir.Module) -> list[int]:
 
 
 def _is_worth_forwarding(tensor: ir.Type) -> bool:
-    """Counters and the like never have a device copy, so they come back as new arrays, as on JAX's other backends."""
+    """Small integer arrays, such as step counters, have no device copy to keep, so they come back as new arrays."""
     if not isinstance(tensor, ir.RankedTensorType):
         return False
     is_wide_integer = isinstance(tensor.element_type, ir.IntegerType) and tensor.element_type.width > 8

@@ -5,21 +5,19 @@ still reach the device as integers.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.axes import axis_in_result
+from jax_npu.compiler.hlo.axes import AxisMap, axis_in_result
 from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.editing import Editor, with_shape
 from jax_npu.compiler.hlo.program import VIEWS, Block, Op, Program
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
-
-AxisMap = dict[int, int]  # For each axis of an op that is longer than 1, where it lies in another op.
 
 
 class _Factor(NamedTuple):
@@ -51,10 +49,15 @@ def _narrowest(op: Op) -> Op:
 
 
 def _before_final_integers(block: Block) -> set[Op]:
-    """The ops from the last dots to a conversion back to integers that no dot reads. Those integers must be exact."""
+    """The ops that feed a final conversion to integers. Their dots stay exact, since rounding could change it."""
     before_a_dot = set(walk((op for op in block.ops if op.is_dot), lambda op: op.inputs))
     finals = (op for op in block.ops if op.name == "convert" and op.dtype.kind in "iu" and op not in before_a_dot)
-    return set(walk((op for op in finals if op.inputs[0].dtype in FLOATS), lambda op: () if op.is_dot else op.inputs))
+    return _back_to_dots(op for op in finals if op.inputs[0].dtype in FLOATS)
+
+
+def _back_to_dots(ops: Iterable[Op]) -> set[Op]:
+    """These ops and what they read, as far back as the nearest dots."""
+    return set(walk(ops, lambda op: () if op.is_dot else op.inputs))
 
 
 def _only_readers(block: Block) -> dict[Op, Op]:
@@ -66,14 +69,15 @@ def _only_readers(block: Block) -> dict[Op, Op]:
 
 def _scale_before(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> dict[Op, list[Op]]:
     """What takes the place of the dot, and of each op from there to its last scale. Empty if there is no scale."""
-    sides = [_operand_axes(dot, position) for position in (0, 1)]
     chain, axes, factors, last = [dot], {axis: axis for axis in long_axes(dot.shape)}, list[_Factor](), None
     while op := only_reader.get(chain[-1]):
         if op.name in VIEWS and op.size == dot.size and (moved := _moved_axes(op)) is not None:
             axes = {moved[axis]: place for axis, place in axes.items()}
         elif op.dtype in FLOATS and (op.name == "multiply" or (op.name == "divide" and op.inputs[0] is chain[-1])):
             found = list(_factors(op.inputs[op.inputs[0] is chain[-1]], axes, op.name == "divide"))
-            if not all(any(side.keys() >= {*factor.axes.values()} for side in sides) for factor in found):
+            # A second factor along an axis is no longer a scale of the weights. It may be a gate or a mask.
+            is_second = not _axes_of(found).isdisjoint(_axes_of(factors))
+            if is_second or not all(_operands_for(factor, dot) for factor in found):
                 break
             factors, last = factors + found, (len(chain), axes)
         elif op.name != "convert" or op.dtype not in FLOATS or op.dtype == "float16":  # The sums would overflow f16.
@@ -84,8 +88,8 @@ def _scale_before(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> di
 
     (*steps, result), axes = chain[: last[0] + 1], last[1]
     editor = Editor(program, dot)
-    shares = _shared_out(factors, dot, sides)
-    operands = [_scaled(editor, _narrowest(dot.inputs[i]), shares[i], sides[i]) for i in (0, 1)]
+    shares = _factors_by_operand(factors, dot)
+    operands = [_scaled(editor, _narrowest(dot.inputs[i]), shares[i], _operand_axes(dot, i)) for i in (0, 1)]
     product = editor.dot_like(dot, operands, dot.shape, operands[0])
     order = [*(axes[axis] for axis in sorted(axes)), *(axis for axis, n in enumerate(dot.shape) if n == 1)]
     editor.add(partial(hlo.convert, result.types[0]), editor.reshape(editor.transpose(product, order), result.shape))
@@ -123,18 +127,30 @@ def _factors(op: Op, axes: AxisMap, divides: bool, depth: int = 3) -> Iterator[_
         yield _Factor(op, axes, divides)
 
 
-def _shared_out(factors: list[_Factor], dot: Op, sides: list[AxisMap]) -> list[list[_Factor]]:
-    """The factors of each operand. One that would fit both goes to the operand that was quantised with it, if any."""
-    sources = [set(walk([x], lambda op: () if op.is_dot else op.inputs)) for x in dot.inputs]
+def _axes_of(factors: Iterable[_Factor]) -> set[int]:
+    """The axes of the dot's result along which the factors vary."""
+    return {axis for factor in factors for axis in factor.axes.values()}
+
+
+def _operands_for(factor: _Factor, dot: Op) -> list[int]:
+    """The operands that could take a factor. A weight cannot take one that another dot makes in each call."""
+    dots = {op for op in _back_to_dots([factor.op]) if op.is_dot}
+    fitting = (i for i in (0, 1) if _axes_of([factor]) <= _operand_axes(dot, i).keys())
+    return [i for i in fitting if dots <= _back_to_dots([dot.inputs[i]])]
+
+
+def _factors_by_operand(factors: list[_Factor], dot: Op) -> list[list[_Factor]]:
+    """A factor that would fit both operands goes to the one that was quantised with it, if any."""
+    sources = [_back_to_dots([x]) for x in dot.inputs]
     shares: list[list[_Factor]] = [[], []]
     for factor in sorted(factors, key=lambda factor: -len(factor.axes)):
-        fitting = (i for i in (0, 1) if sides[i].keys() >= {*factor.axes.values()})
-        shares[min(fitting, key=lambda i: (factor.op not in sources[i], len(shares[i])))].append(factor)
+        side = min(_operands_for(factor, dot), key=lambda i: (factor.op not in sources[i], len(shares[i])))
+        shares[side].append(factor)
     return shares
 
 
 def _scaled(editor: Editor, integers: Op, factors: list[_Factor], places: AxisMap) -> Op:
-    varying = sorted({places[axis] for factor in factors for axis in factor.axes.values()})
+    varying = sorted(places[axis] for axis in _axes_of(factors))
 
     def build(x: ir.Value, *values: Any) -> ir.Value:
         whole = ir.RankedTensorType.get(integers.shape, ir.F32Type.get())

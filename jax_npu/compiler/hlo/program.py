@@ -110,3 +110,11 @@ def downstream(ops: Iterable[Op], roots: Iterable[Op]) -> set[Op]:
         if not found.isdisjoint(op.inputs):
             found.add(op)
     return found
+
+
+def combiner(op: Op, region: int = 0) -> Any:
+    """The operation that a reduction or a scatter applies to two values, or None if it does more than one."""
+    block = op.operation.regions[region].blocks[0]
+    first, *rest = (view.operation for view in block)
+    is_plain = len(rest) == 1 and set(first.operands) == set(block.arguments)
+    return first if is_plain and rest[0].operands[0] == first.results[0] else None

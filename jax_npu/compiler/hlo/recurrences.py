@@ -11,9 +11,9 @@ from jax_npu.compiler.hlo.editing import Editor, with_shape
 from jax_npu.compiler.hlo.loops import counters_of, trip_count
 from jax_npu.compiler.hlo.program import Op, Program, downstream, viewed
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.ir.types import FLOATS, Shape, with_length
+from jax_npu.compiler.ir.types import F32, FLOATS, Shape, with_length
 
-_MOST_BYTES = 256e6  # The projections of all steps are held at once.
+_MOST_BYTES = 256e6  # The inputs and the projections of all steps are held at once.
 _STEP_VIEWS = ("convert", "reshape")
 
 
@@ -40,7 +40,7 @@ class _Loop:
         dots = [op for op in self.body.ops if op.name == "dot_general" and not has_batch_axes(op)]
         if self.carried.isdisjoint(dots):  # A loop with no recurrence maps over data, often to save memory.
             return []
-        dots = [op for op in dots if op.dtype in FLOATS and 0 < self.trips * op.nbytes <= _MOST_BYTES]
+        dots = [op for op in dots if op.dtype in FLOATS and op.size]
         added = {dot: self._project_before(dot, side) for dot in dots if (side := self._input_side(dot)) is not None}
         ops = [new for op in self.body.ops for new in (*added.get(op, ()), op)]
         moved = set(walk(self.before, lambda op: op.inputs)).intersection(ops)
@@ -51,7 +51,7 @@ class _Loop:
         """Which operand holds a step's input, if the other is the same in every step."""
         for side in (0, 1):
             if dot.inputs[1 - side] not in self.varying and any(map(self._is_step, _parts(dot, side))):
-                return side
+                return side if self.trips * max(dot.nbytes, dot.inputs[side].nbytes) <= _MOST_BYTES else None
         return None
 
     def _is_step(self, op: Op) -> bool:
@@ -90,7 +90,7 @@ def _parts(dot: Op, side: int) -> tuple[Op, ...]:
     """The operand, or its parts if it joins them along the summed axis, as some cells join input and state."""
     x = dot.inputs[side]
     is_joined = x.name == "concatenate" and _contracted(dot)[side] == [x.attribute("dimension").value]
-    return x.inputs if is_joined else (x,)
+    return x.inputs if is_joined and dot.dtype == F32 else (x,)  # A narrower type would round each part's sum.
 
 
 def _all_steps(editor: Editor, step: Op, trips: int) -> Op:

@@ -8,7 +8,7 @@ _LEAST_SUM = 1000 * 2.0**-23  # JAX normalises the weights of a pixel only if th
 
 
 def waive_precision_of_resizes(program: Program) -> None:
-    """Waives it only where the resized image meets the result of an ordinary dot, and so is rounded anyway."""
+    """Lets a resize run in f16 if its result feeds or joins an ordinary dot, and so is rounded anyway."""
     ops = list(program.main.all_ops())
     marked = {op for op in ops if op.is_dot and asks_for_highest(op)}
     if not (resizes := {op for op in marked if any(map(_is_resampling_matrix, op.inputs))}):

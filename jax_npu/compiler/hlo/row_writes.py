@@ -7,11 +7,10 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.axes import AxisMap
 from jax_npu.compiler.hlo.editing import Editor, with_shape
 from jax_npu.compiler.hlo.program import Op, Program, viewed
 from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes, with_length
-
-AxisMap = dict[int, int]  # For each long axis of an op, where it lies in a view of that op.
 
 
 class _RowWrite(NamedTuple):

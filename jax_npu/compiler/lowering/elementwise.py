@@ -12,7 +12,7 @@ from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, sub
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F16, without_repeats
-from jax_npu.compiler.lowering.quantised import fake_quantize, rounded_bytes
+from jax_npu.compiler.lowering.quantised import fake_quantize, int8_as_floats
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
 _ONE_TO_ONE: dict[str, type[ops.Elementwise]] = {
@@ -136,7 +136,7 @@ def _convert(op: Op, node: Operands) -> Node:
     """A conversion between floats does nothing. XLA, too, may keep more precision than a program asks for."""
     (x,) = op.inputs
     require_floats(op)
-    if whole := rounded_bytes(x, node):
+    if whole := int8_as_floats(x, node):
         return whole
     require_floats(x, or_bool=True)
     return elementwise(ops.ToFloat, node(x)) if x.dtype == BOOL else node(x)

@@ -5,9 +5,10 @@ from functools import partial, reduce
 from itertools import product
 
 import numpy as np
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.program import Op, combiner
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import elementwise
 from jax_npu.compiler.ir.graph import Unsupported
@@ -50,16 +51,11 @@ def _max_pool_gradient(op: Op, node: Operands) -> Node:
 
 
 def _selects_largest_and_adds(op: Op) -> bool:
-    found = []
-    for block in (region.blocks[0] for region in op.operation.regions):
-        first, *rest = (view.operation for view in block)
-        if len(rest) != 1 or list(first.operands) != list(block.arguments) or rest[0].operands[0] != first.results[0]:
-            return False
-        found.append(first)
-    select, scatter = found
-    if (select.name, scatter.name) != ("stablehlo.compare", "stablehlo.add"):
+    select, scatter = combiner(op, 0), combiner(op, 1)
+    if select is None or scatter is None or (select.name, scatter.name) != ("stablehlo.compare", "stablehlo.add"):
         return False
-    return hlo.ComparisonDirectionAttr(select.attributes["comparison_direction"]).value == "GE"
+    is_in_order = ir.BlockArgument(select.operands[0]).arg_number == 0
+    return is_in_order and hlo.ComparisonDirectionAttr(select.attributes["comparison_direction"]).value == "GE"
 
 
 def _without_padding(op: Op, node: Operands) -> tuple[Op, Pairs]:
@@ -93,7 +89,7 @@ def _scatter(pool: ops.MaxPool, gradient: Node) -> Node:
             ops.MaxPool(claim, pool.strides, pool.strides, ((0, 0), (0, 0))) if max(pool.strides) > 1 else claim
         )
         blocks.append((ranks, [(0, 0), (0, 0), *((-low, -high) for low, high in crops)]))
-    # This is a maximum, exact for small whole numbers. The NPU's own maximum of two tensors is far slower.
+    # `a + relu(b - a)` is the maximum, and is exact for ranks. The NPU's own maximum of two tensors is far slower.
     best = reduce(lambda a, b: builders.add(a, ops.Relu(builders.subtract(b, a))), claims)
     shares = (
         builders.pad(

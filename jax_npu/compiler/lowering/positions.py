@@ -20,13 +20,10 @@ def positions_from(start: Op, last: int, count: int, node: Operands, pick: slice
     def build(value: ir.Value) -> ir.Value:
         first = hlo.convert(_tensor((len(picked),)), _clamped(value, start, picked, last)[1])
         table = _tensor((len(picked), count))
-        return hlo.reshape(vector, hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1)))
+        return hlo.reshape(_tensor(shape), hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1)))
 
-    with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((len(picked) * count,))
-    return node(
-        node.shared(Op("clamp", (start,), (vector,), (len(picked) * count,), I32, build=build), last, count, picked)
-    )
+    shape = (len(picked) * count,)
+    return node(node.helper("clamp", start, shape, I32, build, last, count, picked))
 
 
 def in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
@@ -36,9 +33,7 @@ def in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
     def build(value: ir.Value) -> ir.Value:
         return _compare(*_clamped(value, start, picked, last), "EQ")
 
-    with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((len(picked),), 1)
-    return node.shared(Op("compare", (start,), (vector,), (len(picked),), BOOL, build=build), last, picked)
+    return node.helper("compare", start, (len(picked),), BOOL, build, last, picked)
 
 
 def row_to_write(start: Op, last: int, node: Operands, pick: slice) -> Node:
@@ -47,11 +42,9 @@ def row_to_write(start: Op, last: int, node: Operands, pick: slice) -> Node:
 
     def build(value: ir.Value) -> ir.Value:
         given, clamped = _clamped(value, start, picked, last)
-        return hlo.convert(vector, hlo.select(_compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked))))
+        return hlo.select(_compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked)))
 
-    with start.types[0].context, ir.Location.unknown():
-        vector = _tensor((len(picked),))
-    return node(node.shared(Op("select", (start,), (vector,), (len(picked),), I32, build=build), last, picked))
+    return node(node.helper("select", start, (len(picked),), I32, build, last, picked))
 
 
 def known_starts(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
@@ -95,12 +88,9 @@ def flat_positions(indices: Op, lengths: Shape, strides: Shape, offsets: np.ndar
         for pick, length, stride in zip(picks, lengths, strides, strict=True):
             column = _clamped(value, indices, range(indices.size)[pick], length - 1)[1]
             total = hlo.add(total, hlo.multiply(column, _repeated(stride, len(offsets))))
-        return hlo.convert(vector, total)
+        return total
 
-    with indices.types[0].context, ir.Location.unknown():
-        vector = _tensor(offsets.shape)
-    helper = Op("clamp", (indices,), (vector,), offsets.shape, I32, build=build)
-    return node(node.shared(helper, lengths, strides, offsets.tobytes()))
+    return node(node.helper("clamp", indices, offsets.shape, I32, build, lengths, strides, offsets.tobytes()))
 
 
 def take(x: Node, positions: Node, axis: int) -> Node:

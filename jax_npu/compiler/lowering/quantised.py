@@ -130,8 +130,8 @@ def _chain(last: Op, node: Operands) -> list[tuple[Op, Op]]:
     return []
 
 
-def rounded_bytes(integers: Op, node: Operands) -> Node | None:
-    """The value of narrow integers that the program has made from whole floats, or None."""
+def int8_as_floats(integers: Op, node: Operands) -> Node | None:
+    """Lowers a round trip from floats to int8 and back as a clamp, if the floats are whole already."""
     if integers.name != "convert" or integers.dtype.name not in ("int8", "uint8"):
         return None
     if integers.inputs[0].dtype not in FLOATS or not _is_whole(integers.inputs[0]):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.program import Op, combiner
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
@@ -21,12 +21,9 @@ _LARGEST_PADDED_WINDOW = 15  # A larger window is a cumulative sum or the like, 
 
 def _reducer(op: Op, node: Operands) -> type[ops.Reduction]:
     require_floats(op)
-    block = op.operation.regions[0].blocks[0]
-    first, *rest = (view.operation for view in block)
-    plain = len(rest) == 1 and set(first.operands) == set(block.arguments) and rest[0].operands[0] == first.results[0]
-    if not plain or first.name not in _REDUCERS:
+    if (step := combiner(op)) is None or step.name not in _REDUCERS:
         raise Unsupported("it is not a plain sum, maximum or minimum")
-    kind, neutral = _REDUCERS[first.name]
+    kind, neutral = _REDUCERS[step.name]
     if node.scalar(op.inputs[1], "initial value") != neutral:
         raise Unsupported("its initial value is not neutral")
     return kind

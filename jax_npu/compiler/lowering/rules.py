@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.hlo.program import Op
@@ -11,7 +13,10 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, F32, FLOATS
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, I32, Shape
+
+Build = Callable[[ir.Value], ir.Value]
+_HELPER_TYPES = {BOOL: "i1", F32: "f32", I32: "i32"}
 
 
 @dataclass
@@ -41,9 +46,12 @@ class Operands:
                 self._nodes[op] = ops.Input(op.shape, op, dtype)
         return self._nodes[op]
 
-    def shared(self, helper: Op, *parameters: Hashable) -> Op:
-        """Registers an op that a rule adds to the host program, and returns the first equal one."""
-        return self._helpers.setdefault((helper.name, helper.inputs, parameters), helper)
+    def helper(self, name: str, x: Op, shape: Shape, dtype: np.dtype, build: Build, *parameters: Hashable) -> Op:
+        """An op that a rule adds to the host program. Rules that give the same name, input and parameters share it."""
+        with x.types[0].context, ir.Location.unknown():
+            result = ir.RankedTensorType.get(shape, ir.Type.parse(_HELPER_TYPES[dtype]))
+        op = Op(name, (x,), (result,), shape, dtype, build=lambda value: hlo.convert(result, build(value)))
+        return self._helpers.setdefault((name, x, parameters), op)
 
     def scalar(self, op: Op, what: str) -> float:
         if op not in self.known:

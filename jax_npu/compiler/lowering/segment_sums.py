@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.editing import with_shape
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.program import Op, combiner
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
@@ -22,10 +22,8 @@ _LEAST_WIDTH = 8  # Narrower rows, such as counts of neighbours, are as quickly 
 
 def segment_sum(op: Op, node: Operands) -> Node:
     """Lowers a scatter that adds whole rows. Like XLA, it drops those whose segment is out of range."""
-    (operand, ids, rows), numbers = (
-        op.inputs[:3],
-        hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers")),
-    )
+    operand, ids, rows = op.inputs[:3]
+    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
     axes, is_listed = numbers.inserted_window_dims, len(numbers.update_window_dims) == len(rows.shape) - 1
     if len(axes) != 1 or numbers.scattered_dims_to_operand_dims != axes or not is_listed or not _adds(op):
         raise Unsupported("it combines values, other than by adding rows along one axis")
@@ -46,32 +44,24 @@ def segment_sum(op: Op, node: Operands) -> Node:
 
 
 def _adds(scatter: Op) -> bool:
-    block = scatter.operation.regions[0].blocks[0]
-    first, *rest = (view.operation for view in block)
-    is_sum = first.name == "stablehlo.add" and set(first.operands) == set(block.arguments)
-    return is_sum and len(rest) == 1 and rest[0].operands[0] == first.results[0]
+    return (step := combiner(scatter)) is not None and step.name == "stablehlo.add"
 
 
 def _one_hot(ids: Op, segments: int, node: Operands) -> Node:
-    """A row for each id. The host sends only its two digits, each one-hot, and a segment must match in both."""
+    """The one-hot matrix of the ids. To copy less, the host sends each id as two one-hot digits in a large base."""
     if ids in node.known:
         return builders.constant(node.known[ids].reshape(-1, 1) == np.arange(segments))
     base = math.isqrt(segments - 1) + 1
     table = np.concatenate([np.eye(base)[:, digit] for digit in np.divmod(np.arange(segments), base)])
 
     def build(value: Any) -> ir.Value:
-        wide = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(64))
+        wide = ir.RankedTensorType.get([ids.size, base], ir.IntegerType.get_signless(64))
         column = hlo.reshape(with_shape(wide, [ids.size]), hlo.convert(with_shape(wide, ids.shape), value))
-        every, radix = (
-            hlo.broadcast_in_dim(wide, column, [0]),
-            hlo.constant(ir.Attribute.parse(f"dense<{base}> : {wide}")),
-        )
+        every = hlo.broadcast_in_dim(wide, column, [0])
+        radix = hlo.constant(ir.Attribute.parse(f"dense<{base}> : {wide}"))
         equal = hlo.ComparisonDirectionAttr.get("EQ")
         digits = [hlo.compare(digit(every, radix), hlo.iota(wide, 1), equal) for digit in (hlo.divide, hlo.remainder)]
-        return hlo.convert(result, hlo.concatenate(digits, 1))
+        return hlo.concatenate(digits, 1)
 
-    shape = [ids.size, base]
-    with ids.types[0].context, ir.Location.unknown():
-        result = ir.RankedTensorType.get([ids.size, 2 * base], ir.F32Type.get())
-    digits = node(node.shared(Op("one_hot", (ids,), (result,), (ids.size, 2 * base), F32, build=build), base))
+    digits = node(node.helper("one_hot", ids, (ids.size, 2 * base), F32, build, base))
     return ops.Relu(builders.add(ops.Matmul(digits, builders.constant(table)), -1))

@@ -25,7 +25,7 @@ def routers_of(ops: Sequence[Op], choices: Collection[Op]) -> set[Op]:
 
 
 def _steers_a_dot(choice: Op, ops: Sequence[Op]) -> bool:
-    """Whether the choice reaches a dot, or meets the result of one that did not help to make it, as an expert's."""
+    """Whether the choice feeds a dot, or is combined with the result of a dot that it does not depend on."""
     before = set(walk([choice], lambda op: op.inputs))
     others = downstream(ops, (op for op in ops if op.is_dot and op not in before))
     return not others.isdisjoint(downstream(ops, [choice]))

@@ -1,5 +1,9 @@
 """Estimates whether a region is worth a call of the device. The same model serves the NPU and the emulator."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jax_npu.compiler.hlo.program import Op
 from jax_npu.target import Target
 
 # A program of one op needs this much work. Eager code, such as a model's `init`, would otherwise compile every op.
@@ -7,13 +11,23 @@ LONE_OP_FLOPS = 10**9
 EAGER = "a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS"
 
 
-def why_not_worth_a_call(target: Target, region_flops: int, crossing_bytes: int, weight_bytes: int) -> str | None:
-    on_host = max(
-        region_flops / target.host_flops_per_second, (crossing_bytes + weight_bytes) / target.bytes_per_second
+class Work(NamedTuple):
+    flops: int
+    crossing_bytes: int  # The inputs and results, which are copied in each call.
+    weight_bytes: int  # The host would have to read these, and the device has them already.
+    reduced_bytes: int  # The host would make one more pass over these, as for a norm or a softmax.
+
+
+def reduced_bytes(ops: Iterable[Op]) -> int:
+    return sum(op.inputs[0].nbytes for op in ops if op.name == "reduce")
+
+
+def why_not_worth_a_call(target: Target, work: Work) -> str | None:
+    copying, reading, reducing = (
+        size / target.bytes_per_second for size in (work.crossing_bytes, work.weight_bytes, work.reduced_bytes)
     )
-    on_device = (
-        target.call_seconds + crossing_bytes / target.bytes_per_second + region_flops / target.device_flops_per_second
-    )
+    on_host = max(work.flops / target.host_flops_per_second, copying + reading) + reducing
+    on_device = target.call_seconds + copying + work.flops / target.device_flops_per_second
     if on_device < on_host:
         return None
-    return f"not worth a call: {region_flops:,} FLOPs for {crossing_bytes:,} bytes of inputs and results"
+    return f"not worth a call: {work.flops:,} FLOPs for {work.crossing_bytes:,} bytes of inputs and results"

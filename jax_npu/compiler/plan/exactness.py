@@ -84,7 +84,7 @@ class Exactness:
             core = viewed(op, ("reshape", "transpose"))
             return core.is_dot or (core.name == "reduce" and viewed(core.inputs[0]) in operands)
 
-        ends -= set(filter(is_as_exact_as_a_dot, ends))
+        ends = {op for op in ends if not is_as_exact_as_a_dot(op)}
         return [op for op in walk(magnified, before) if op in ends]
 
     def _is_near_one(self, op: Op) -> bool:

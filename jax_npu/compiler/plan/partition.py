@@ -72,7 +72,7 @@ def partition(
     unwanted |= dict.fromkeys(
         _state_updates(result, epilogue, state), "it updates state, which keeps its precision here"
     )
-    # A loss picks its labels' scores last. Labels that it ignores may be out of range, which only the host can answer.
+    # A final gather stays on the host. A loss's ignored labels may be out of range, and each call would fall back.
     unwanted |= {op: OUTSIDE_REGIONS for op in epilogue if gathers_points(op)}
     if unwanted:
         lowered = {op: lowered_op for op, lowered_op in lowered.items() if op not in unwanted}

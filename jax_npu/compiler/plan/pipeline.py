@@ -31,6 +31,9 @@ Pass = Callable[[list[Node]], list[Node]]
 
 
 def passes(target: Target) -> list[tuple[str, Pass]]:
+    def for_target(rule: Callable[[Node, Target], Node | None]) -> Rule:
+        return lambda node: rule(node, target)
+
     return [
         ("assume-finite", nan.assume_finite),
         ("find-upsampling", _with_simplify(*upsampling.RULES)),
@@ -71,11 +74,12 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("block-false-norm-fusion", norms.block_false_fusion),
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
-        ("tune-images", _alone(images.pixels_as_channels, partial(images.mean_by_axis, platform=target.platform))),
+        ("tune-images", _alone(for_target(images.pixels_as_channels), for_target(images.mean_by_axis))),
         # The scale of the queries can fold once they have weights of their own.
         ("split-projections", _alone(masks_and_projections.split_projection, *affine.RULES, weights.scale_after)),
-        ("mask-by-a-feature", _alone(partial(masks_and_projections.mask_as_channel, platform=target.platform))),
-        ("fit-the-compiler", _with_simplify(*long_norms.RULES, wide_windows.as_matmul, long_attention.in_blocks)),
+        ("mask-by-a-feature", _alone(for_target(masks_and_projections.mask_as_channel))),
+        ("fit-windows", _with_simplify(for_target(wide_windows.as_matmul))),
+        ("fit-norms-and-attention", _with_simplify(*long_norms.RULES, long_attention.in_blocks)),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
         ("lay-out-caches", caches.lay_out),

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from jax.extend.mlir import ir
 
+from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.duplicates import merge_index_arithmetic
 from jax_npu.compiler.hlo.integer_dots import scale_before_integer_dots
@@ -76,13 +77,17 @@ class Plan:
 def prepare(module: ir.Module) -> Program:
     """The part of the pipeline that needs no weights."""
     program = read_program(module)
-    if any(op.name == "while" for op in program.main.all_ops()):
-        program.main = unroll_layers(program.main)
-    selects_to_scatters(program)
-    merge_index_arithmetic(program.main)
-    scale_before_integer_dots(program)
-    hoist_input_projections(program)
-    waive_precision_of_resizes(program)
+    try:
+        with falling_back_on_a_crash("preparing the program"):
+            if any(op.name == "while" for op in program.main.all_ops()):
+                program.main = unroll_layers(program.main)
+            selects_to_scatters(program)
+            merge_index_arithmetic(program.main)
+            scale_before_integer_dots(program)
+            hoist_input_projections(program)
+            waive_precision_of_resizes(program)
+    except Unsupported:  # The program may be half rewritten, but the module is as JAX gave it.
+        return read_program(module)
     return program
 
 
@@ -99,17 +104,16 @@ def why_no_region(program: Program, target: Target, min_flops: int | None) -> st
     operands = sum(x.nbytes for op in dots for x in op.inputs)
     if not dots:
         return "it has no dot or convolution"
-    return _why_too_small(target, min_flops, smallest_region(program, min_flops), sum(map(flops_of, dots)), 0, operands)
+    work = cost.Work(sum(map(flops_of, dots)), 0, operands, cost.reduced_bytes(program.main.all_ops()))
+    return _why_too_small(target, min_flops, smallest_region(program, min_flops), work)
 
 
-def _why_too_small(
-    target: Target, min_flops: int | None, smallest: int, flops: int, crossing_bytes: int, weight_bytes: int
-) -> str | None:
+def _why_too_small(target: Target, min_flops: int | None, smallest: int, work: cost.Work) -> str | None:
+    if work.flops >= smallest:
+        return cost.why_not_worth_a_call(target, work) if min_flops is None else None
     if min_flops is None:
-        return (
-            cost.EAGER if flops < smallest else cost.why_not_worth_a_call(target, flops, crossing_bytes, weight_bytes)
-        )
-    return f"its region has {flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {smallest:,}" if flops < smallest else None
+        return cost.EAGER
+    return f"its region has {work.flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {smallest:,}"
 
 
 class Planner:
@@ -232,10 +236,10 @@ class Planner:
         if not flops or not any(isinstance(node, Input | Resident) for node in nodes):
             raise Unsupported(OUTSIDE_REGIONS)
         crossing = sum(op.nbytes for op in inputs + results if op not in self.states)
-        # The host would have to read these, and the device has them already.
         weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.of_weights)
         weights += sum(op.nbytes for op in inputs if op in self.states)
-        if reason := _why_too_small(self.target, self.min_flops, self.smallest, flops, crossing, weights):
+        work = cost.Work(flops, crossing, weights, cost.reduced_bytes(ops))
+        if reason := _why_too_small(self.target, self.min_flops, self.smallest, work):
             raise Unsupported(reason)
 
 

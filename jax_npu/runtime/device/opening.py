@@ -11,8 +11,7 @@ from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.log import logger, warn_once
 from jax_npu.runtime.device import hardware
 from jax_npu.runtime.device.messages import reason_in
-from jax_npu.runtime.device.tiles import DEFAULT_TILES
-from jax_npu.target import Target
+from jax_npu.target import DEFAULT_TILES, Target
 
 CPU_PROPERTIES = {
     "PERFORMANCE_HINT": "LATENCY",

@@ -25,15 +25,15 @@ def recall(key: str) -> str | None:
     return f"{record['reason']}. This is remembered from an earlier try; `jax-npu cache clear` forgets it."
 
 
-def remember_culprits(key: str, names: list[str]) -> None:
+def remember_nodes_at_fault(key: str, names: list[str]) -> None:
     """Adds the names of the nodes at fault to a remembered failure, so that they are forgotten along with it."""
     if record := _read(key):
-        _write(key, record | {"culprits": names})
+        _write(key, record | {"nodes": names})
 
 
-def culprits(key: str) -> list[str] | None:
+def nodes_at_fault(key: str) -> list[str] | None:
     """The names of the nodes at fault, or None if no search for them has ended."""
-    return _read(key).get("culprits")
+    return _read(key).get("nodes")
 
 
 def _read(key: str) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from statistics import mean
 from typing import Any
 
 from jax_npu import config
-from jax_npu.target import Target
+from jax_npu.target import DEFAULT_TILES, Target
 
-DEFAULT_TILES = 4  # What Intel's compiler takes if it is not told.
 _FEW_TILES = 2
 _FEW_RESULTS, _MANY_RESULTS = 40_000, 100_000
 _FEW_WEIGHT_BYTES = 2e6
@@ -43,7 +42,7 @@ def _results_of(op: Any) -> int:
     kind = op.get_type_name()
     if "Convolution" in kind:  # The compiler takes the images of a batch one by one.
         return math.prod(list(op.shape)[1:])
-    if kind == "MatMul":  # One that is larger than its operands, such as a weight's gradient, waits on memory.
+    if kind == "MatMul":  # A result that outgrows both operands waits on memory, so only the larger operand counts.
         return min(math.prod(op.shape), max(math.prod(op.get_input_shape(side)) for side in (0, 1)))
     if kind == "ScaledDotProductAttention":  # Its work is in its scores.
         return math.prod(list(op.shape)[:-1]) * list(op.get_input_shape(1))[-2]

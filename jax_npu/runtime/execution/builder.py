@@ -23,7 +23,7 @@ from jax_npu.runtime.device import cache, loading, opening
 from jax_npu.runtime.execution import bundle
 from jax_npu.runtime.execution.binding import Handles
 from jax_npu.runtime.execution.bundle import Bundle, Interface
-from jax_npu.runtime.execution.culprits import Search
+from jax_npu.runtime.execution.culprits import CulpritSearch
 from jax_npu.runtime.execution.offload import RETRY_THE_DEVICE, Offload
 from jax_npu.runtime.guard.checker import Checker, Listener
 from jax_npu.runtime.quantise.precisions import Precision, tags_in
@@ -90,7 +90,7 @@ class Builder:
     def _from_plan(self) -> Built:
         planner = self.offload.planner(self.binding, self.values, self.device.target)
         done: dict[Hashable, Loaded | None] = {}  # After a refusal, the next plan has mostly the same regions.
-        search = Search(self.device)
+        search = CulpritSearch(self.device)
         while True:
             self.excluded = self.exclusions.reasons
             plan = planner.plan(self.excluded)
@@ -120,7 +120,7 @@ class Builder:
                     f"JAX_NPU_STRICT is set, and {dot.name} at {source_line(dot)} would run on the host: {reason}"
                 )
 
-    def _load(self, plan: Plan, region: Region, search: Search) -> Loaded | None:
+    def _load(self, plan: Plan, region: Region, search: CulpritSearch) -> Loaded | None:
         """Loads a region in the first of its precisions that the device takes, or else excludes the ops at fault."""
         for precision in self.offload.precisions(self.binding, self.values, plan, region):
             try:
@@ -136,7 +136,7 @@ class Builder:
                 warn_once(f"{where} cannot have {precision.name}, and falls back to a wider format: {reason}")
         return None
 
-    def _exclude(self, region: Region, failure: Unsupported, search: Search) -> None:
+    def _exclude(self, region: Region, failure: Unsupported, search: CulpritSearch) -> None:
         """Moves the ops that a region failed for to the host. If they are not known, all its dots go."""
         ops: list[Op] = []
         if isinstance(failure, loading.Refused):

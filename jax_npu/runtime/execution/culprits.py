@@ -3,15 +3,13 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
-from jax_npu.compiler.checks.blame import twin_key
+from jax_npu.compiler.checks.parts import kind_of, ops_of, part_of, steps_of
 from jax_npu.compiler.emit.openvino_model import build_model, build_named_model
-from jax_npu.compiler.hlo.program import VIEWS, Op
-from jax_npu.compiler.ir.graph import nodes_of, walk
+from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Elementwise, Input, Movement, Stored
+from jax_npu.compiler.ir.ops import Elementwise
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.device import loading, refusals, worker
@@ -25,36 +23,39 @@ class _OutOfBudget(Exception):
     pass
 
 
-class Search:
+class CulpritSearch:
     """The searches for one plan. Together they may take as long as one compile may."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._searches, self._compiles = _MOST_SEARCHES, _MOST_COMPILES
-        self._seconds = worker.limits()[0]
+        self._searches_left, self._compiles_left = _MOST_SEARCHES, _MOST_COMPILES
+        self._seconds_left = worker.limits()[0]
 
     def ops_at_fault(self, region: Region, refusal: loading.Refused) -> list[Op]:
         """The ops to move to the host, or none if they are not found. Raises Unsupported on a temporary failure."""
-        if sum(not isinstance(node, Elementwise) for node in _steps(region)) < 2:
+        if sum(not isinstance(node, Elementwise) for node in steps_of(region)) < 2:
             return []  # A lone dot and its activation leave nothing to save.
         names = build_named_model(region, {})[1]
-        if (blamed := refusals.culprits(refusal.key)) is None:
+        if (blamed := refusals.nodes_at_fault(refusal.key)) is None:
+            compiles_left = self._compiles_left
             try:
                 with progress(f"looking for the op in {region.name} that Intel's compiler fails on"):
                     blamed = [names[node] for node in self._nodes_at_fault(region, names, str(refusal))]
             except _OutOfBudget:
+                if self._compiles_left == compiles_left:  # Other regions spent the budget. The next process searches.
+                    return []
                 blamed = []
-            refusals.remember_culprits(refusal.key, blamed)
-        return _ops_of([node for node, name in names.items() if name in blamed], region)
+            refusals.remember_nodes_at_fault(refusal.key, blamed)
+        return ops_of([node for node, name in names.items() if name in blamed], region)
 
     def _nodes_at_fault(self, region: Region, names: Mapping[Node, str], message: str) -> list[Node]:
-        if not self._searches:
+        if not self._searches_left:
             raise _OutOfBudget
-        self._searches -= 1
-        steps = _steps(region)
+        self._searches_left -= 1
+        steps = steps_of(region)
         kinds = defaultdict(list)
         for node in steps:
-            kinds[_kind(node)].append(node)
+            kinds[kind_of(node)].append(node)
         named = [twins for twins in kinds.values() if any(_is_named(names[node], message) for node in twins)]
         suspects = named + [twins for twins in kinds.values() if twins not in named]
 
@@ -65,29 +66,23 @@ class Search:
 
         if count := _fewest_that_fail(fails, len(suspects), guess=len(named)):
             return suspects[count - 1]
-        # Each kind of node passes, so the region is too large. Any op on the host splits it, and a dot is costly there.
+        # No kind of node fails, so the region is too large. A cheap op near its middle goes to the host to split it.
         from_the_middle = steps[len(steps) // 2 :] + steps[: len(steps) // 2][::-1]
-        return next(([x] for x in from_the_middle if not any(op.is_dot for op in _ops_of([x], region))), [])
+        return next(([x] for x in from_the_middle if not any(op.is_dot for op in ops_of([x], region))), [])
 
     def _fails(self, region: Region, nodes: list[Node]) -> bool:
         deadline = worker.limits()[0] * _SHARE_OF_A_PART
-        if not self._compiles or self._seconds <= 0:
+        if not self._compiles_left or self._seconds_left <= 0:
             raise _OutOfBudget
         start = time.monotonic()
-        is_taken = loading.compiles(self._device, build_model(_part(region, nodes)), min(deadline, self._seconds))
-        self._compiles, self._seconds = self._compiles - 1, self._seconds - (time.monotonic() - start)
-        if not is_taken and self._seconds <= 0:  # The part did not have its whole deadline.
+        is_taken = loading.compiles(
+            self._device, build_model(part_of(region, nodes)), min(deadline, self._seconds_left)
+        )
+        self._compiles_left -= 1
+        self._seconds_left -= time.monotonic() - start
+        if not is_taken and self._seconds_left <= 0:  # The part did not have its whole deadline.
             raise _OutOfBudget
         return not is_taken
-
-
-def _steps(region: Region) -> list[Node]:
-    """The nodes that compute something."""
-    return [node for node in region.nodes if not isinstance(node, Input | Stored | Movement)]
-
-
-def _kind(node: Node) -> Hashable:
-    return node.name, tuple(x.shape for x in node.inputs), node.shape, node.origin and twin_key(node.origin)
 
 
 def _is_named(name: str, message: str) -> bool:
@@ -102,30 +97,3 @@ def _fewest_that_fail(fails: Callable[[int], bool], total: int, guess: int) -> i
         count = guess if passing < guess < failing else (passing + failing) // 2
         passing, failing = (passing, count) if fails(count) else (count, failing)
     return failing if failing <= total else None
-
-
-def _part(region: Region, nodes: list[Node]) -> Region:
-    """A region of these nodes, and of the movements of their operands, which a refusal often depends on."""
-    chosen = set(nodes)
-
-    def is_kept(node: Node) -> bool:
-        return node in chosen or isinstance(node, Input | Stored | Movement)
-
-    copies: dict[Node, Node] = {}
-    for node in walk(nodes, lambda node: node.inputs if is_kept(node) else ()):
-        # A node has the shape and dtype that a port needs, so it can stand for the op that an input comes from.
-        copies[node] = (
-            node.on(*map(copies.__getitem__, node.inputs)) if is_kept(node) else Input(node.shape, node, node.dtype)
-        )
-    read = {x for node in copies if is_kept(node) for x in node.inputs}
-    return replace(region, outputs=[copies[node] for node in nodes if node not in read])
-
-
-def _ops_of(nodes: list[Node], region: Region) -> list[Op]:
-    """The program's ops that these nodes compute, dots first. A node such as a norm stands for many ops."""
-    # A NaN check has no origin, so the op that it checks takes the blame.
-    last = [op for node in nodes for op in [x.origin for x in nodes_of([node]) if x.origin][-1:]]
-    swallowed = set(region.ops) - {node.origin for node in _steps(region)}
-    # A broadcast belongs to no region, but it lies between the ops of a norm.
-    ops = walk(last, lambda op: [x for x in op.inputs if x in swallowed or x.name in VIEWS])
-    return sorted((op for op in reversed(ops) if op in swallowed or op in last), key=lambda op: not op.is_dot)

@@ -76,6 +76,12 @@ def test_the_cost_model_leaves_small_work_on_the_host(cost_model):
     check(lambda w, x: jnp.tanh(x @ w), normal(512, 512, scale=0.05), normal(256, 512))
 
 
+def test_the_cost_model_counts_the_hosts_passes_for_a_norm(cost_model):
+    w, x = normal(16, 32), normal(32768, 16)
+    check(lambda w, x: jnp.tanh(x @ w), w, x, regions=0)
+    check(lambda w, x: jax.nn.standardize(x @ w), w, x)
+
+
 def test_a_lone_op_must_be_large(cost_model):
     check(jnp.matmul, normal(256, 512), normal(512, 512), regions=0)
     check(jnp.matmul, normal(1024, 1024), normal(1024, 512))

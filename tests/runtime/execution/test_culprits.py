@@ -104,6 +104,14 @@ def test_the_compiles_are_bounded_and_the_next_process_does_not_go_on(compiler, 
     assert [run()[:2], run()[:2]] == [(2, 0), (0, 0)]
 
 
+def test_a_search_that_had_no_budget_is_left_to_the_next_process(compiler, monkeypatch):
+    compiler(refusing("Tanh"))
+    with monkeypatch.context() as patch:
+        patch.setattr(culprits, "_MOST_SEARCHES", 0)
+        assert run()[1] == 0
+    assert run()[1] == 1
+
+
 def test_the_time_is_bounded(compiler, monkeypatch):
     def slow(names):
         monkeypatch.setattr(culprits.time, "monotonic", lambda now=time.monotonic: now() + 90)

@@ -9,27 +9,28 @@ import math
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import concat, narrow, pad, reshape, swap_last_axes, transpose
 from jax_npu.compiler.ir.node import Node
+from jax_npu.target import Target
 
-_WIDEST_WINDOW = 11  # The NPU convolves with windows up to this size.
 _MOST_PIXELS = 121  # Each pixel of the result costs a copy of the input.
 
 
-def as_matmul(node: Node) -> Node | None:
+def as_matmul(node: Node, target: Target) -> Node | None:
     """Makes a row of what a wide or dilated window sees at each pixel of the result, if those pixels are few."""
     if not isinstance(node, ops.Convolution) or isinstance(node.y, ops.Stored):
         return None
     (batch, features, *pixels), window = node.shape, node.y.shape[2:]
-    is_hard = max(window) > _WIDEST_WINDOW or max(node.dilations) > 1  # A stride becomes a dilation in the gradient.
+    # A layer's stride becomes a dilation in its gradient.
+    is_hard = max(window) > target.widest_window or max(node.dilations) > 1
     if not is_hard or math.prod(pixels) > _MOST_PIXELS:
         return None
     groups, inner = node.groups, node.y.size // features
-    by_group = transpose(reshape(_seen(node), (math.prod(pixels) * batch, groups, inner)), (1, 0, 2))
+    by_group = transpose(reshape(_patches(node), (math.prod(pixels) * batch, groups, inner)), (1, 0, 2))
     sums = ops.Matmul(by_group, swap_last_axes(reshape(node.y, (groups, features // groups, inner))))
     by_pixel = reshape(sums, (groups, math.prod(pixels), batch, features // groups))
     return reshape(transpose(by_pixel, (2, 0, 3, 1)), node.shape)
 
 
-def _seen(node: ops.Convolution) -> Node:
+def _patches(node: ops.Convolution) -> Node:
     """What the window sees, in the order of (*pixels, batch, channels, *window).
 
     It is cut along one axis at a time, since the compiler for 3720 refuses some slices with strides along two.

@@ -31,9 +31,9 @@ def scale_in_two_steps(node: Node) -> Node | None:
 
 
 def _guarded_largest(node: Node) -> tuple[Node, float, Node] | None:
-    """Reads the node as a number times a row's largest magnitude, kept above zero by an epsilon.
+    """Reads the node as a factor times a row's largest magnitude, kept above zero by an epsilon.
 
-    Returns the row, the number, and the node over that number, with a floor that f16 can hold.
+    Returns the row, the factor, and `node / factor` raised to at least f16's smallest value.
     """
     if not isinstance(node, ops.Add | ops.Maximum) or (epsilon := node.y.scalar) is None:
         return None

@@ -27,7 +27,7 @@ def keep_before_norms(outputs: list[Node]) -> list[Node]:
 
 
 def _with_exact_ends(node: ops.FakeQuantize) -> Node:
-    """Makes the step a power of two, and multiplies by the rest of it afterwards."""
+    """Makes the step a power of two, so that f16 holds both ends exactly. A multiplication restores the scale."""
     low, high = (array_of(end).astype(np.float64) for end in (node.output_low, node.output_high))
     if np.all((low * high >= 0) | (low == -high)):
         return node

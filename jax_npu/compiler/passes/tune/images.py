@@ -7,14 +7,14 @@ import numpy as np
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import constant
 from jax_npu.compiler.ir.node import Node
+from jax_npu.target import Target
 
-_LANES = 16  # The NPU's fast array reads this many channels at once, however few there are.
 # Outside these bounds, Intel's estimates show no steady gain.
 _SMALLEST_WINDOW, _FEWEST_OUTPUTS, _IMAGE_SIDES = 7, 64, range(128, 257)
 _POOLED_SIDES = range(5, 15)
 
 
-def pixels_as_channels(node: Node) -> Node | None:
+def pixels_as_channels(node: Node, target: Target) -> Node | None:
     """Makes channels of each 2 by 2 pixels, ahead of a wide convolution with stride 2 over a colour image.
 
     The convolution then has a quarter of the taps, and fills the array's lanes. Another convolution moves the pixels,
@@ -30,7 +30,7 @@ def pixels_as_channels(node: Node) -> Node | None:
     # After a quantiser, the convolution would lose its integer operand.
     if isinstance(x, ops.FakeQuantize) or not all(side in _IMAGE_SIDES for side in x.shape[2:]):
         return None
-    picks = np.eye(_LANES, 4 * channels).reshape(_LANES, channels, 2, 2)
+    picks = np.eye(target.lanes, 4 * channels).reshape(target.lanes, channels, 2, 2)
     blocks = replace(node, y=constant(picks), pads=tuple((0, length % 2) for length in x.shape[2:]))
 
     # Taps of zero make the window start and end at the edge of a block.
@@ -38,7 +38,9 @@ def pixels_as_channels(node: Node) -> Node | None:
     kernel = np.pad(kernel, [(0, 0), (0, 0), *((low % 2, (low + n) % 2) for low, n in zip(lows, window, strict=True))])
     height, width = kernel.shape[2] // 2, kernel.shape[3] // 2
     kernel = kernel.reshape(outputs, channels, height, 2, width, 2).transpose(0, 1, 3, 5, 2, 4)
-    kernel = np.pad(kernel.reshape(outputs, -1, height, width), [(0, 0), (0, _LANES - 4 * channels), (0, 0), (0, 0)])
+    kernel = np.pad(
+        kernel.reshape(outputs, -1, height, width), [(0, 0), (0, target.lanes - 4 * channels), (0, 0), (0, 0)]
+    )
     pads = []
     for low, taps, before, after in zip(lows, (height, width), blocks.shape[2:], node.shape[2:], strict=True):
         start = (low + 1) // 2
@@ -48,9 +50,9 @@ def pixels_as_channels(node: Node) -> Node | None:
     return replace(node, x=blocks, y=constant(kernel), pads=tuple(pads), strides=(1, 1))
 
 
-def mean_by_axis(node: Node, platform: str) -> Node | None:
+def mean_by_axis(node: Node, target: Target) -> Node | None:
     """Averages a small image's rows and then its columns. Platform 3720 is slow over both at once."""
     match node:
         case ops.ReduceMean(x, (2, 3)) if x.rank == 4 and all(side in _POOLED_SIDES for side in x.shape[2:]):
-            return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,)) if platform == "3720" else None
+            return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,)) if target.platform == "3720" else None
     return None

@@ -5,22 +5,22 @@ import numpy as np
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import add, broadcast, concat, constant, narrow, swap_last_axes
 from jax_npu.compiler.ir.node import Node
+from jax_npu.target import Target
 
-_LANES = 16  # The NPU's fast array reads this many channels at once, so it would pad fewer itself.
 _FEWEST_OUTPUTS = 256
 
 
-def mask_as_channel(node: Node, platform: str) -> Node | None:
+def mask_as_channel(node: Node, target: Target) -> Node | None:
     """Adds a mask of keys inside the product of queries and keys, which saves a pass over all the scores.
 
     The keys get the mask as one more feature, and the queries get a 1 there.
     """
-    fewest_tokens = 512 if platform == "4000" else 128  # Intel's estimates show no gain for fewer.
+    fewest_tokens = 512 if target.platform == "4000" else 128  # Intel's estimates show no gain for fewer.
     match node:
         case ops.Attention(queries, keys, values, Node(shape=(_, 1, 1, _)) as mask):
             if min(queries.shape[2], keys.shape[2]) < fewest_tokens or mask.shape[3] != keys.shape[2]:
                 return None
-            extra = _LANES - keys.shape[3] % _LANES
+            extra = target.lanes - keys.shape[3] % target.lanes
             ones = constant(np.broadcast_to(np.float32(1), (*queries.shape[:3], extra)))
             zeros = constant(np.zeros((mask.shape[0], 1, keys.shape[2], extra - 1)))
             columns = broadcast(concat([swap_last_axes(mask), zeros], 3), (*keys.shape[:3], extra))

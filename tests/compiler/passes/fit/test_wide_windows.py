@@ -1,5 +1,4 @@
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.passes.fit import wide_windows
 from small_graphs import after, assert_prints, assert_unchanged, given, resident_weights
 
 
@@ -9,7 +8,7 @@ def convolution(x, kernel):
 
 def test_a_window_as_wide_as_the_image_becomes_a_matmul():
     assert_prints(
-        after(wide_windows.as_matmul, convolution(given(3, 2, 12, 13), given(5, 2, 12, 12))),
+        after("fit-windows", convolution(given(3, 2, 12, 13), given(5, 2, 12, 12))),
         """
         %0 = input : f32[3,2,12,13]
         %1 = reshape %0 : f32[72,13,1]
@@ -29,6 +28,6 @@ def test_a_window_as_wide_as_the_image_becomes_a_matmul():
 
 
 def test_a_narrow_window_one_of_weights_and_one_with_a_large_result_stay():
-    assert_unchanged(wide_windows.as_matmul, convolution(given(3, 2, 12, 13), given(5, 2, 11, 11)))
-    assert_unchanged(wide_windows.as_matmul, convolution(given(3, 2, 12, 13), resident_weights(5, 2, 12, 12)))
-    assert_unchanged(wide_windows.as_matmul, convolution(given(3, 2, 64, 64), given(5, 2, 12, 12)))
+    assert_unchanged("fit-windows", convolution(given(3, 2, 12, 13), given(5, 2, 11, 11)))
+    assert_unchanged("fit-windows", convolution(given(3, 2, 12, 13), resident_weights(5, 2, 12, 12)))
+    assert_unchanged("fit-windows", convolution(given(3, 2, 64, 64), given(5, 2, 12, 12)))

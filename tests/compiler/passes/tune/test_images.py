@@ -7,8 +7,11 @@ import pytest
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import constant
 from jax_npu.compiler.passes.tune.images import mean_by_axis, pixels_as_channels
+from jax_npu.target import Target
 from small_graphs import after, assert_prints, assert_unchanged, given
 from support import check, normal
+
+in_blocks = partial(pixels_as_channels, target=Target())
 
 
 def first_layer(channels=3, side=224, window=7, stride=2, outputs=64):
@@ -17,14 +20,14 @@ def first_layer(channels=3, side=224, window=7, stride=2, outputs=64):
 
 
 def test_a_wide_first_layer_reads_blocks_of_pixels():
-    (layer,) = after(pixels_as_channels, first_layer())
+    (layer,) = after(in_blocks, first_layer())
     assert (layer.x.shape, layer.y.shape, layer.shape) == ((1, 16, 112, 112), (64, 16, 4, 4), (1, 64, 112, 112))
     assert set(np.unique(layer.x.y.value)) == {0, 1}
 
 
 @pytest.mark.parametrize("change", [{"channels": 8}, {"side": 512}, {"window": 5}, {"stride": 1}, {"outputs": 16}])
 def test_other_layers_stay(change):
-    assert_unchanged(pixels_as_channels, first_layer(**change))
+    assert_unchanged(in_blocks, first_layer(**change))
 
 
 @pytest.mark.parametrize(
@@ -40,12 +43,12 @@ def test_the_blocks_give_the_same_values_for_any_padding(image, window, pads):
 
 def test_a_layer_that_leaves_a_whole_block_unread_stays():
     layer = ops.Convolution(given(1, 3, 129, 129), constant(normal(64, 3, 8, 8)), 1, ((0, 0), (0, 0)), (2, 2), (1, 1))
-    assert_unchanged(pixels_as_channels, layer)
+    assert_unchanged(in_blocks, layer)
 
 
 def test_a_small_image_is_averaged_one_axis_at_a_time():
     assert_prints(
-        after(partial(mean_by_axis, platform="3720"), ops.ReduceMean(given(1, 32, 7, 7), (2, 3))),
+        after(partial(mean_by_axis, target=Target("3720")), ops.ReduceMean(given(1, 32, 7, 7), (2, 3))),
         """
         %0 = input : f32[1,32,7,7]
         %1 = reduce_mean %0 axes=(2,) : f32[1,32,1,7]
@@ -56,4 +59,4 @@ def test_a_small_image_is_averaged_one_axis_at_a_time():
 
 @pytest.mark.parametrize(("side", "axes", "platform"), [(56, (2, 3), "3720"), (7, (1, 2), "3720"), (7, (2, 3), "4000")])
 def test_other_means_stay(side, axes, platform):
-    assert_unchanged(partial(mean_by_axis, platform=platform), ops.ReduceMean(given(1, 7, side, side), axes))
+    assert_unchanged(partial(mean_by_axis, target=Target(platform)), ops.ReduceMean(given(1, 7, side, side), axes))

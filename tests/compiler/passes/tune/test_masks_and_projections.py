@@ -8,10 +8,11 @@ import pytest
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import add, constant, multiply, narrow
 from jax_npu.compiler.passes.tune.masks_and_projections import mask_as_channel, split_projection
+from jax_npu.target import Target
 from small_graphs import after, assert_unchanged, given
 from support import check, normal
 
-from_128_tokens = partial(mask_as_channel, platform="5010")
+from_128_tokens = partial(mask_as_channel, target=Target("5010"))
 
 
 def attention(queries=128, mask=(2, 1, 1, 128)):
