@@ -18,7 +18,8 @@
 namespace jax_npu {
 namespace {
 
-constexpr size_t kMostIdleRequests = 16;  // Each set of weights and each cache that take turns need their own.
+constexpr size_t kMostIdleRequests = 16;        // Each set of weights and each cache that take turns need their own.
+constexpr size_t kLeastBytesInPlace = 1 << 16;  // A smaller value is copied sooner than a port is moved to it.
 
 std::atomic<int> launches_until_error{0};
 
@@ -37,6 +38,7 @@ void InjectDeviceError(int launches) { launches_until_error = launches; }
 Launcher::Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange)
     : ports(std::move(ports)),
       arrange_(std::move(arrange)),
+      has_driver_(model.has_driver),
       model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {}
 
 bool Launcher::IsSafe(float magnitude) const {
@@ -44,6 +46,11 @@ bool Launcher::IsSafe(float magnitude) const {
 }
 
 PJRT_Buffer_Type Launcher::PortType(const Shape& shape) const { return IsReal(shape.type) ? ports.real : shape.type; }
+
+// The emulator reads and writes any memory, so a value that has its port's type needs no copy there.
+bool Launcher::IsInPlace(const Shape& shape) const {
+  return !has_driver_ && shape.type == ports.real && shape.Bytes() >= kLeastBytesInPlace;
+}
 
 Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
   Copies copies(ports.inputs.size() + ports.weights.size());  // They outlast the lock, which their destructors take.
@@ -60,6 +67,9 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, std::vect
   if (StageIn(slot, copies, call, buffers, magnitudes)) {
     ++counters.region_calls, ++call.times.launches;
     if (launches_until_error > 0 && --launches_until_error == 0) throw std::runtime_error("injected device error");
+    for (size_t i = 0; i < ports.results.size(); ++i) {
+      if (IsInPlace(ports.results[i])) slot.request.WriteTo(i, buffers.results[i]);
+    }
     stopwatch.emplace(call.times.device);
     slot.request.Infer();
     stopwatch.emplace(call.times.copies);
@@ -158,10 +168,15 @@ bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const
       const uint64_t serial = input.argument >= 0  ? call.arguments[input.argument]->serial
                               : input.is_invariant ? call.serial
                                                    : 0;
+      const bool is_in_place = IsInPlace(input.shape);
+      if (is_in_place) slot.request.ReadFrom(i, buffers.operands[i]);
       if (serial == 0 || serial != slot.staged[i].serial) {
         const openvino::Port& port = slot.request.inputs[i];
-        slot.staged[i] = {
-            serial, Stage(input.shape.Elements(), input.shape.type, buffers.operands[i], port.type, port.data.get())};
+        const void* values = buffers.operands[i];
+        slot.staged[i].serial = serial;
+        slot.staged[i].largest =
+            is_in_place ? LargestOf(input.shape, values)
+                        : Stage(input.shape.Elements(), input.shape.type, values, port.type, port.data.get());
         counters.bytes_copied += port.size;
       }
     }
@@ -179,7 +194,9 @@ bool Launcher::StageOut(const openvino::Request& request, const Buffers& buffers
   for (size_t i = 0; i < ports.results.size(); ++i) {
     const openvino::Port& port = request.outputs[i];
     const Shape& shape = ports.results[i];
-    magnitudes.push_back(Stage(shape.Elements(), port.type, port.data.get(), shape.type, buffers.results[i]));
+    magnitudes.push_back(IsInPlace(shape)
+                             ? LargestOf(shape, buffers.results[i])
+                             : Stage(shape.Elements(), port.type, port.data.get(), shape.type, buffers.results[i]));
     counters.bytes_copied += port.size;
     if (!IsSafe(magnitudes.back())) return false;
   }

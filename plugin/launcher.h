@@ -85,6 +85,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
 
   bool IsSafe(float magnitude) const;
   PJRT_Buffer_Type PortType(const Shape& shape) const;
+  bool IsInPlace(const Shape& shape) const;
   void AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers, Copies& copies) const;
   void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const;
   Slot SlotFor(const openvino::CompiledModel& model, const Copies& copies);
@@ -93,6 +94,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   bool StageOut(const openvino::Request& request, const Buffers& buffers, std::vector<float>& magnitudes) const;
 
   const Arrange arrange_;
+  const bool has_driver_;
   std::mutex mutex_;
   std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
   std::vector<Slot> idle_;                                // The one used last is at the end.

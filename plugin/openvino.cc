@@ -92,11 +92,24 @@ PJRT_Buffer_Type BufferType(ov_element_type_e type) {
   return type == BOOLEAN || type == U8 ? PJRT_Buffer_Type_PRED : PJRT_Buffer_Type_INVALID;
 }
 
+using GetTensor = decltype(Functions::infer_request_get_input_tensor_by_index);
+using SetTensor = decltype(Functions::infer_request_set_input_tensor_by_index);
+
+// Replaces a port's tensor by one of the same type and shape that lies in `memory`.
+void MoveTensor(const Functions& ov, ov_infer_request_t* request, size_t index, GetTensor get, SetTensor set,
+                void* memory) {
+  const auto given = ov.Own(ov.tensor_free, get, request, index);
+  ov_element_type_e type{};
+  ov_shape_t dims{};
+  ov.Check(ov.tensor_get_element_type(given.get(), &type));
+  ov.Check(ov.tensor_get_shape(given.get(), &dims));
+  const std::unique_ptr<ov_shape_t, decltype(ov.shape_free)> release_dims(&dims, ov.shape_free);
+  ov.Check(set(request, index, ov.Own(ov.tensor_free, ov.tensor_create_from_host_ptr, type, dims, memory).get()));
+}
+
 // Returns a port's tensor, which it replaces unless it is page-aligned.
 // The NPU's own tensors are page-aligned driver memory, which every generation reads in place.
-Port AlignedTensor(const Functions& ov, ov_infer_request_t* request, size_t index,
-                   decltype(Functions::infer_request_get_input_tensor_by_index) get,
-                   decltype(Functions::infer_request_set_input_tensor_by_index) set) {
+Port AlignedTensor(const Functions& ov, ov_infer_request_t* request, size_t index, GetTensor get, SetTensor set) {
   const auto given = ov.Own(ov.tensor_free, get, request, index);
   void* data = nullptr;
   ov_element_type_e type{};
@@ -107,11 +120,8 @@ Port AlignedTensor(const Functions& ov, ov_infer_request_t* request, size_t inde
   if (reinterpret_cast<uintptr_t>(data) % kPageBytes == 0)
     return {Counted({given, static_cast<std::byte*>(data)}, size), size, BufferType(type)};
 
-  ov_shape_t dims{};
-  ov.Check(ov.tensor_get_shape(given.get(), &dims));
-  const std::unique_ptr<ov_shape_t, decltype(ov.shape_free)> release_dims(&dims, ov.shape_free);
   Bytes pages = Allocate(size, kPageBytes);
-  ov.Check(set(request, index, ov.Own(ov.tensor_free, ov.tensor_create_from_host_ptr, type, dims, pages.get()).get()));
+  MoveTensor(ov, request, index, get, set, pages.get());
   return {Counted(pages, size), size, BufferType(type)};
 }
 
@@ -137,6 +147,16 @@ void SetInPlace(const Functions& ov, const ov_compiled_model_t* model, ov_infer_
 }  // namespace
 
 void Request::Infer() const { functions->Check(functions->infer_request_infer(handle.get())); }
+
+void Request::ReadFrom(size_t input, const void* memory) const {
+  MoveTensor(*functions, handle.get(), input, functions->infer_request_get_input_tensor_by_index,
+             functions->infer_request_set_input_tensor_by_index, const_cast<void*>(memory));
+}
+
+void Request::WriteTo(size_t output, void* memory) const {
+  MoveTensor(*functions, handle.get(), output, functions->infer_request_get_output_tensor_by_index,
+             functions->infer_request_set_output_tensor_by_index, memory);
+}
 
 PJRT_Buffer_Type CompiledModel::InputType(size_t index) const {
   const Functions& ov = *functions;

@@ -32,6 +32,9 @@ struct Port {
 // An infer request on page-aligned tensors that last as long as it does. It serves one call at a time.
 struct Request {
   void Infer() const;
+  // These make the next inference use the caller's memory, which must have the port's type and size.
+  void ReadFrom(size_t input, const void* memory) const;
+  void WriteTo(size_t output, void* memory) const;
 
   const Functions* functions;
   std::vector<Port> inputs, outputs;

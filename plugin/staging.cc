@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace jax_npu {
 namespace {
@@ -55,6 +56,9 @@ struct Half {
   }
 };
 
+// A conversion to this format writes nothing, and only finds the largest magnitude.
+struct Nowhere : Single {};
+
 template <typename From, typename To>
 float Convert(size_t count, const void* from, void* to) {
   const auto* __restrict source = static_cast<const typename From::Bits*>(from);
@@ -64,7 +68,7 @@ float Convert(size_t count, const void* from, void* to) {
   int32_t lanes[kLanes] = {};
   const auto step = [&](size_t i, size_t lane) {
     const uint32_t bits = From::Widen(source[i]);
-    target[i] = To::Narrow(bits);
+    if constexpr (!std::is_same_v<To, Nowhere>) target[i] = To::Narrow(bits);
     // Without their sign, floats order like integers, with NaN on top.
     lanes[lane] = std::max<int32_t>(lanes[lane], bits & 0x7fffffff);
   };
@@ -98,14 +102,14 @@ float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buf
   return 1;
 }
 
-float LargestOf(const Shape& shape, const std::byte* values) {
-  constexpr size_t kChunk = 4096;
-  float scratch[kChunk], largest = 0;
-  for (size_t at = 0, count = shape.Elements(); at < count && !std::isnan(largest); at += kChunk) {
-    const std::byte* from = values + at * shape.ElementBytes();
-    largest = std::max(Stage(std::min(kChunk, count - at), shape.type, from, PJRT_Buffer_Type_F32, scratch), largest);
-  }
-  return largest;
+// SSE2 has no maximum of integers. The loader picks the clone that the processor can run.
+#if defined(__x86_64__) && defined(__linux__) && !defined(__clang__)
+[[gnu::target_clones("avx2", "default"), gnu::flatten]]
+#endif
+float LargestOf(const Shape& shape, const void* values) {
+  if (shape.type == PJRT_Buffer_Type_F32) return Convert<Single, Nowhere>(shape.Elements(), values, nullptr);
+  if (shape.type == PJRT_Buffer_Type_BF16) return Convert<Brain, Nowhere>(shape.Elements(), values, nullptr);
+  return shape.type == PJRT_Buffer_Type_F16 ? Convert<Half, Nowhere>(shape.Elements(), values, nullptr) : 1;
 }
 
 float OffsetOf(const Shape& shape, const void* values, float largest) {

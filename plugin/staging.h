@@ -15,7 +15,7 @@ bool IsReal(PJRT_Buffer_Type type);
 float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to);
 
 // What Stage would return for these values.
-float LargestOf(const Shape& shape, const std::byte* values);
+float LargestOf(const Shape& shape, const void* values);
 
 // How many times larger a float32 tensor's values are than their spread. Half precision loses that factor of the
 // differences between them. It is estimated from a few values, and is never under 2. `largest` is Stage's result.

@@ -1,5 +1,6 @@
 """Computes the input projections of a recurrent layer, for all its steps, in one dot before the loop."""
 
+import math
 from functools import partial, reduce
 from typing import Any
 
@@ -117,6 +118,11 @@ def _narrow(axis: int, start: int, stop: int, shape: Shape, x: ir.Value) -> ir.V
     return hlo.slice(x, with_length((0,) * len(shape), axis, start), with_length(shape, axis, stop), [1] * len(shape))
 
 
-def _entry(every: Any, index: ir.Value) -> ir.Value:
-    zero = hlo.subtract(index, index)
-    return hlo.dynamic_slice(every, [index, *[zero] * (every.type.rank - 1)], [1, *every.type.shape[1:]])
+def _entry(every: Any, index: Any) -> ir.Value:
+    """Gathers the rows of one step. XLA would fuse a slice into the cell's arithmetic, and not vectorise that."""
+    trips, *shape = every.type.shape
+    rows, width = math.prod(shape[:-1]), math.prod(shape[-1:])
+    column = with_shape(index.type, [rows, 1])
+    places = hlo.concatenate([hlo.broadcast_in_dim(column, index, []), hlo.iota(column, 0)], 1)
+    numbers = hlo.GatherDimensionNumbers.get([1], [0, 1], [], [], [0, 1], 1)
+    return hlo.gather(hlo.reshape(with_shape(every.type, [trips, rows, width]), every), places, numbers, [1, 1, width])
