@@ -34,7 +34,7 @@ BIN := $(VENV)/bin
 CXX_FILES := $(wildcard $(foreach folder,plugin plugin/python,$(folder)/*.cc $(folder)/*.h))
 ACTIONLINT := build/actionlint/bin/actionlint
 STAND_IN := $(CURDIR)/$(VENV)/stand-in
-ON_THE_STAND_IN = LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" $(BIN)/pytest --device npu --numprocesses 2
+WITH_THE_STAND_IN = LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 DRIVER_TESTS := tests/driver tests/plugin/test_lifetimes.py tests/runtime/arrays/test_any_sequence.py
 SANITIZED_TESTS := tests/plugin tests/runtime/arrays/test_any_sequence.py tests/runtime/execution/test_forwarding.py
 
@@ -89,12 +89,12 @@ test: $(VENV)/test.group $(VENV)/installed
 	$(if $(ARGS),,if tools/level_zero_headers.sh >/dev/null; then $(MAKE) test-driver; else [ "$$CI" != true ]; fi)
 
 test-driver: $(VENV)/test.group stand-in
-	$(ON_THE_STAND_IN) $(or $(ARGS),$(DRIVER_TESTS))
+	$(WITH_THE_STAND_IN) $(BIN)/pytest --device npu --numprocesses 2 $(or $(ARGS),$(DRIVER_TESTS))
 
 # It is built every time, since it links to whichever OpenVINO is installed.
 stand-in: $(VENV)/installed
 	@headers=$$(tools/level_zero_headers.sh) && CXX="$(CXX)" $(BIN)/python tests/driver/stand_in/build.py "$$headers" "$(STAND_IN)"
-	@echo 'export LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" JAX_NPU_DEVICE=npu'
+	@echo 'export $(WITH_THE_STAND_IN) JAX_NPU_DEVICE=npu'
 
 test-models: $(VENV)/test-models.group $(VENV)/installed
 	@command -v espeak-ng >/dev/null || { echo "The tests of Whisper need speech: install espeak-ng" >&2; exit 1; }
@@ -110,13 +110,13 @@ bench:
 
 # Only the estimates get Intel's compiler: it would slow the emulator's first calls. If it cannot be set up, they try
 # this Python's own OpenVINO.
-bench-in-environment: $(VENV)/bench.group $(VENV)/installed
+bench-in-environment: $(VENV)/bench.group $(VENV)/installed $(if $(ARGS),,stand-in)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/overhead.py)
 	$(BIN)/python benchmarks/memory.py $(ARGS)
 	$(BIN)/python benchmarks/startup.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
-	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
+	$(if $(ARGS),,$(WITH_THE_STAND_IN) JAX_NPU_DEVICE=npu $(BIN)/python benchmarks/resident.py --only memory)
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/generative.py)
