@@ -211,6 +211,29 @@ def test_the_rotary_embedding_of_one_token_is_one_matmul(rotate, tokens, heads):
     assert_close(jax.jit(model)(*on_npu(arguments)), on_cpu(model, *arguments))
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_layers_that_each_compute_the_same_angles_share_their_inputs(tokens):
+    def model(layers, x, at):
+        for w in layers:
+            angles = (at + jnp.arange(tokens))[:, None, None] * 100.0 ** -np.linspace(0, 1, FEATURES // 2)
+            heads = (x @ w[0]).reshape(BATCH, tokens, HEADS, FEATURES)
+            x = jnp.tanh(by_halves(heads, jnp.cos(angles), jnp.sin(angles)).reshape(x.shape) @ w[1])
+        return x
+
+    def bytes_for_a_call(depth):
+        width = HEADS * FEATURES
+        arguments = list(normal(depth, 2, width, width) / width**0.5), normal(BATCH, tokens, width), np.int32(77)
+        function, (layers, x, at) = jax.jit(model), on_npu(arguments)
+        function(layers, x, at + 1)
+        with counting() as grown:
+            actual = function(layers, x, at)
+        assert grown["region_calls"] == 1 and grown["host_fallbacks"] == 0
+        assert_close(actual, on_cpu(model, *arguments))
+        return grown["bytes_copied"]
+
+    assert bytes_for_a_call(4) == bytes_for_a_call(1)
+
+
 def test_stacked_gains_are_not_taken_for_the_data():
     def model(params, x):
         return lax.scan(lambda x, layer: (jnp.tanh((x * layer["gain"]) @ layer["w"]), None), x, params)[0]

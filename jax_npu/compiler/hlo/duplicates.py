@@ -1,4 +1,7 @@
-"""Merges equal index and mask arithmetic. Each layer of a model repeats it, and a region would take every copy."""
+"""Merges equal arithmetic on indices, masks and positions, such as the sines of a rotary embedding.
+
+Each layer of a model repeats it, and a region would take every copy as an input.
+"""
 
 from collections.abc import Hashable
 
@@ -8,11 +11,16 @@ from jax_npu.compiler.hlo.program import Block, Op
 def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> None:
     merged = {} if merged is None else merged
     first: dict[Hashable, Op] = {}
+    from_integers: set[Op] = set()  # The floats that are computed from integers and constants alone.
     for op in block.ops:
         op.inputs = tuple(merged.get(x, x) for x in op.inputs)
         for inner in op.blocks:
             merge_index_arithmetic(inner, merged)
-        if _is_plain(op) and (op.dtype.kind in "biu" or op.name in ("broadcast_in_dim", "constant")):
+        if not _is_plain(op):
+            continue
+        if all(_is_integer(x) or x in from_integers or x.name == "constant" for x in op.inputs):
+            from_integers.add(op)
+        if _is_integer(op) or op in from_integers or op.name == "broadcast_in_dim":
             attributes = op.operation.attributes
             key = (
                 op.name,
@@ -24,6 +32,10 @@ def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> 
                 merged[op] = first[key]
     block.ops = [op for op in block.ops if op not in merged]
     block.results = [merged.get(x, x) for x in block.results]
+
+
+def _is_integer(op: Op) -> bool:
+    return op.dtype is not None and op.dtype.kind in "biu"
 
 
 def _is_plain(op: Op) -> bool:
