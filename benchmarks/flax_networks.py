@@ -80,13 +80,26 @@ class CNN(nn.Module):
         return nn.Dense(10)(nn.relu(nn.Dense(256)(x.reshape(len(x), -1))))
 
 
+class DropoutCNN(nn.Module):
+    """The same with max pools, and with dropout around the hidden layer."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for features in (32, 64):
+            x = nn.max_pool(nn.relu(nn.Conv(features, (3, 3))(x)), (2, 2), (2, 2))
+        x = nn.relu(nn.Dense(256)(nn.Dropout(0.25, deterministic=False)(x.reshape(len(x), -1))))
+        return nn.Dense(10)(nn.Dropout(0.5, deterministic=False)(x))
+
+
 def train_step(network: nn.Module, state: State, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, State]:
     """The network's loss, and its weights and the optimizer's state after one update."""
 
     def loss_of(params: Any) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(network.apply(params, x), labels).mean()
+        logits = network.apply(params, x, rngs={"dropout": key})
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     params, optimizer_state = state
+    key = jax.random.fold_in(jax.random.key(0), optax.tree.get(optimizer_state, "count"))
     loss, gradients = jax.value_and_grad(loss_of)(params)
     updates, optimizer_state = OPTIMIZER.update(gradients, optimizer_state, params)
     return loss, (optax.apply_updates(params, updates), optimizer_state)

@@ -193,6 +193,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mobilenet": mobilenet,
     "train-mlp": partial(training_step, flax_networks.MLP(), 128, 784),
     "train-cnn": partial(training_step, flax_networks.CNN(), 32, 28, 28, 1),
+    "train-dropout": partial(training_step, flax_networks.DropoutCNN(), 32, 28, 28, 1),
     "lstm": lstm,
 }
 
