@@ -1,5 +1,6 @@
 """Ctrl-C, exit with work in flight, and the GIL."""
 
+import gc
 import os
 import signal
 import sys
@@ -41,7 +42,9 @@ def send_soon():
         timers.append(threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)))
         timers[-1].start()
 
+    gc.disable()  # Python drops an interrupt that lands in a collector's callback, and JAX has one on every backend.
     yield send
+    gc.enable()
     for timer in timers:
         timer.cancel()
         timer.join()
