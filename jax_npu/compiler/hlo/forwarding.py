@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import func
 
 from jax_npu.compiler.hlo.signature import ALIAS, DONOR, entry_function
 
-_MOST_COUNTERS = 1024
+_SMALL = 1024  # In elements.
 
 
 def drop_forwarded(module: ir.Module) -> list[int]:
@@ -20,7 +20,8 @@ def drop_forwarded(module: ir.Module) -> list[int]:
     main = entry_function(module)
     body = main.regions[0].blocks[0]
     returned = body.operations[len(body.operations) - 1]
-    numbers = {value: n for n, value in enumerate(body.arguments) if _is_worth_forwarding(value.type)}
+    is_copy = len(body.operations) == len(body.arguments) == len(returned.operands) == 1  # This is `jnp.copy`.
+    numbers = {value: n for n, value in enumerate(body.arguments) if _is_worth_forwarding(value.type, is_copy)}
     forwarded = [numbers.get(value, -1) for value in returned.operands]
     kept = [index for index, argument in enumerate(forwarded) if argument < 0]
     if len(kept) == len(forwarded):
@@ -40,12 +41,15 @@ def drop_forwarded(module: ir.Module) -> list[int]:
     return forwarded
 
 
-def _is_worth_forwarding(tensor: ir.Type) -> bool:
-    """Small integer arrays, such as step counters, have no device copy to keep, so they come back as new arrays."""
+def _is_worth_forwarding(tensor: ir.Type, is_copy: bool) -> bool:
+    """JAX's own backends return new memory. So do we where that is cheap and loses no weight its place on the device.
+
+    That holds for a small array that is a step counter or the like, or of which the user asks for a copy.
+    """
     if not isinstance(tensor, ir.RankedTensorType):
         return False
     is_wide_integer = isinstance(tensor.element_type, ir.IntegerType) and tensor.element_type.width > 8
-    return not is_wide_integer or math.prod(tensor.shape) > _MOST_COUNTERS
+    return not (is_wide_integer or is_copy) or math.prod(tensor.shape) > _SMALL
 
 
 def _donate_anew(main: Any, forwarded: set[int]) -> None:

@@ -54,7 +54,7 @@ def test_the_compiled_function_still_shows_every_result():
 
 
 def test_freezing_a_copy_does_not_touch_the_original():
-    original = on_npu(batch())
+    original = on_npu(batch(width=1024))
     assert handle_of(jax_npu.freeze(jnp.copy(original))).tag and not handle_of(original).tag
 
 
@@ -63,3 +63,13 @@ def test_a_counter_comes_back_as_a_new_array():
     results = jax.jit(lambda *arrays: arrays)(*arguments)
     assert list(np.equal(serials(results), serials(arguments))) == [False, True, True]
     assert_close(results, arguments)
+
+
+@pytest.mark.parametrize("copy", [jnp.copy, jax.jit(jnp.asarray)])
+@pytest.mark.parametrize("size", [10, 2048])
+def test_a_copy_has_memory_of_its_own_only_if_it_is_small(copy, size):
+    original = on_npu(np.arange(size, dtype=np.float32))
+    result = copy(original)
+    assert (result.unsafe_buffer_pointer() != original.unsafe_buffer_pointer()) == (size == 10)
+    original.delete()
+    assert_close(result, np.arange(size, dtype=np.float32))
