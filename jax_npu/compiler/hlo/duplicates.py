@@ -11,7 +11,7 @@ from jax_npu.compiler.hlo.program import Block, Op
 def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> None:
     merged = {} if merged is None else merged
     first: dict[Hashable, Op] = {}
-    from_integers: set[Op] = set()  # The floats that are computed from integers and constants alone.
+    from_integers: set[Op] = set()  # These ops are computed from integers and constants alone.
     for op in block.ops:
         op.inputs = tuple(merged.get(x, x) for x in op.inputs)
         for inner in op.blocks:

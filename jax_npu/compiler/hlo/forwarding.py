@@ -20,7 +20,8 @@ def drop_forwarded(module: ir.Module) -> list[int]:
     main = entry_function(module)
     body = main.regions[0].blocks[0]
     returned = body.operations[len(body.operations) - 1]
-    is_copy = len(body.operations) == len(body.arguments) == len(returned.operands) == 1  # This is `jnp.copy`.
+    # JAX lowers `jnp.copy` to a function that only returns its one argument.
+    is_copy = len(body.operations) == len(body.arguments) == len(returned.operands) == 1
     numbers = {value: n for n, value in enumerate(body.arguments) if _is_worth_forwarding(value.type, is_copy)}
     forwarded = [numbers.get(value, -1) for value in returned.operands]
     kept = [index for index, argument in enumerate(forwarded) if argument < 0]
@@ -42,9 +43,9 @@ def drop_forwarded(module: ir.Module) -> list[int]:
 
 
 def _is_worth_forwarding(tensor: ir.Type, is_copy: bool) -> bool:
-    """JAX's own backends return new memory. So do we where that is cheap and loses no weight its place on the device.
+    """Small counters and small explicit copies get new memory, as on JAX's own backends.
 
-    That holds for a small array that is a step counter or the like, or of which the user asks for a copy.
+    Copying them is cheap, and takes no weight off the device.
     """
     if not isinstance(tensor, ir.RankedTensorType):
         return False
