@@ -1,4 +1,4 @@
-"""Adds ops to a program, for the rewrites that run before it is planned."""
+"""What the rewrites of a program share. Above all, they add ops to it before it is planned."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,3 +54,9 @@ class Editor:
 
 def with_shape(tensor: Any, shape: Sequence[int]) -> ir.Type:
     return ir.RankedTensorType.get(shape, tensor.element_type)
+
+
+def is_comparison(op: Op, *directions: str) -> bool:
+    return (
+        op.name == "compare" and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in directions
+    )

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from jax_npu.compiler.hlo.dots import has_batch_axes, terms
+from jax_npu.compiler.hlo.editing import is_comparison
 from jax_npu.compiler.hlo.program import VIEWS, Block, Op, viewed
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
@@ -21,10 +22,13 @@ def trip_count(loop: Op) -> int | None:
 
 
 def _counter(loop: Op) -> int | None:
-    """The index of the carried value that is tested with `<` and goes up by one, or None."""
+    """The index of the carried value that is tested with `<` and goes up by one, or None.
+
+    Such a counter cannot wrap, since it stops at a bound of its own type.
+    """
     condition, body = loop.blocks
     test = condition.results[0]
-    if test.name != "compare" or " LT" not in str(test.attribute("comparison_direction")):
+    if not is_comparison(test, "LT"):
         return None
     if test.inputs[0] not in condition.arguments or test.inputs[0].dtype.kind not in "iu":
         return None

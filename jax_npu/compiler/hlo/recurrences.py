@@ -122,7 +122,9 @@ def _entry(every: Any, index: Any) -> ir.Value:
     """Gathers the rows of one step. XLA would fuse a slice into the cell's arithmetic, and not vectorise that."""
     trips, *shape = every.type.shape
     rows, width = math.prod(shape[:-1]), math.prod(shape[-1:])
-    column = with_shape(index.type, [rows, 1])
-    places = hlo.concatenate([hlo.broadcast_in_dim(column, index, []), hlo.iota(column, 0)], 1)
+    # The index may be out of range, or of a type too narrow to number the rows. A slice of 0, 1, 2... mends both.
+    steps: Any = ir.RankedTensorType.get([trips], ir.IntegerType.get_signless(32))
+    step, column = hlo.dynamic_slice(hlo.iota(steps, 0), [index], [1]), with_shape(steps, [rows, 1])
+    places = hlo.concatenate([hlo.broadcast_in_dim(column, step, [1]), hlo.iota(column, 0)], 1)
     numbers = hlo.GatherDimensionNumbers.get([1], [0, 1], [], [], [0, 1], 1)
     return hlo.gather(hlo.reshape(with_shape(every.type, [trips, rows, width]), every), places, numbers, [1, 1, width])

@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import AxisMap
-from jax_npu.compiler.hlo.editing import Editor, with_shape
+from jax_npu.compiler.hlo.editing import Editor, is_comparison, with_shape
 from jax_npu.compiler.hlo.program import Op, Program, viewed
 from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes, with_length
 
@@ -37,7 +37,7 @@ def _as_row_write(select: Op) -> _RowWrite | None:
     if not is_cache or not cache.size or row.name != "broadcast_in_dim" or not row.inputs[0].shape:
         return None
     test, test_axes = _source(condition)
-    if test.name != "compare" or not _is(test, "EQ") or test.inputs[0].dtype not in (np.int32, np.int64):
+    if not is_comparison(test, "EQ") or test.inputs[0].dtype not in (np.int32, np.int64):
         return None
     for counter, position in (test.inputs, test.inputs[::-1]):
         (counter, counter_axes), (position, position_axes) = _source(counter), _source(position)
@@ -65,7 +65,7 @@ def _source(op: Op) -> tuple[Op, AxisMap]:
             moved = dict(zip(long_axes(x.shape), own, strict=True))
         case "convert", [x] if _source(x)[0].dtype == BOOL:
             moved = own
-        case "compare", [x, y] if _is(op, "NE") or _is(op, "GT"):
+        case "compare", [x, y] if is_comparison(op, "NE", "GT"):
             zero = viewed(y).literal()
             if _source(x)[0].dtype != BOOL or zero is None or zero.any():
                 return op, own
@@ -74,10 +74,6 @@ def _source(op: Op) -> tuple[Op, AxisMap]:
             return op, own
     source, axes = _source(x)
     return source, {axis: moved[place] for axis, place in axes.items()}
-
-
-def _is(comparison: Op, direction: str) -> bool:
-    return hlo.ComparisonDirectionAttr(comparison.attribute("comparison_direction")).value == direction
 
 
 def _counted_axis(op: Op) -> int | None:
