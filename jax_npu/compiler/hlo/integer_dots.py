@@ -1,9 +1,14 @@
-"""Turns an int8 dot whose result is only scaled back to floats into a float dot of scaled operands.
+"""Turns an int8 dot whose result is only scaled back to floats into a float dot.
 
-The NPU has no integer dot, and f16 cannot hold the sums of one. With the scales moved to the operands, the weights
-still reach the device as integers.
+The NPU has no integer dot, and f16 cannot hold the sums of one. So `dot(round(x / s), w) * s * t` becomes
+`dot(round(x / s) * s, w / 2**k) * t * 2**k`, and the weights still reach the device as integers.
+
+Only a scale that undoes a quantisation moves to its operand. Any other, such as t, stays after the dot: if it were
+infinite, the sum of the scaled terms would be NaN. An infinite s gives NaN either way, since its integers are all zero.
+The power of two comes last, since `t * 2**k` may overflow. So a result below `2**(k - 126)` may become zero.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -13,11 +18,17 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import AxisMap, axis_in_result
-from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.dots import asks_for_highest, flops_of
 from jax_npu.compiler.hlo.editing import Editor, with_shape
-from jax_npu.compiler.hlo.program import VIEWS, Block, Op, Program
+from jax_npu.compiler.hlo.program import VIEWS, Block, Op, Program, viewed
+from jax_npu.compiler.hlo.read import asks_for_the_host
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
+from jax_npu.compiler.ir.types import F16, F32, FLOATS, NARROW, long_axes
+
+_ROUNDINGS = ("floor", "round_nearest_afz", "round_nearest_even")
+_STEP_FUNCTIONS = (*_ROUNDINGS, "ceil", "remainder", "sign")
+_VIEWS = (*VIEWS, "convert")
+_HALF_EXPONENT = 15  # Half precision holds 2**15, and no higher power of two.
 
 
 class _Factor(NamedTuple):
@@ -27,37 +38,69 @@ class _Factor(NamedTuple):
 
 
 def scale_before_integer_dots(program: Program) -> None:
+    if not any(map(_is_integer_dot, program.main.all_ops())):
+        return
+    deciding = _before_decisions(program)
     for block in program.blocks():
         if dots := list(filter(_is_integer_dot, block.ops)):
             only_reader, replaced = _only_readers(block), dict[Op, list[Op]]()
-            exact = _before_final_integers(block)
-            for dot in (dot for dot in dots if dot not in exact):
-                replaced |= _scale_before(program, dot, only_reader)
+            for dot in dots:
+                if dot not in deciding or _follows_a_rounded_dot(dot):
+                    replaced |= _as_float_dot(program, dot, only_reader)
             block.ops = [new for op in block.ops for new in replaced.get(op, [op])]
 
 
 def _is_integer_dot(op: Op) -> bool:
-    """Whether it is a dot of narrow integers, whose sums cannot wrap."""
-    if not op.is_dot or not op.size or not all(_narrowest(x).dtype.name in NARROW for x in op.inputs):
+    """Whether it is a dot of narrow integers, whose sums cannot wrap, and which the device may compute."""
+    if not op.is_dot or not all(x.size and _narrowest(x).dtype.name in NARROW for x in op.inputs) or not op.size:
         return False
-    largest = flops_of(op) // (2 * op.size) * 2 ** sum(7 + (_narrowest(x).dtype.kind == "u") for x in op.inputs)
-    return (op.dtype == "int32" and largest < 2**31) or (op.dtype == "float32" and op.inputs[0].dtype.name in NARROW)
+    if asks_for_the_host(op.operation) or "HIGHEST" in str(op.attribute("precision_config")):
+        return False
+    return (op.dtype == "int32" and _largest_sum(op) < 2**31) or (op.dtype == F32 and op.inputs[0].dtype.name in NARROW)
+
+
+def _largest_sum(dot: Op) -> int:
+    terms = math.ceil(flops_of(dot) / (2 * dot.size)) * math.prod(dot.ints("lhs_dilation"))
+    return terms * 2 ** sum(7 + (_narrowest(x).dtype.kind == "u") for x in dot.inputs)
 
 
 def _narrowest(op: Op) -> Op:
     return op.inputs[0] if op.name == "convert" and op.dtype == "int32" else op
 
 
-def _before_final_integers(block: Block) -> set[Op]:
-    """The ops that feed a final conversion to integers. Their dots stay exact, since rounding could change it."""
-    before_a_dot = set(walk((op for op in block.ops if op.is_dot), lambda op: op.inputs))
-    finals = (op for op in block.ops if op.name == "convert" and op.dtype.kind in "iu" and op not in before_a_dot)
-    return _back_to_dots(op for op in finals if op.inputs[0].dtype in FLOATS)
+def _before_decisions(program: Program) -> set[Op]:
+    """The ops that feed a jump, such as a threshold or an argmax, with no dot between.
+
+    Integer sums often tie, with each other or with a threshold, and rounding would decide those ties. The jumps that
+    belong to a layer do not count: the test in an activation, and the quantisation for the next dot.
+    """
+    ops = list(program.main.all_ops())
+    carried = {x: (op,) for op in ops if op.name == "while" for block in op.blocks for x in block.arguments}
+
+    def sources(op: Op) -> tuple[Op, ...]:
+        """What the op reads, as far back as a dot. Any value of a loop or a branch may come from any of its results."""
+        return () if op.is_dot else (*op.inputs, *carried.get(op, ()), *(x for b in op.blocks for x in b.results))
+
+    between = walk((x for op in ops if op.is_dot for x in op.inputs), sources)
+    in_layers = {op for op in between if op.name in _ROUNDINGS or (op.name == "convert" and op.dtype.name in NARROW)}
+    for select in (op for op in between if op.name == "select"):
+        if any(viewed(choice, _VIEWS).name != "constant" for choice in select.inputs[1:]):
+            in_layers.add(viewed(select.inputs[0]))
+    return set(walk((op for op in ops if _jumps(op) and op not in in_layers), sources))
 
 
-def _back_to_dots(ops: Iterable[Op]) -> set[Op]:
-    """These ops and what they read, as far back as the nearest dots."""
-    return set(walk(ops, lambda op: () if op.is_dot else op.inputs))
+def _jumps(op: Op) -> bool:
+    """Whether the least change of a float operand may change the result by a whole step."""
+    is_nan_test = op.name == "is_finite" or (op.name == "compare" and op.inputs[0] is op.inputs[1])
+    if is_nan_test or op.blocks or op.name == "optimization_barrier" or not any(x.dtype in FLOATS for x in op.inputs):
+        return False
+    return op.name in _STEP_FUNCTIONS or op.dtype is None or op.dtype.kind in "biu"  # An argmax has two results.
+
+
+def _follows_a_rounded_dot(dot: Op) -> bool:
+    """If so, rounding has tipped some of the dot's integers already, and exact sums would not restore a tie."""
+    earlier = walk(dot.inputs, lambda op: op.inputs)
+    return any(op.is_dot and op.dtype in FLOATS and not (asks_for_highest(op) or _is_integer_dot(op)) for op in earlier)
 
 
 def _only_readers(block: Block) -> dict[Op, Op]:
@@ -67,9 +110,9 @@ def _only_readers(block: Block) -> dict[Op, Op]:
     return {x: op for op in block.ops for x in op.inputs if reads[x] == 1}
 
 
-def _scale_before(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> dict[Op, list[Op]]:
+def _as_float_dot(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> dict[Op, list[Op]]:
     """What takes the place of the dot, and of each op from there to its last scale. Empty if there is no scale."""
-    chain, axes, factors, last = [dot], {axis: axis for axis in long_axes(dot.shape)}, list[_Factor](), None
+    chain, axes, factors, last = [dot], _own_axes(dot), list[_Factor](), None
     while op := only_reader.get(chain[-1]):
         if op.name in VIEWS and op.size == dot.size and (moved := _moved_axes(op)) is not None:
             axes = {moved[axis]: place for axis, place in axes.items()}
@@ -77,10 +120,10 @@ def _scale_before(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> di
             found = list(_factors(op.inputs[op.inputs[0] is chain[-1]], axes, op.name == "divide"))
             # A second factor along an axis is no longer a scale of the weights. It may be a gate or a mask.
             is_second = not _axes_of(found).isdisjoint(_axes_of(factors))
-            if is_second or not all(_operands_for(factor, dot) for factor in found):
+            if is_second or not all(_fits(factor, dot, 0) or _fits(factor, dot, 1) for factor in found):
                 break
             factors, last = factors + found, (len(chain), axes)
-        elif op.name != "convert" or op.dtype not in FLOATS or op.dtype == "float16":  # The sums would overflow f16.
+        elif op.name != "convert" or op.dtype not in FLOATS or op.dtype == F16:  # The sums would overflow f16.
             break
         chain.append(op)
     if last is None:
@@ -88,12 +131,58 @@ def _scale_before(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> di
 
     (*steps, result), axes = chain[: last[0] + 1], last[1]
     editor = Editor(program, dot)
-    shares = _factors_by_operand(factors, dot)
-    operands = [_scaled(editor, _narrowest(dot.inputs[i]), shares[i], _operand_axes(dot, i)) for i in (0, 1)]
-    product = editor.dot_like(dot, operands, dot.shape, operands[0])
+    product = _scaled_product(editor, dot, factors)
     order = [*(axes[axis] for axis in sorted(axes)), *(axis for axis, n in enumerate(dot.shape) if n == 1)]
     editor.add(partial(hlo.convert, result.types[0]), editor.reshape(editor.transpose(product, order), result.shape))
     return {op: [] for op in steps} | {result: [*editor.finish_as(result), result]}
+
+
+def _scaled_product(editor: Editor, dot: Op, factors: list[_Factor]) -> Op:
+    """Adds the dot times the factors, in f32."""
+    rest, operands, unscaled = list(factors), list[Op](), None
+    for side, integers in enumerate(map(_narrowest, dot.inputs)):
+        places = _operand_axes(dot, side)
+        own = _take_inverses(rest, _quantisation(integers), places)
+        operands.append(_scaled(editor, editor.add(_to_f32, integers), own, places))
+        unscaled = unscaled if own else side
+    shift = 2.0 ** max(1, _largest_sum(dot).bit_length() - _HALF_EXPONENT)
+    if unscaled is not None:
+        operands[unscaled] = editor.add(partial(_times, 1 / shift), operands[unscaled])
+    product = editor.dot_like(dot, operands, dot.shape, operands[0])
+    # The scales of rows and those of columns are applied apart, since their product has the size of the result.
+    for is_of_columns in (False, True):
+        group = [factor for factor in rest if _fits(factor, dot, 1) == is_of_columns]
+        product = _scaled(editor, product, group, _own_axes(dot))
+    return product if unscaled is None else editor.add(partial(_times, shift), product)
+
+
+def _quantisation(integers: Op) -> list[_Factor]:
+    """The factors of the product that was rounded, and perhaps clipped, to give these integers."""
+    op = integers
+    while op.name in ("clamp", "convert", "maximum", "minimum", *_ROUNDINGS):
+        varying = [x for x in op.inputs if viewed(x, _VIEWS).name != "constant"]
+        if len(varying) != 1 or varying[0].shape != integers.shape:
+            return []
+        (op,) = varying
+    if op.name not in ("divide", "multiply") or op.dtype not in FLOATS:
+        return []
+    x, y = op.inputs
+    return [*_factors(x, _own_axes(op), False), *_factors(y, _own_axes(op), op.name == "divide")]
+
+
+def _take_inverses(factors: list[_Factor], applied: list[_Factor], places: AxisMap) -> list[_Factor]:
+    """Removes from the factors of a result, and returns, those that undo one that was `applied` to an operand."""
+    inverses = []
+    for op, axes, divides in applied:
+        in_result = {axis: place for axis, own in axes.items() for place in places if places[place] == own}
+        if (inverse := _Factor(op, in_result, not divides)) in factors:
+            factors.remove(inverse)
+            inverses.append(inverse)
+    return inverses
+
+
+def _own_axes(op: Op) -> AxisMap:
+    return {axis: axis for axis in long_axes(op.shape)}
 
 
 def _operand_axes(dot: Op, position: int) -> AxisMap:
@@ -118,10 +207,10 @@ def _factors(op: Op, axes: AxisMap, divides: bool, depth: int = 3) -> Iterator[_
     """The factors of a scale, each at its own small size. `axes` tells where the dot's result has the op's axes."""
     if op.name in VIEWS and (moved := _moved_axes(op)) is not None:
         yield from _factors(op.inputs[0], {old: axes[new] for old, new in moved.items()}, divides, depth)
-    elif op.name in ("divide", "multiply") and depth:
+    elif op.name in ("divide", "multiply") and depth and op.dtype != F16:  # A product in f16 may overflow.
         yield from _factors(op.inputs[0], axes, divides, depth - 1)
         yield from _factors(op.inputs[1], axes, divides != (op.name == "divide"), depth - 1)
-    elif op.name == "convert" and op.inputs[0].dtype in FLOATS and op.dtype == "float32":
+    elif op.name == "convert" and op.inputs[0].dtype in FLOATS and op.dtype == F32:
         yield from _factors(op.inputs[0], axes, divides, depth)
     else:
         yield _Factor(op, axes, divides)
@@ -132,37 +221,35 @@ def _axes_of(factors: Iterable[_Factor]) -> set[int]:
     return {axis for factor in factors for axis in factor.axes.values()}
 
 
-def _operands_for(factor: _Factor, dot: Op) -> list[int]:
-    """The operands that could take a factor. A weight cannot take one that another dot makes in each call."""
-    dots = {op for op in _back_to_dots([factor.op]) if op.is_dot}
-    fitting = (i for i in (0, 1) if _axes_of([factor]) <= _operand_axes(dot, i).keys())
-    return [i for i in fitting if dots <= _back_to_dots([dot.inputs[i]])]
+def _fits(factor: _Factor, dot: Op, side: int) -> bool:
+    """Whether the factor varies only along axes that this operand has too."""
+    return _axes_of([factor]) <= _operand_axes(dot, side).keys()
 
 
-def _factors_by_operand(factors: list[_Factor], dot: Op) -> list[list[_Factor]]:
-    """A factor that would fit both operands goes to the one that was quantised with it, if any."""
-    sources = [_back_to_dots([x]) for x in dot.inputs]
-    shares: list[list[_Factor]] = [[], []]
-    for factor in sorted(factors, key=lambda factor: -len(factor.axes)):
-        side = min(_operands_for(factor, dot), key=lambda i: (factor.op not in sources[i], len(shares[i])))
-        shares[side].append(factor)
-    return shares
-
-
-def _scaled(editor: Editor, integers: Op, factors: list[_Factor], places: AxisMap) -> Op:
+def _scaled(editor: Editor, x: Op, factors: list[_Factor], places: AxisMap) -> Op:
+    """Adds x times the factors. `places` tells where x has the axes of the dot's result."""
     varying = sorted(places[axis] for axis in _axes_of(factors))
 
-    def build(x: ir.Value, *values: Any) -> ir.Value:
-        whole = ir.RankedTensorType.get(integers.shape, ir.F32Type.get())
-        small: Any = with_shape(whole, [integers.shape[axis] for axis in varying])
-        scale = hlo.constant(ir.DenseElementsAttr.get_splat(small, ir.FloatAttr.get_f32(1)))  # type: ignore[arg-type]
+    def build(whole: Any, *values: Any) -> ir.Value:
+        small = with_shape(whole.type, [x.shape[axis] for axis in varying])
+        scale = _filled(small, 1)
         for value, (op, axes, divides) in zip(values, factors, strict=True):
             own = long_axes(op.shape)
-            value = hlo.reshape(
-                with_shape(whole, [op.shape[i] for i in own]), hlo.convert(with_shape(whole, op.shape), value)
-            )
+            value = hlo.reshape(with_shape(small, [op.shape[i] for i in own]), _to_f32(value))
             value = hlo.broadcast_in_dim(small, value, [varying.index(places[axes[axis]]) for axis in own])
             scale = (hlo.divide if divides else hlo.multiply)(scale, value)
-        return hlo.multiply(hlo.convert(whole, x), hlo.broadcast_in_dim(whole, scale, varying))
+        return hlo.multiply(whole, hlo.broadcast_in_dim(whole.type, scale, varying))
 
-    return editor.add(build, integers, *(factor.op for factor in factors))
+    return editor.add(build, x, *(factor.op for factor in factors)) if factors else x
+
+
+def _to_f32(x: Any) -> ir.Value:
+    return hlo.convert(ir.RankedTensorType.get(x.type.shape, ir.F32Type.get()), x)
+
+
+def _times(number: float, x: Any) -> ir.Value:
+    return hlo.multiply(x, hlo.broadcast_in_dim(x.type, _filled(with_shape(x.type, []), number), []))
+
+
+def _filled(tensor: Any, number: float) -> ir.Value:
+    return hlo.constant(ir.DenseElementsAttr.get_splat(tensor, ir.FloatAttr.get_f32(number)))

@@ -55,4 +55,17 @@ def before_transpose(node: Node) -> Node | None:
     return None
 
 
-RULES = (merge, before_reshape, before_transpose)
+def into_run_time_scale(node: Node) -> Node | None:
+    """Turns `layer * s * 2**k`, which follows an int8 dot, into `layer * (s * 2**k)`, since `layer * s` is tiny."""
+    match node:
+        case ops.Multiply(ops.Multiply(x, scale) as inner, ops.Constant(scalar=float(number))) if inner.users <= 1:
+            source = x
+            while isinstance(source, ops.Multiply | ops.Reshape | ops.Transpose):
+                source = source.x
+            is_small = scale.size < x.size and not isinstance(scale, ops.Constant)
+            if is_small and isinstance(source, ops.Layer) and number > 1 and np.frexp(number)[0] == 0.5:
+                return multiply(x, multiply(scale, number))
+    return None
+
+
+RULES = (merge, before_reshape, before_transpose, into_run_time_scale)

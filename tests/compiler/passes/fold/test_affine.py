@@ -105,3 +105,11 @@ def test_a_scale_of_several_numbers_stays_after_a_transpose():
 def test_a_scale_does_not_move_towards_an_input():
     x = given(2, 3)
     assert_unchanged("gather-scales", multiply(ops.Transpose(x, (1, 0)), 2), multiply(ops.Reshape(x, (6,)), 2))
+
+
+def test_a_power_of_two_joins_the_run_time_scale_of_a_layer():
+    layer, scale = ops.Matmul(given(4, 8), given(8, 2)), given(1, 2)
+    (result,) = after(affine.into_run_time_scale, multiply(multiply(layer, scale), 512))
+    assert isinstance(result.x, ops.Matmul) and result.y.y.scalar == 512
+    assert_unchanged(affine.into_run_time_scale, multiply(multiply(layer, scale), 500))
+    assert_unchanged(affine.into_run_time_scale, multiply(multiply(given(4, 2), scale), 512))
