@@ -208,6 +208,7 @@ class Log1p(Compound): ...
 class Clamp(Unary):
     low: float
     high: float
+    converts: bool = False  # True if it stands for a conversion to int8, which makes 0 of NaN.
 
 
 class Gelu(Unary):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BF16, FLOATS, without_repeats
 from jax_npu.compiler.lowering.rules import Operands
@@ -136,8 +137,12 @@ def int8_as_floats(integers: Op, node: Operands) -> Node | None:
         return None
     if integers.inputs[0].dtype not in FLOATS or not _is_whole(integers.inputs[0]):
         return None
+    # The host rounds what follows no dot. It must convert that too, or the NaN of a row of zeros would be an input.
+    if not any(op.is_dot for op in walk([integers], lambda op: () if op.is_dot else op.inputs)):
+        return None
     limits = np.iinfo(integers.dtype)  # XLA clips a float to fit.
-    return ops.Covers(ops.Clamp(node(integers.inputs[0]), float(limits.min), float(limits.max)), (integers,))
+    clamp = ops.Clamp(node(integers.inputs[0]), float(limits.min), float(limits.max), converts=True)
+    return ops.Covers(clamp, (integers,))
 
 
 def _is_whole(op: Op) -> bool:

@@ -16,29 +16,67 @@ _MOST_LEVELS = 255
 
 
 def scale_in_two_steps(node: Node) -> Node | None:
-    if not isinstance(node, ops.Round):
-        return None
-    for divisor, _ in factors(node.x):
-        if not (found := _guarded_largest(divisor)):
-            continue
-        row, scale, guarded = found
-        rest = without(factors(node.x, whole=[row]), (row, 1), (divisor, -1))
-        if rest is not None and all(x.scalar for x, _ in rest):
-            levels = math.prod((x.scalar or 1) ** power for x, power in rest) / scale
-            root = divide(math.sqrt(abs(levels)), ops.Sqrt(guarded))
-            return ops.Round(multiply(multiply(row, root), root)) if 0 < levels <= _MOST_LEVELS else None
+    match node:
+        case ops.Round(x) if product := _in_two_steps(x, needs_epsilon=True):
+            return ops.Round(product)
+        case ops.Clamp(x, converts=True) if levels := _before_conversion(x):
+            return node.on(levels)
+        case ops.Select():
+            return _with_safe_divisor(node)
     return None
 
 
-def _guarded_largest(node: Node) -> tuple[Node, float, Node] | None:
-    """Reads the node as a factor times a row's largest magnitude, kept above zero by an epsilon.
+def _with_safe_divisor(select: ops.Select) -> Node | None:
+    """Keeps `where(largest > 0, 127 / largest, 1)` from dividing by zero, which would send the call to the host."""
+    test, *choices = select.inputs
+    for side, choice in enumerate(choices):
+        if isinstance(choice, ops.Divide) and choice.y.shape == select.shape and _largest(choice.y, False):
+            divisors = [choice.y if each == side else number(1, choice.y) for each in (0, 1)]
+            choices[side] = ops.Divide(choice.x, ops.Select(test, *divisors))
+            return ops.Select(test, *choices)
+    return None
+
+
+def _before_conversion(node: Node) -> Node | None:
+    """Rewrites the product under a rounding and any clips that leave 0 as it is.
+
+    With no epsilon, a row of zeros gives 0 / 0. A conversion to int8 makes that 0, so an epsilon changes nothing.
+    """
+    match node:
+        case ops.Maximum(x, ops.Constant(bound)) | ops.Minimum(x, ops.Constant(bound)):
+            keeps_zero = (bound <= 0 if isinstance(node, ops.Maximum) else bound >= 0).all()
+            return node.on(inner, node.y) if keeps_zero and (inner := _before_conversion(x)) else None
+        case ops.Round(x):
+            return ops.Round(inner) if (inner := _before_conversion(x)) else None
+    return _in_two_steps(node, needs_epsilon=False)
+
+
+def _in_two_steps(product: Node, needs_epsilon: bool) -> Node | None:
+    for divisor, power in factors(product):
+        if power > 0 or not (found := _largest(divisor, needs_epsilon)):
+            continue
+        row, scale, guarded = found
+        rest = without(factors(product, whole=[row]), (row, 1), (divisor, -1))
+        if rest is not None and all(x.scalar for x, _ in rest):
+            levels = math.prod((x.scalar or 1) ** power for x, power in rest) / scale
+            root = divide(math.sqrt(abs(levels)), ops.Sqrt(guarded))
+            return multiply(multiply(row, root), root) if 0 < levels <= _MOST_LEVELS else None
+    return None
+
+
+def _largest(node: Node, needs_epsilon: bool) -> tuple[Node, float, Node] | None:
+    """Reads the node as a factor times a row's largest magnitude, which an epsilon may keep above zero.
 
     Returns the row, the factor, and `node / factor` raised to at least f16's smallest value.
     """
-    if not isinstance(node, ops.Add | ops.Maximum) or (epsilon := node.y.scalar) is None:
-        return None
-    match scaled(node.x):
-        case scale, ops.ReduceMax(ops.Abs(row)) as largest if scale > 0 and epsilon > 0:
-            shifted = add(largest, epsilon / scale) if isinstance(node, ops.Add) else largest
-            return row, scale, ops.Maximum(shifted, number(max(epsilon / scale, HALF_LEAST), largest), may_round=True)
+    epsilon, core = 0.0, node
+    if isinstance(node, ops.Add | ops.Maximum) and (node.y.scalar or 0) > 0:
+        epsilon, core = node.y.scalar or 0, node.x
+    scale, largest = scaled(core)
+    match largest:
+        case ops.ReduceMax(ops.Abs(row)) | ops.ReduceMax(ops.Maximum(_, ops.Constant(scalar=0.0)) as row):
+            if scale > 0 and (epsilon or not needs_epsilon):
+                shifted = add(largest, epsilon / scale) if isinstance(node, ops.Add) else largest
+                floor = number(max(epsilon / scale, HALF_LEAST), largest)
+                return row, scale, ops.Maximum(shifted, floor, may_round=True)
     return None

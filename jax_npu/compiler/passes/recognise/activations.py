@@ -28,7 +28,7 @@ def _abs(x: Value) -> Value:
     return max(x, x * -1)
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
+def _clamp(x: Value, low: float, high: float, **_: bool) -> Value:
     return min(max(x, low), high)
 
 

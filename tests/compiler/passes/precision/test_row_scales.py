@@ -1,5 +1,6 @@
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import add, divide, multiply
+from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply
+from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.passes.precision.row_scales import scale_in_two_steps
 from small_graphs import after, assert_prints, assert_unchanged, given
 
@@ -33,3 +34,13 @@ def test_the_scale_of_another_value_or_for_more_levels_is_left_alone():
     x = given(2, 8)
     assert_unchanged(scale_in_two_steps, rounded(x, ops.Tanh(x)))
     assert_unchanged(scale_in_two_steps, rounded(x, x, 32767))
+
+
+def test_a_scale_with_no_epsilon_gets_one_only_if_nan_would_become_zero():
+    x = given(2, 8)
+    levels = ops.Round(multiply(x, divide(127, ops.ReduceMax(ops.Abs(x), (1,)))))
+    converted = after(scale_in_two_steps, ops.Clamp(elementwise(ops.Maximum, levels, -127), -128, 127, converts=True))
+    assert any(isinstance(node, ops.Sqrt) for node in nodes_of(converted))
+    assert_unchanged(scale_in_two_steps, levels)
+    assert_unchanged(scale_in_two_steps, ops.Clamp(levels, -128, 127))
+    assert_unchanged(scale_in_two_steps, ops.Clamp(elementwise(ops.Maximum, levels, 1), -128, 127, converts=True))
