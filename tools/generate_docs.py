@@ -26,17 +26,19 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
 
 ## Between the layers
 
-- **Resizing.** `jax.image.resize` and `scale_and_translate` run on the NPU if their result meets that of an ordinary
-  dot or convolution. JAX marks their dots as highest precision by default, so asking for that there changes nothing.
+- **Resizing.** `jax.image.resize` and `scale_and_translate` run on the NPU between layers, and on a network's last
+  logits or features. A last bias is added afterwards, in f32. Your own f32 data is resized on the host if it reaches a
+  result without passing through a dot, as in `resize(x) + model(x)`. So is the output of a sigmoid or the like.
+  JAX marks every resize as highest precision, so asking for that changes nothing.
 - **Gathers**, such as `take_along_axis` and `x[rows, columns]`. The host clamps the indices, and the NPU gathers.
   If an index out of range must give NaN, as it does by default, that call falls back.
 - **Sums by segment**, as in a graph network, are a product with a one-hot matrix. A large graph's stay on the host.
 - **Choices** from a layer's result: `top_k` or `argmax` in a mixture of experts, or `map_coordinates` at a computed
   flow. The host makes them in f32, and computes a small router too. One after a layer costs a further launch, and
   that layer's rounding can still tip a near tie, so that a token goes to its next best expert.
-- **Int8 dots** whose result is only scaled back to floats, as after Keras's `quantize("int8")`. The scales move to the
-  operands, and the weights stay int8. A division by a scale of 0 can therefore give NaN in place of an infinity.
-  Any other integer dot is exact, on the host.
+- **Int8 dots** whose result is only scaled back to floats, as after Keras's `quantize("int8")`. The weights stay int8,
+  and the NPU sums in floats. A dot whose result goes on to a threshold, an `argmax`, a `top_k` or the like stays exact
+  on the host, so that ties are kept, unless an earlier dot has rounded its operands. So does any other integer dot.
 - **Recurrent layers** in `scan`. One dot before the loop projects the inputs of all steps. The loop calls the NPU for
   the rest only if a step is [worth a call](performance.md#the-cost-model).
 

@@ -28,7 +28,11 @@ def resized(x, method="bilinear", size=12):
 
 @pytest.mark.parametrize(("method", "size"), [("bilinear", 12), ("bicubic", 11), ("lanczos3", 4)])
 def test_a_resize_between_layers(method, size):
-    check(lambda w, x: resized(x @ w, method, size) @ w + resized(x, method, size), W, IMAGES)
+    check(lambda w, x: (resized(x @ w, method, size) + resized(x, method, size)) @ w, W, IMAGES)
+
+
+def test_logits_are_resized_before_their_bias_is_added():
+    check(lambda p, x: resized(x @ p[0] + p[1]), (W, 2500 + normal(8)), IMAGES)
 
 
 def test_a_resize_of_one_pixel():
@@ -142,6 +146,30 @@ def test_int8_dots_that_are_scaled_back(spelling):
     function = partial(int8_mlp, spelling)
     check(function, int8_layers(0), x, tolerance=5e-3)  # The order of a sum may tip a rounding to int8.
     assert plan_of(function, int8_layers(0), x)["regions"][0]["weight_bytes"] < 1.2 * 2 * 64 * 64
+
+
+GAINS = {  # Each gives x in steps of one level, and a function that scales a product of theirs back.
+    "a step": lambda x, top: (x / (top / 127), lambda y: y * (top / 127)),
+    "a gain": lambda x, top: (jnp.clip(x * (127 / top), -127, 127), lambda y: y / (127 / top)),
+    "in two steps": lambda x, top: (x / top * 127, lambda y: y * top / 127),
+    "a guarded step": lambda x, top: (x / (step := jnp.where(top == 0, 1, top / 127)), lambda y: y * step),
+    "a guarded gain": lambda x, top: (x * (gain := jnp.where(top > 0, 127 / top, 1)), lambda y: y / gain),
+    "a tiny floor": lambda x, top: (x / (step := jnp.maximum(top, 1e-30) / 127), lambda y: y * step),
+}
+
+
+@pytest.mark.parametrize("name", GAINS)
+def test_rows_of_zeros_in_an_int8_model_cost_no_fallback(name, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+
+    def function(params, x):
+        for weights, scales in params:
+            levels, restore = GAINS[name](x, abs(x).max(-1, keepdims=True))
+            integers = jnp.round(levels).astype(jnp.int8)
+            x = jax.nn.relu(restore(jnp.matmul(integers, weights, preferred_element_type=jnp.int32)) / scales)
+        return x
+
+    check(function, int8_layers(0), normal(4, 64) * np.float32([[1], [0], [0.1], [0]]), tolerance=2e-2)
 
 
 def test_int8_dots_with_replaced_weights():
