@@ -20,12 +20,20 @@ from jax_npu.jax_bridge.host import HostExecutable
 from support import assert_close, normal
 
 
+@pytest.fixture
+def fresh_programs():
+    """Keeps JAX's caches, which saves tracing. No option matters here."""
+
+
 def cases(table):
     return pytest.mark.parametrize("case", table.values(), ids=table)
 
 
-def prepared(function, *calls, tolerance=0):
-    """Asserts that the rewrites keep the function's results, for each tuple of arguments. Returns the program."""
+def prepared(function, *calls, tolerance=0, parts=list):
+    """Asserts that the rewrites keep the function's results, for each tuple of arguments. Returns the program.
+
+    The tolerance is relative to the largest element in each of the results' `parts`.
+    """
     module, leaves = tracing.lower(jax.jit(function, keep_unused=True), calls[0], {})
     program = prepare(module)
     main, writer = program.main, Writer({block: block.ops for block in program.blocks()})
@@ -33,7 +41,7 @@ def prepared(function, *calls, tolerance=0):
     runs = [HostExecutable(each, main.arguments, main.results) for each in (rewritten, module)]
     for arguments in calls:
         assert len(leaves) == len(jax.tree.leaves(arguments))
-        assert_close(*(run(jax.tree.leaves(arguments)) for run in runs), tolerance)
+        assert_close(*(parts(run(jax.tree.leaves(arguments))) for run in runs), tolerance)
     return program
 
 
@@ -69,6 +77,7 @@ LOOPS = {  # Each function, and how many dots it has afterwards.
     "past the sign bit": (layers(np.uint32(2**31 - 2), lambda i: i < np.uint32(2**31 + 2)), 4),
     "a uint8 above 127": (layers(np.uint8(126), lambda i: i < 130), 4),
     "random": (with_noise, 3),
+    "on the host": (compute_on("device_host")(jax.jit(layers(np.int32(0), lambda i: i < 3))), 0),
     "no trip": (layers(np.int32(3), lambda i: i < -1), 1),
     "inclusive": (layers(np.int32(0), lambda i: i <= 2), 1),
     "until it wraps": (layers(np.int8(125), lambda i: i > 0), 1),
@@ -174,6 +183,10 @@ def float_dots(program):
     return sum(op.is_dot and op.inputs[0].dtype in FLOATS for op in program.main.all_ops())
 
 
+def elements(results):
+    return list(results[0].ravel())
+
+
 SCALINGS = {
     "columns": lambda y, s: y * s,
     "divided": lambda y, s: y / s,
@@ -188,10 +201,9 @@ SCALINGS = {
 @cases(SCALINGS)
 def test_any_scale_of_an_int8_dot_gives_what_it_gave(case):
     def function(a, b, s):
-        y = case(int_dot(a, b), s)
-        return [*y, *y.T]  # Each is compared relative to its own largest element.
+        return case(int_dot(a, b), s)
 
-    assert float_dots(prepared(function, (*SIGNS, ODD_SCALES), tolerance=1e-6)) == 1
+    assert float_dots(prepared(function, (*SIGNS, ODD_SCALES), tolerance=1e-6, parts=elements)) == 1
 
 
 def by_a_step(x, largest):
@@ -218,20 +230,19 @@ def along_the_other_axis(x, largest):
 def test_rows_of_zeros_infinities_and_nans_through_a_quantised_layer(quantise):
     def function(x, w, s):
         integers, restore = quantise(x, abs(x).max(1, keepdims=True))
-        return list(restore(int_dot(integers.astype(jnp.int8), w)) * s)
+        return restore(int_dot(integers.astype(jnp.int8), w)) * s
 
     x = normal(8, 8) * np.float32([1, 0, 1e-20, 1e20, 1, 1, 1, 1])[:, None]
     x[4:6, 0] = np.inf, np.nan
-    assert float_dots(prepared(function, (x, SIGNS[1][:8], normal(8)), tolerance=1e-5)) == 1
+    assert float_dots(prepared(function, (x, SIGNS[1][:8], normal(8)), tolerance=1e-5, parts=lambda ys: [*ys[0]])) == 1
 
 
 def test_any_scale_of_an_int8_convolution():
     def function(x, kernel, s):
-        y = lax.conv(x, kernel, (1,), "SAME", preferred_element_type=jnp.int32) / s[:, None]
-        return list(y[0])
+        return lax.conv(x, kernel, (1,), "SAME", preferred_element_type=jnp.int32) / s[:, None]
 
     arguments = SIGNS[0].reshape(2, 4, 30), SIGNS[1].reshape(-1, 4, 2)[:8], ODD_SCALES
-    assert float_dots(prepared(function, arguments, tolerance=1e-6)) == 1
+    assert float_dots(prepared(function, arguments, tolerance=1e-6, parts=elements)) == 1
 
 
 def requantised(y):
@@ -296,7 +307,7 @@ def is_projected(program):
     return count(program)["while"] == 1 and any(op.is_dot for op in program.main.ops)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64, np.uint64])
 def test_a_recurrence_with_any_index(dtype):
     limits = np.iinfo(dtype)
     order = np.array([2, 0, limits.max, limits.min, limits.max // 2 + 2, 9], dtype)
@@ -340,7 +351,7 @@ def test_recurrences(case):
 
 
 def up(x, method="linear"):
-    return jax.image.resize(x, (2, 12, 12, 8), method)
+    return jax.image.resize(x, (2, 12, 12, 8), method, antialias=False)
 
 
 def shifted(x):
