@@ -52,7 +52,8 @@ bool Launcher::IsInPlace(const Shape& shape) const {
   return !has_driver_ && shape.type == ports.real && shape.Bytes() >= kLeastBytesInPlace;
 }
 
-Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
+Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float loss_scale,
+                                   std::vector<float>& magnitudes) {
   Copies copies(ports.inputs.size() + ports.weights.size());  // They outlast the lock, which their destructors take.
   std::unique_lock lock(mutex_);
   const auto model = model_;
@@ -64,16 +65,16 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, std::vect
   AddWeights(*model, call, copies);
   Slot slot = SlotFor(*model, copies);  // If its request fails, it is not used again.
   Outcome outcome = Outcome::kUnsafeInput;
-  if (StageIn(slot, copies, call, buffers, magnitudes)) {
+  if (StageIn(slot, copies, call, buffers, loss_scale, magnitudes)) {
     ++counters.region_calls, ++call.times.launches;
     if (launches_until_error > 0 && --launches_until_error == 0) throw std::runtime_error("injected device error");
     for (size_t i = 0; i < ports.results.size(); ++i) {
-      if (IsInPlace(ports.results[i])) slot.request.WriteTo(i, buffers.results[i]);
+      if (IsInPlace(ports.results[i]) && !ports.gradients[i]) slot.request.WriteTo(i, buffers.results[i]);
     }
     stopwatch.emplace(call.times.device);
     slot.request.Infer();
     stopwatch.emplace(call.times.copies);
-    outcome = StageOut(slot.request, buffers, magnitudes) ? Outcome::kDone : Outcome::kUnsafeResult;
+    outcome = StageOut(slot.request, buffers, loss_scale, magnitudes) ? Outcome::kDone : Outcome::kUnsafeResult;
   }
 
   lock.lock();
@@ -160,7 +161,7 @@ Launcher::Slot Launcher::SlotFor(const openvino::CompiledModel& model, const Cop
 }
 
 // Returns whether all values are safe. A port that still has its value from an earlier launch is not written again.
-bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers,
+bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers, float loss_scale,
                        std::vector<float>& magnitudes) const {
   for (size_t i = 0; i < copies.size(); ++i) {
     if (!copies[i]) {
@@ -168,15 +169,16 @@ bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const
       const uint64_t serial = input.argument >= 0  ? call.arguments[input.argument]->serial
                               : input.is_invariant ? call.serial
                                                    : 0;
-      const bool is_in_place = IsInPlace(input.shape);
+      const bool is_seed = ports.seeds[i], is_in_place = IsInPlace(input.shape) && !is_seed;
+      const float factor = is_seed ? loss_scale : 1;
       if (is_in_place) slot.request.ReadFrom(i, buffers.operands[i]);
-      if (serial == 0 || serial != slot.staged[i].serial) {
+      if (serial == 0 || is_seed || serial != slot.staged[i].serial) {
         const openvino::Port& port = slot.request.inputs[i];
         const void* values = buffers.operands[i];
         slot.staged[i].serial = serial;
-        slot.staged[i].largest =
-            is_in_place ? LargestOf(input.shape, values)
-                        : Stage(input.shape.Elements(), input.shape.type, values, port.type, port.data.get());
+        slot.staged[i].largest = is_in_place ? LargestOf(input.shape, values)
+                                             : factor * Stage(input.shape.Elements(), input.shape.type, values,
+                                                              port.type, port.data.get(), factor);
         counters.bytes_copied += port.size;
       }
     }
@@ -185,22 +187,24 @@ bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const
   return true;
 }
 
-bool Launcher::StageOut(const openvino::Request& request, const Buffers& buffers,
+bool Launcher::StageOut(const openvino::Request& request, const Buffers& buffers, float loss_scale,
                         std::vector<float>& magnitudes) const {
-  for (size_t i = ports.results.size(); i < request.outputs.size(); ++i) {
-    float mean;
-    if (!std::isfinite(Stage(1, ports.real, request.outputs[i].data.get(), PJRT_Buffer_Type_F32, &mean))) return false;
-  }
+  bool is_safe = true;
   for (size_t i = 0; i < ports.results.size(); ++i) {
     const openvino::Port& port = request.outputs[i];
     const Shape& shape = ports.results[i];
-    magnitudes.push_back(IsInPlace(shape)
-                             ? LargestOf(shape, buffers.results[i])
-                             : Stage(shape.Elements(), port.type, port.data.get(), shape.type, buffers.results[i]));
+    const float factor = ports.gradients[i] ? 1 / loss_scale : 1;
+    magnitudes.push_back(IsInPlace(shape) && !ports.gradients[i] ? LargestOf(shape, buffers.results[i])
+                                                                 : Stage(shape.Elements(), port.type, port.data.get(),
+                                                                         shape.type, buffers.results[i], factor));
     counters.bytes_copied += port.size;
-    if (!IsSafe(magnitudes.back())) return false;
+    is_safe &= IsSafe(magnitudes.back());
   }
-  return true;
+  for (size_t i = ports.results.size(); i < request.outputs.size(); ++i) {
+    float mean;
+    is_safe &= std::isfinite(Stage(1, ports.real, request.outputs[i].data.get(), PJRT_Buffer_Type_F32, &mean));
+  }
+  return is_safe;
 }
 
 void Launcher::Forget(uint64_t copy) {

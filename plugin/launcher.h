@@ -50,16 +50,19 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
     std::vector<Input> inputs;
     std::vector<Weight> weights;  // The model takes these after the inputs.
     std::vector<Shape> results;   // Outputs of the model beyond these are scalars that must be finite.
-    PJRT_Buffer_Type real;        // The type of the floating-point inputs and results.
-    float floor, limit;           // A magnitude is safe if it is 0, or from the floor to below the limit.
+    // For each input and result, whether it crosses times the loss scale: the seeds and gradients of a backward pass.
+    std::vector<bool> seeds, gradients;
+    PJRT_Buffer_Type real;  // The type of the floating-point inputs and results.
+    float floor, limit;     // A magnitude is safe if it is 0, or from the floor to below the limit.
   };
 
   enum class Outcome { kDone, kUnsafeInput, kUnsafeResult };
 
   Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange);
 
-  // Appends the largest magnitude of each input, weight and result to `magnitudes`. Throws if the device fails.
-  Outcome Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
+  // Appends the largest magnitude that each input, weight and result has on the device to `magnitudes`. Throws if the
+  // device fails.
+  Outcome Launch(Call& call, const Buffers& buffers, float loss_scale, std::vector<float>& magnitudes);
   // Drops the requests that read the device copy with this serial number.
   void Forget(uint64_t copy);
   // Frees the model if it was loaded in this core, and says whether it was.
@@ -89,9 +92,10 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   void AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers, Copies& copies) const;
   void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const;
   Slot SlotFor(const openvino::CompiledModel& model, const Copies& copies);
-  bool StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers,
+  bool StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers, float loss_scale,
                std::vector<float>& magnitudes) const;
-  bool StageOut(const openvino::Request& request, const Buffers& buffers, std::vector<float>& magnitudes) const;
+  bool StageOut(const openvino::Request& request, const Buffers& buffers, float loss_scale,
+                std::vector<float>& magnitudes) const;
 
   const Arrange arrange_;
   const bool has_driver_;

@@ -26,6 +26,10 @@ constexpr float kMarginBelow = 2.0f;
 constexpr float kWideMarginAbove = 8.0f;
 constexpr float kWideMarginBelow = 64.0f;
 constexpr float kOffsetMargin = 2.0f;
+// Gradients that shrink against their seeds are those of a converging model, whose differences may start to cancel.
+constexpr float kConvergenceMargin = 4.0f;
+constexpr float kLargestWhole = 2048.0f;  // Half precision rounds counts beyond this, so no margin reaches across it.
+constexpr int kMostLaunches = 4;          // Of one call, to find its loss scale.
 // One pass after a failure may be luck, so this many passes do not widen the range.
 constexpr int kPassesOwedAfterAFailure = 2;
 
@@ -43,16 +47,21 @@ bool Region::CheckedRange::Holds(float magnitude) const {
 
 void Region::CheckedRange::Widen(float magnitude) {
   if (magnitude == 0) return void(zero = true);
-  low = high == 0 ? magnitude / margin_below : std::min(low, magnitude / margin_below);
-  high = std::max(high, magnitude * margin_above);
+  low = std::min(high == 0 ? INFINITY : low, magnitude / margin_below);
+  high = std::max(high, std::min(magnitude * margin_above, magnitude <= kLargestWhole ? kLargestWhole : INFINITY));
 }
 
 Region::Region(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops, Checker checker)
-    : launcher_(std::move(launcher)), guards_(std::move(guards)), flops_(flops), checker_(std::move(checker)) {
+    : launcher_(std::move(launcher)),
+      guards_(std::move(guards)),
+      flops_(flops),
+      checker_(std::move(checker)),
+      has_gradients_(std::count(launcher_->ports.gradients.begin(), launcher_->ports.gradients.end(), true) > 0) {
   for (const bool is_wide : guards_.wide_margins) {
     checked_.push_back(is_wide ? CheckedRange{kWideMarginAbove, kWideMarginBelow}
                                : CheckedRange{kMarginAbove, kMarginBelow});
   }
+  if (has_gradients_) checked_.push_back({kWideMarginAbove, kConvergenceMargin});
   checked_.insert(checked_.end(), launcher_->ports.inputs.size(), CheckedRange{kOffsetMargin, INFINITY});
 }
 
@@ -116,13 +125,42 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, std::vect
     if (std::memchr(buffers.operands[inputs.size() + i], 0, guards_.conditions[i].Bytes()))
       return CheckReason::kBrokenCondition;
   }
-  const Launcher::Outcome outcome = launcher_->Launch(call, buffers, magnitudes);
+  const Launcher::Outcome outcome =
+      has_gradients_ ? LaunchScaled(call, buffers, magnitudes) : launcher_->Launch(call, buffers, 1, magnitudes);
   if (outcome == Launcher::Outcome::kUnsafeInput) return CheckReason::kUnsafeInput;
   if (outcome == Launcher::Outcome::kUnsafeResult) return CheckReason::kUnsafeResult;
   for (size_t i = 0; guards_.verify && i < inputs.size(); ++i) {
     magnitudes.push_back(guards_.wide_margins[i] ? 1 : OffsetOf(inputs[i].shape, buffers.operands[i], magnitudes[i]));
   }
   return CheckReason::kNone;
+}
+
+// Launches a backward pass, and again with another loss scale for as long as that suits its gradients better.
+Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
+  const Launcher::Ports& ports = launcher_->ports;
+  float largest_seed = 0;
+  for (size_t i = 0; i < ports.inputs.size(); ++i) {
+    if (ports.seeds[i]) largest_seed = std::max(largest_seed, LargestOf(ports.inputs[i].shape, buffers.operands[i]));
+  }
+  float gain = gain_;
+  for (int launches = 1;; ++launches) {
+    magnitudes.clear();
+    const float scale = loss_scale = LossScaleFor(gain, largest_seed);
+    const Launcher::Outcome outcome = launcher_->Launch(call, buffers, scale, magnitudes);
+    if (outcome == Launcher::Outcome::kUnsafeInput) return outcome;
+    const float* results = &magnitudes[magnitudes.size() - ports.results.size()];
+    float largest = 0;
+    for (size_t i = 0; i < ports.results.size(); ++i) {
+      if (ports.gradients[i]) largest = std::isnan(results[i]) ? INFINITY : std::max(largest, results[i]);
+    }
+    const std::optional<float> better = largest_seed > 0 ? BetterGain(gain, largest) : std::nullopt;
+    if (!better || launches == kMostLaunches) {
+      if (outcome == Launcher::Outcome::kDone && largest > 0) gain_ = gain;
+      magnitudes.push_back(largest / gain);
+      return outcome;
+    }
+    gain = *better;
+  }
 }
 
 void Region::NoteComparison(const std::vector<float>& magnitudes, bool agreed) {

@@ -12,6 +12,7 @@
 #include "call.h"
 #include "census.h"
 #include "launcher.h"
+#include "loss_scale.h"
 #include "openvino.h"
 #include "shape.h"
 
@@ -52,6 +53,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   std::atomic<uint64_t> accepted_calls{0};
   // Calls of the function that the region belongs to. In a loop, one of them calls the region many times.
   std::atomic<uint64_t> function_calls{0};
+  std::atomic<float> loss_scale{1};  // That of the latest launch, for a diagnosis.
 
  private:
   // The values that one measure, such as a tensor's largest magnitude, had in the calls that were compared.
@@ -65,6 +67,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
 
   Region(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops, Checker checker);
   CheckReason Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
+  Launcher::Outcome LaunchScaled(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
   bool WasChecked(const std::vector<float>& magnitudes);
   void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 
@@ -72,9 +75,13 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   const Guards guards_;
   const uint64_t flops_;
   const Checker checker_;
+  const bool has_gradients_;
+  std::atomic<float> gain_{kFirstGain};  // See loss_scale.h.
   std::mutex mutex_;
-  std::vector<CheckedRange> checked_;  // The magnitude of each input, weight and result, then the offset of each input.
-  int passes_owed_ = 0;                // Comparisons that must pass before the ranges grow again.
+  // The magnitude of each input, weight and result. Then, if there are gradients, the largest of them over the gain.
+  // Then the offset of each input.
+  std::vector<CheckedRange> checked_;
+  int passes_owed_ = 0;  // Comparisons that must pass before the ranges grow again.
 };
 
 }  // namespace jax_npu

@@ -59,8 +59,8 @@ struct Half {
 // A conversion to this format writes nothing, and only finds the largest magnitude.
 struct Nowhere : Single {};
 
-template <typename From, typename To>
-float Convert(size_t count, const void* from, void* to) {
+template <typename From, typename To, bool kScales = false>
+float Convert(size_t count, const void* from, void* to, float factor = 1) {
   const auto* __restrict source = static_cast<const typename From::Bits*>(from);
   auto* __restrict target = static_cast<typename To::Bits*>(to);
   // The lanes are independent, so that the maximum is not one long chain of dependent instructions.
@@ -68,7 +68,9 @@ float Convert(size_t count, const void* from, void* to) {
   int32_t lanes[kLanes] = {};
   const auto step = [&](size_t i, size_t lane) {
     const uint32_t bits = From::Widen(source[i]);
-    if constexpr (!std::is_same_v<To, Nowhere>) target[i] = To::Narrow(bits);
+    if constexpr (!std::is_same_v<To, Nowhere>) {
+      target[i] = To::Narrow(kScales ? BitCast<uint32_t>(BitCast<float>(bits) * factor) : bits);
+    }
     // Without their sign, floats order like integers, with NaN on top.
     lanes[lane] = std::max<int32_t>(lanes[lane], bits & 0x7fffffff);
   };
@@ -80,12 +82,17 @@ float Convert(size_t count, const void* from, void* to) {
   return BitCast<float>(*std::max_element(lanes, lanes + kLanes));
 }
 
+template <typename From, typename To>
+float ConvertTimes(size_t count, const void* from, void* to, float factor) {
+  return factor == 1 ? Convert<From, To>(count, from, to) : Convert<From, To, true>(count, from, to, factor);
+}
+
 template <typename From>
-float ConvertFrom(size_t count, const void* from, PJRT_Buffer_Type to_type, void* to) {
-  if (to_type == PJRT_Buffer_Type_F32) return Convert<From, Single>(count, from, to);
-  if (to_type == PJRT_Buffer_Type_BF16) return Convert<From, Brain>(count, from, to);
-  const float largest = Convert<From, Half>(count, from, to);
-  return largest >= kOverflowsHalf ? INFINITY : largest;
+float ConvertFrom(size_t count, const void* from, PJRT_Buffer_Type to_type, void* to, float factor) {
+  if (to_type == PJRT_Buffer_Type_F32) return ConvertTimes<From, Single>(count, from, to, factor);
+  if (to_type == PJRT_Buffer_Type_BF16) return ConvertTimes<From, Brain>(count, from, to, factor);
+  const float largest = ConvertTimes<From, Half>(count, from, to, factor);
+  return largest * factor >= kOverflowsHalf ? INFINITY : largest;
 }
 
 }  // namespace
@@ -94,10 +101,11 @@ bool IsReal(PJRT_Buffer_Type type) {
   return type == PJRT_Buffer_Type_F32 || type == PJRT_Buffer_Type_F16 || type == PJRT_Buffer_Type_BF16;
 }
 
-float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to) {
-  if (from_type == PJRT_Buffer_Type_F32) return ConvertFrom<Single>(count, from, to_type, to);
-  if (from_type == PJRT_Buffer_Type_BF16) return ConvertFrom<Brain>(count, from, to_type, to);
-  if (from_type == PJRT_Buffer_Type_F16) return ConvertFrom<Half>(count, from, to_type, to);
+float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to,
+            float factor) {
+  if (from_type == PJRT_Buffer_Type_F32) return ConvertFrom<Single>(count, from, to_type, to, factor);
+  if (from_type == PJRT_Buffer_Type_BF16) return ConvertFrom<Brain>(count, from, to_type, to, factor);
+  if (from_type == PJRT_Buffer_Type_F16) return ConvertFrom<Half>(count, from, to_type, to, factor);
   std::memcpy(to, from, count * Shape{from_type, {}}.ElementBytes());
   return 1;
 }

@@ -10,9 +10,10 @@ namespace jax_npu {
 // Whether it is float32, float16 or bfloat16.
 bool IsReal(PJRT_Buffer_Type type);
 
-// Copies `count` elements. The two types are both real, or else equal. Returns the largest magnitude: NaN if there is
-// one, infinity if the target cannot hold it, and 1 for types that are not real.
-float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to);
+// Copies `count` elements, times `factor`. The two types are both real, or else equal. Returns the largest magnitude
+// before the factor: NaN if there is one, infinity if the target cannot hold it, and 1 for types that are not real.
+float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buffer_Type to_type, void* to,
+            float factor = 1);
 
 // What Stage would return for these values.
 float LargestOf(const Shape& shape, const void* values);

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from collections import defaultdict
 
 import pytest
 
@@ -109,3 +110,13 @@ def intel_compiler():
         return command
     reason = "Intel's NPU compiler is not set up: `make test` runs tools/setup_npu_compiler.sh, which says why"
     return pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints the share of the differential test's calls that fell back to the host."""
+    calls = defaultdict(list)
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for kind, fell_back in (value for name, value in report.user_properties if name == "fell back"):
+            calls[kind].append(fell_back)
+    for kind, flags in sorted(calls.items()):
+        terminalreporter.write_line(f"{kind}: {sum(flags)} of {len(flags)} fell back ({sum(flags) / len(flags):.1%})")

@@ -100,6 +100,60 @@ KINKED = {
 }
 LAYERS = SMOOTH | KINKED
 
+TARGET = np.cos(np.arange(BATCH * TOKENS * WIDTH, dtype=np.float32)).reshape(BATCH, TOKENS, WIDTH)
+LABELS = np.arange(BATCH * TOKENS).reshape(BATCH, TOKENS) % WIDTH
+IDS = 30001 + LABELS[..., None].astype(np.float32)
+
+
+def masked_mean(y, mask):
+    return (y * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)
+
+
+def gram(y):
+    rows = rms(y).reshape(-1, WIDTH)
+    return rows @ rows.T + 0.01 * np.eye(len(rows), dtype=np.float32)
+
+
+def update_rows(y, batch):
+    table = batch["x"].astype(jnp.float32).reshape(-1, WIDTH).at[LABELS[0]].add(-1e-4 * y[0])
+    return table / jnp.maximum(1, jnp.linalg.norm(table, axis=1, keepdims=True))
+
+
+# Each takes the last layer's result in f32, and the batch.
+ENDINGS = {
+    "none": lambda y, batch: y,
+    "offset": lambda y, batch: y * 0.02 + 48.85,
+    "input-added": lambda y, batch: batch["x"] + 1e-3 * y,
+    "sigmoid": lambda y, batch: jax.nn.sigmoid(y + 8),
+    "softmax": lambda y, batch: jax.nn.softmax(y),
+    "last-token": lambda y, batch: jnp.tanh(y + 3)[:, -1],
+    "sum-of-squares": lambda y, batch: ((y - TARGET) ** 2).sum((1, 2)) + 1e3,
+    "log-likelihood": lambda y, batch: (TARGET * y - jax.nn.softplus(y)).sum(),
+    "masked-mean": lambda y, batch: masked_mean(y, batch["mask"]),
+    "pooled-head": lambda y, batch: masked_mean(y, batch["mask"]) @ TARGET[0].T,
+    "log-of-softmax": lambda y, batch: jnp.log(jax.nn.softmax(4 * y) + 1e-12),
+    "log-of-power": lambda y, batch: jnp.log(jnp.maximum((1e-4 * y) ** 2 @ TARGET[0].T ** 2, 1e-20)),
+    "ids": lambda y, batch: jnp.concatenate([IDS, y], -1),
+    "rows": update_rows,
+    "cholesky": lambda y, batch: jnp.linalg.cholesky(gram(y)),
+    "solve": lambda y, batch: jnp.linalg.solve(gram(y), TARGET.reshape(-1, WIDTH)),
+}
+BEYOND_HALF = ("log-of-power",)  # The operands of its dot underflow, so even an ordinary batch may fall back.
+
+
+def cross_entropy(y, batch):
+    logits = rms(y) @ TARGET.reshape(-1, WIDTH)[:WIDTH] / 4 + batch["margin"] * jax.nn.one_hot(LABELS, WIDTH)
+    losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), LABELS[..., None], -1)
+    return masked_mean(losses, batch["mask"]).mean()
+
+
+# The gradients of these shrink from call to call.
+LOSSES = {
+    "linear": lambda y, batch: batch["weight"] * (y * TARGET).sum(),
+    "squares": lambda y, batch: batch["weight"] * masked_mean((y - TARGET) ** 2, batch["mask"]).mean(),
+    "cross-entropy": cross_entropy,
+}
+
 
 @dataclass(frozen=True)
 class Model:
@@ -107,13 +161,17 @@ class Model:
     layers: tuple[str, ...]
     transforms: tuple[str, ...]
     dtype: str
+    ending: str
 
     @staticmethod
     def of(seed):
         choose = random.Random(seed)
         layers = tuple(choose.choices(sorted(LAYERS), k=choose.randint(1, 3)))
         transforms = tuple(name for name in ("scan", "vmap", "grad") if choose.random() < 0.3)
-        return Model(seed, layers, transforms, choose.choice(["float32", "float32", "bfloat16"]))
+        dtype = choose.choice(["float32", "float32", "bfloat16"])
+        return Model(
+            seed, layers, transforms, dtype, choose.choice(sorted(LOSSES if "grad" in transforms else ENDINGS))
+        )
 
     @property
     def jumps(self):
@@ -129,21 +187,24 @@ class Model:
 
         return jax.tree.map(lambda x: x.astype(jnp.dtype(self.dtype)), [layer() for _ in self.layers])
 
-    def inputs(self):
-        """An ordinary batch, and then others of another scale and offset."""
+    def batches(self):
+        """An ordinary batch, and then others of another scale and offset, with more tokens and smaller gradients."""
         numbers = np.random.default_rng([self.seed, 1])
         for call in range(4):
             scale = 10 ** numbers.uniform(-3, 3) if call else 1
             offset = scale * numbers.choice([0, 0, 3, 300]) if call else 0
             x = offset + scale * numbers.standard_normal((BATCH, TOKENS, WIDTH))
-            yield x.astype(jnp.dtype(self.dtype))
+            mask = np.arange(TOKENS) <= numbers.integers(0, 2 * call + 1, (BATCH, 1))
+            weight, margin = np.float32(1e-3**call), np.float32(4 * call)
+            yield {"x": x.astype(jnp.dtype(self.dtype)), "mask": mask, "weight": weight, "margin": margin}
 
-    def __call__(self, params, x):
+    def __call__(self, params, batch):
+        def ended(params):
+            return (ENDINGS | LOSSES)[self.ending](self._batched(params, batch["x"]).astype(jnp.float32), batch)
+
         if "grad" not in self.transforms:
-            return self._batched(params, x)
-        target = np.cos(np.arange(x.size, dtype=np.float32)).reshape(x.shape)
-        gradients = jax.grad(lambda params: (self._batched(params, x).astype(jnp.float32) * target).sum())(params)
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradients)])[None]
+            return jnp.atleast_1d(ended(params))
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(jax.grad(ended)(params))])[None]
 
     def _batched(self, params, x):
         if "vmap" in self.transforms:

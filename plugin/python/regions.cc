@@ -45,8 +45,18 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                                      float limit, bool verify, nb::callable arrange, nb::callable checker) {
   // A tiny tensor may not matter. A comparison would tell, and without one it has to count as unsafe.
   const float floor = !verify && limit <= kHalfMax ? kHalfTiny : 0;
-  Launcher::Ports ports{
-      {}, {}, ShapesOf(signature.attr("results")), is_half ? PJRT_Buffer_Type_F16 : PJRT_Buffer_Type_F32, floor, limit};
+  const auto scaled = [&](const char* name) {  // A device that computes in f32 needs no loss scale.
+    const auto flags = Get<std::vector<bool>>(signature, name);
+    return is_half ? flags : std::vector<bool>(flags.size());
+  };
+  Launcher::Ports ports{{},
+                        {},
+                        ShapesOf(signature.attr("results")),
+                        scaled("seeds"),
+                        scaled("gradients"),
+                        is_half ? PJRT_Buffer_Type_F16 : PJRT_Buffer_Type_F32,
+                        floor,
+                        limit};
   for (nb::handle port : signature.attr("inputs")) {
     Input& input = ports.inputs.emplace_back(Input{ShapeOf(port),
                                                    Get<int>(port, "argument"),
@@ -131,6 +141,7 @@ void BindRegions(nb::module_& module) {
       .def_rw("name", &Region::name)
       .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
       .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
+      .def_prop_ro("loss_scale", [](const Region& self) { return self.loss_scale.load(); })
       .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 

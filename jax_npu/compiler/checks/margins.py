@@ -2,12 +2,13 @@
 
 The scale of a user's data can change what goes on inside a region, so a small change in it is checked. What comes from
 token ids or is kept in a cache varies from call to call in a healthy model, and checking that would run the whole
-model on the host for every few tokens.
+model on the host for every few tokens. A count that something is divided by is the exception: the sum that it divides
+grows with it.
 """
 
 from collections.abc import Collection
 
-from jax_npu.compiler.hlo.program import VIEWS, Op, Program, downstream, with_sources
+from jax_npu.compiler.hlo.program import VIEWS, Op, Program, downstream, viewed, with_sources
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.plan.region import Region
@@ -30,8 +31,22 @@ class Margins:
         # Integers with more than two axes are taken for images or counts, and others for token ids, masks or positions.
         counts = [op for op in arguments if len(op.shape) > 2 and op.dtype and op.dtype.kind in "iu"]
         self.data = downstream(ops, [*floats, *counts, *(op for op in ops if op.blocks)])
+        divisors = (op.inputs[1] for op in ops if op.name == "divide")
+        near_divisors = walk(divisors, lambda op: () if op.name == "reduce" or op in after_a_dot else op.inputs)
+        totals = (op for op in near_divisors if op.name == "reduce" and op not in constants and _is_whole(op.inputs[0]))
+        self.counted = downstream((op for op in ops if not op.is_dot), totals)
 
     def are_wide(self, region: Region) -> list[bool]:
-        """Whether each input of the region, and then each result, may vary widely without a new comparison."""
-        inputs = [self.data.isdisjoint(with_sources(op)) for op in region.inputs]
-        return inputs + [all(inputs) or op in self.cached for op in region.results]
+        """Whether each input of the region, and then each result, may vary widely without a new comparison.
+
+        Seeds and gradients may, since the loss scale keeps them in range.
+        """
+        has_data = any(not self.data.isdisjoint(with_sources(op)) for op in region.inputs if op not in region.scaled)
+        narrow = self.data | self.counted
+        inputs = [op in region.scaled or narrow.isdisjoint(with_sources(op)) for op in region.inputs]
+        return inputs + [not has_data or op in self.cached or op in region.scaled for op in region.results]
+
+
+def _is_whole(op: Op) -> bool:
+    """Whether the op shows booleans or integers, such as a mask."""
+    return viewed(op, _PARTS).dtype not in FLOATS

@@ -7,10 +7,9 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.hlo.program import JUMPS, Op, Program
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS
-from jax_npu.compiler.plan.exactness import JUMPS
 from jax_npu.compiler.plan.outline import Writer, part_module
 from jax_npu.compiler.plan.region import Region
 
@@ -36,6 +35,11 @@ def jumps_of(region: Region) -> set[Op]:
 def reference_module(program: Program, arguments: Sequence[Op], results: Sequence[Op], constants: set[Op]) -> ir.Module:
     """The original ops in f32. The `constants` keep their types, since the device's were folded in those types."""
     return part_module(program, arguments, results, _InF32(constants))
+
+
+def yardstick_module(program: Program, arguments: Sequence[Op], results: Sequence[Op], constants: set[Op]) -> ir.Module:
+    """The reference module with each dot's operands rounded to bf16, as JAX's default precision does on a TPU."""
+    return part_module(program, arguments, results, _LikeATpu(constants))
 
 
 def nudged_module(
@@ -65,6 +69,13 @@ class _InF32(Writer):
         results = super().write_op(op, [_as(_widened(value.type), value) for value in operands])
         _widen(results[0].owner)
         return results
+
+
+class _LikeATpu(_InF32):
+    def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        if op.is_dot and op.dtype in FLOATS:
+            operands = [hlo.reduce_precision(x, exponent_bits=8, mantissa_bits=7) for x in operands]
+        return super().write_op(op, operands)
 
 
 class _Nudged(_InF32):

@@ -14,6 +14,8 @@ from jax_npu.compiler.ir.types import Shape
 
 DOTS = ("dot_general", "convolution")  # The ops that regions grow from. "Dot" stands for both.
 VIEWS = ("broadcast_in_dim", "reshape", "transpose")  # The ops that only show their input in another shape.
+PARTS = ("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "reverse", "slice")  # These cut and join.
+JUMPS = ("ceil", "floor", "round_nearest_even", "sign")  # The step functions.
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -30,7 +32,7 @@ class Op:
     index: int = 0
     callers: tuple[ir.Location, ...] = ()  # The locations of the inlined calls, innermost first.
     has_effect: bool = False
-    waives_precision: bool = False  # True if the op asks for the highest precision, but the user did not.
+    waives_precision: bool = False  # True if a rewrite has shown that f16 suffices for the op.
     build: Callable[..., ir.Value] | None = None  # Writes a helper op that we add, which has no `operation`.
 
     @property

@@ -23,6 +23,7 @@ class Input(Node):
     epsilons: tuple[float, ...] = ()  # The constants that were added to it, or that it was clamped by.
     is_state: bool = False  # True if it has a device copy that is patched by rows, as a KV cache does.
     order: Axes = ()  # The order in which that copy has the axes of `source`, if it is not theirs.
+    is_seed: bool = False  # True if a backward pass starts from it. It then arrives times a power of two.
 
     def infer_shape(self) -> Shape:
         return self.dims

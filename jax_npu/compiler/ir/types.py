@@ -14,6 +14,7 @@ F16, BF16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FLOATS = (F32, F16, BF16)  # The float types that a region takes.
 NARROW = ("int4", "uint4", "int8", "uint8")  # The integers that a region takes as weights.
 HALF_MAX = 65504.0
+HALF_WHOLE = 2048  # Up to here, f16 has every whole number.
 HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
 HALF_LEAST = 2.0**-24  # The least f16 above zero.
 HALF_TINY = 2.0**-17  # Below this, half precision has fewer than seven bits left.

@@ -8,15 +8,18 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from jax_npu.compiler.hlo.program import VIEWS, Block, Op
+from jax_npu.compiler.hlo.program import JUMPS, PARTS, VIEWS, Block, Op
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.ir.types import BOOL, FLOATS
+from jax_npu.compiler.ir.types import BOOL
 from jax_npu.compiler.lowering import Lowered
 from jax_npu.compiler.lowering.gathers import gathers_points
-from jax_npu.compiler.plan.exactness import JUMPS, Exactness
+from jax_npu.compiler.plan.returns import returnable
 
 HOST = -1
 OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"
+AFTER_THE_DOTS = "it comes after a region's last dots, so it stays in f32"
+_ALSO_IN_F32 = "its value is also needed in f32, so the host repeats it"
+_STARTS_BACKWARD = "it starts a backward pass, whose small values need f32 until they are scaled"
 
 # The results of these ops never cross to or from a region. The host and each region compute their own copy.
 _ALWAYS_REPEATED = ("broadcast_in_dim", "dynamic_update_slice", "scatter")
@@ -32,8 +35,8 @@ class Partition:
     order: list[Op]  # The block's ops and the helper ops that lowering adds, inputs first.
     members: dict[Op, int] = field(default_factory=dict)  # The stage of each op that runs on the device.
     repeated: set[Op] = field(default_factory=set)
-    # Members that no region returns. The host computes them again in f32 if it, or another region, needs them.
-    recomputed: set[Op] = field(default_factory=set)
+    # The ops that follow from each stage's dots, and that the host computes in f32. Members among them run on both.
+    recomputed: dict[Op, int] = field(default_factory=dict)
     host_stage: dict[Op, int] = field(default_factory=dict)
     needed_by: defaultdict[Op, set[int]] = field(default_factory=lambda: defaultdict(set))  # Stages, or HOST.
     reasons: dict[Op, str] = field(default_factory=dict)  # Why ops that can be lowered stay on the host.
@@ -44,20 +47,18 @@ class Partition:
 
 
 def partition(
-    exact: Exactness,
+    block: Block,
     lowered: Mapping[Op, Lowered],
     captures: Mapping[Op, list[Op]],
-    state: Collection[Op],
     views: set[Op],
+    backward: Collection[Op],
 ) -> Partition:
-    """Places a block's ops.
+    """Places a block's ops, of which the device could compute the `lowered` ones.
 
-    `captures` is what each loop or branch reads from outside. `state` is the arguments that the block updates.
-    A region takes the `views` of a cache for itself, since the whole cache is on the device already.
+    `captures` is what each loop or branch reads from outside. A region takes the `views` of a cache for itself, since
+    the whole cache is on the device already. `backward` has the ops of the block's backward pass.
     """
-    block, own = exact.block, set(exact.block.ops)
-    reasons = {op: reason for op, reason in exact.only_on_host().items() if op in lowered}
-    lowered = {op: lowered[op] for op in block.ops if op in lowered and op not in reasons}
+    own = set(block.ops)
 
     def needs(op: Op) -> list[Op]:
         lowered_op = lowered.get(op)
@@ -67,34 +68,19 @@ def partition(
     own |= {x for lowered_op in lowered.values() for x in lowered_op.reads + lowered_op.conditions if x.build}
     order = [op for op in walk(block.ops, needs) if op in own]
     result = _grow_downstream(order, lowered, captures, views)
-    epilogue = _epilogue(result, lowered)
-    unwanted = dict.fromkeys(_expanding(result, epilogue, lowered), "its input is cheaper to copy back than its result")
-    unwanted |= dict.fromkeys(
-        _state_updates(result, epilogue, state), "it updates state, which keeps its precision here"
-    )
+    epilogue = result.members.keys() - _feeding(result, lowered)
+    unwanted = dict.fromkeys(_expanding(result, epilogue, lowered), AFTER_THE_DOTS)
     # A final gather stays on the host. A loss's ignored labels may be out of range, and each call would fall back.
-    unwanted |= {op: OUTSIDE_REGIONS for op in epilogue if gathers_points(op)}
+    unwanted |= {op: AFTER_THE_DOTS for op in epilogue if gathers_points(op)}
     if unwanted:
         lowered = {op: lowered_op for op, lowered_op in lowered.items() if op not in unwanted}
         result = _grow_downstream(order, lowered, captures, views)
-        epilogue = _epilogue(result, lowered)
-    result.reasons = reasons | unwanted
+    result.reasons = unwanted
 
-    _mark_recomputed(result, exact.never_returned(result.members, epilogue), epilogue)
-    _grow_upstream(result, block, lowered, captures)
+    on_device = [op for op in order if op in result.members or op in result.repeated]
+    returned = returnable(block, on_device, _feeding(result, lowered), backward)
+    _grow_upstream(result, block, lowered, captures, returned, backward)
     return result
-
-
-def _mark_recomputed(result: Partition, reasons: dict[Op, str], epilogue: set[Op]) -> None:
-    """Has the host recompute the ops in `reasons`, and those after them that lead to no dot, to keep them in f32."""
-    for op in result.order:
-        if op in epilogue or op in result.repeated:
-            reasons.update((op, reasons[x]) for x in op.inputs if x in reasons and op not in reasons)
-        if op in result.members and op in reasons:
-            result.recomputed.add(op)
-            result.reasons[op] = reasons[op]
-        elif op not in result.repeated:
-            reasons.pop(op, None)
 
 
 def _needs_on_device(op: Op, lowered_op: Lowered) -> tuple[Op, ...]:
@@ -130,28 +116,15 @@ def _grow_downstream(
     return result
 
 
-def _epilogue(result: Partition, lowered: Mapping[Op, Lowered]) -> set[Op]:
-    """The device's ops that are not dots, and that lead to no dot in their region."""
-    stages: dict[Op, set[int]] = defaultdict(set)  # Those in which each op leads to a dot.
+def _feeding(result: Partition, lowered: Mapping[Op, Lowered]) -> set[Op]:
+    """The dots on the device, and the ops that lead to one in their own region."""
+    stages: dict[Op, set[int]] = defaultdict(set)  # For each op, the stages in which it feeds a dot.
     for op in reversed(result.order):
         if op in result.members:
             stages[op] = {result.members[op]} if op.is_dot else stages[op] & {result.members[op]}
         for x in lowered[op].reads if op in result.members or op in result.repeated else ():
             stages[x] |= stages[op]
-    return {op for op in result.members if not stages[op]}
-
-
-def _state_updates(result: Partition, epilogue: set[Op], state: Collection[Op]) -> set[Op]:
-    """The epilogue's ops that update state. In f16 an optimiser's step is lost, and squared gradients underflow."""
-    holds_state = {op for op in state if op.dtype in FLOATS}
-    for op in result.order:
-        if (op in epilogue or op not in result.members) and not holds_state.isdisjoint(op.inputs):
-            holds_state.add(op)
-    updates = epilogue & holds_state
-    for op in reversed(result.order):
-        if op in updates and op.name not in VIEWS:
-            updates.update(x for x in op.inputs if x in epilogue and x.name not in _SHRINKING + VIEWS)
-    return updates
+    return {op for op in stages if stages[op]}
 
 
 def _expanding(result: Partition, epilogue: set[Op], lowered: Mapping[Op, Lowered]) -> set[Op]:
@@ -167,9 +140,17 @@ def _expanding(result: Partition, epilogue: set[Op], lowered: Mapping[Op, Lowere
 
 
 def _grow_upstream(
-    result: Partition, block: Block, lowered: Mapping[Op, Lowered], captures: Mapping[Op, list[Op]]
+    result: Partition,
+    block: Block,
+    lowered: Mapping[Op, Lowered],
+    captures: Mapping[Op, list[Op]],
+    returned: Collection[Op],
+    backward: Collection[Op],
 ) -> None:
-    """Finds which regions need each op, and whether the host does. A region takes the ops that only it needs."""
+    """Finds which regions need each op, and whether the host does. A region takes the ops that only it needs.
+
+    The host takes only `returned` values from a region, and computes the others that it needs from those.
+    """
     read: dict[Op, int] = defaultdict(int)  # How many elements of each op are read.
     for op in result.order:
         for x in set(op.inputs):
@@ -183,16 +164,21 @@ def _grow_upstream(
             result.members.pop(op, None)
             continue
         if op in lowered and op not in result.members and op not in result.repeated:
-            if reason := _why_not_pull_in(op, lowered, needed_by[op], read):
+            if reason := _why_not_pull_in(op, lowered, needed_by[op], read, backward):
                 result.reasons[op] = reason
             else:
                 (result.members[op],) = needed_by[op]
 
         places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
-        if op in result.recomputed:
-            places = {place if place in places else HOST for place in needed_by[op]}
-            if places == {HOST}:
-                del result.members[op]
+        if op in result.members and HOST in needed_by[op] and not op.is_dot:
+            # If the host has the op's inputs anyway, as with the maximum in a softmax, its result need not cross too.
+            is_redundant = all(HOST in needed_by[x] for x in lowered[op].reads)
+            if op not in returned or is_redundant:
+                stage = result.recomputed[op] = result.members[op]
+                places = needed_by[op] & {HOST, stage}
+                result.reasons[op] = _ALSO_IN_F32 if stage in places else AFTER_THE_DOTS
+                if stage not in places:
+                    del result.members[op]
         for x in (*op.inputs, *captures.get(op, ())) if HOST in places else ():
             needed_by[x].add(HOST)
         if stages := places - {HOST}:
@@ -202,11 +188,15 @@ def _grow_upstream(
                 needed_by[x].add(HOST)
 
 
-def _why_not_pull_in(op: Op, lowered: Mapping[Op, Lowered], needed_by: set[int], read: Mapping[Op, int]) -> str | None:
+def _why_not_pull_in(
+    op: Op, lowered: Mapping[Op, Lowered], needed_by: set[int], read: Mapping[Op, int], backward: Collection[Op]
+) -> str | None:
     if len(needed_by) > 1 or HOST in needed_by or gathers_points(op):
         return OUTSIDE_REGIONS
     if op.name in _SENSITIVE or op.dtype == BOOL:
         return "its input is exact on the host"
+    if op in backward and op.name not in (*VIEWS, *PARTS):
+        return _STARTS_BACKWARD
     # Shrink an input on the host, even a constant embedding table: the NPU would move all of it in every call.
     source = op.inputs[0]
     is_part_of_a_norm = op.name == "reduce" and source in lowered

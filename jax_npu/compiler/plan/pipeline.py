@@ -51,7 +51,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         ("find-activations", _alone(activations.recognise)),
         ("spell-out-compounds", _with_simplify(compounds.spell_out, norms.variance_about_the_mean)),
         ("keep-squares-in-range", squares.keep_in_range),
-        ("enlarge-cross-entropy", _with_simplify(*cross_entropy.RULES)),
+        ("keep-cross-entropy-exact", _with_simplify(*cross_entropy.RULES)),
         ("arrange-heads", _with_simplify(heads.split_groups, heads.softmax_by_head, heads.rows_after_values)),
         ("scale-queries", _with_simplify(attention.scale_queries)),
         (

@@ -4,20 +4,24 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from jax.extend.mlir import ir
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.hlo.backward import backward_ops
 from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.duplicates import merge_index_arithmetic
 from jax_npu.compiler.hlo.integer_dots import scale_before_integer_dots
 from jax_npu.compiler.hlo.loops import trip_count, unroll_layers
-from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
+from jax_npu.compiler.hlo.picks import pick_rows_first
+from jax_npu.compiler.hlo.program import Block, Op, Program, viewed, with_sources
 from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.recurrences import hoist_input_projections
 from jax_npu.compiler.hlo.resizes import waive_precision_of_resizes
 from jax_npu.compiler.hlo.row_writes import selects_to_scatters
+from jax_npu.compiler.hlo.streams import add_changes_apart
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Assume, Input, Magnitudes, Resident
@@ -25,12 +29,14 @@ from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost, integers
-from jax_npu.compiler.plan.exactness import Exactness
+from jax_npu.compiler.plan.cotangents import with_scaled_cotangents
+from jax_npu.compiler.plan.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
 from jax_npu.compiler.plan.fold import Evaluate, constant_ops, decided_by, fold, resident_views
 from jax_npu.compiler.plan.inputs import described
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.plan.pipeline import optimise
 from jax_npu.compiler.plan.region import Region, Schedules
+from jax_npu.compiler.plan.tails import follow_results
 from jax_npu.target import Target
 
 _NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")
@@ -45,6 +51,7 @@ class Plan:
     reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
     arguments: set[Op] = field(default_factory=set)  # The arguments that the host program reads.
     cheap_dots: set[Op] = field(default_factory=set)  # Small dots kept on the host by design, as for rotary angles.
+    backward: set[Op] = field(default_factory=set)  # The ops of backward passes.
 
     def steps(self, block: Block | None = None, trips: int = 1) -> Iterator[tuple[Op | Region, int]]:
         """Every host op and region in the order that they run, with how often that is, as far as is known."""
@@ -86,6 +93,8 @@ def prepare(module: ir.Module) -> Program:
             scale_before_integer_dots(program)
             hoist_input_projections(program)
             waive_precision_of_resizes(program)
+            add_changes_apart(program)
+            pick_rows_first(program)
     except Unsupported:  # The program may be half rewritten, but the module is as JAX gave it.
         return read_program(module)
     return program
@@ -124,14 +133,12 @@ class Planner:
         program: Program,
         weights: Mapping[int, np.ndarray],
         residents: Mapping[int, Magnitudes],
-        state: frozenset[int],
         evaluate: Evaluate,
         target: Target,
         min_flops: int | None,
     ) -> None:
         self.program, self.target, self.min_flops = program, target, min_flops
         self.smallest = smallest_region(program, min_flops)
-        self.state = [program.main.arguments[index] for index in state]
         folded = constant_ops(program, weights)
         views: dict[Op, Magnitudes | None] = {program.main.arguments[index]: each for index, each in residents.items()}
         views |= dict.fromkeys(resident_views(program, residents, folded))
@@ -146,7 +153,8 @@ class Planner:
         operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()}, views)
         self.states = states_of(program.main, operands)
         self.lowered: dict[Op, Lowered] = {}
-        self.unsupported: dict[Op, str] = {}
+        self.unsupported = exact_dots(program)
+        self.backward = backward_ops(list(program.main.all_ops()))
         for op in varying:
             try:
                 self.lowered[op] = lower(op, operands)
@@ -156,31 +164,28 @@ class Planner:
     def plan(self, excluded: Mapping[Op, str]) -> Plan:
         """Plans the program. `excluded` has the ops that must stay on the host, each with its reason."""
         plan = Plan(self.program, self.constants, self.states, reasons=self.unsupported | dict(excluded))
-        plan.arguments = set(self._schedule(plan, self.program.main, self.state))
+        plan.backward, plan.arguments = self.backward, set(self._schedule(plan, self.program.main))
         for number, region in enumerate(plan.regions):
             region.name = f"region_{number}"
         return plan
 
-    def _schedule(self, plan: Plan, block: Block, state: list[Op]) -> list[Op]:
+    def _schedule(self, plan: Plan, block: Block) -> list[Op]:
         """Adds the block to the plan, and returns what it reads but does not compute."""
         captures = {
-            op: [
-                x
-                for inner in op.blocks
-                for x in self._schedule(plan, inner, inner.arguments)
-                if x not in inner.arguments
-            ]
+            op: [x for inner in op.blocks for x in self._schedule(plan, inner) if x not in inner.arguments]
             for op in block.ops
             if op.blocks
         }
+        varying = [op for op in block.ops if op not in self.constants]
         quantising = {x for op in block.ops if op in self.lowered for x in self.lowered[op].covers}
-        exact = Exactness(block, self.constants, quantising)
-        plan.cheap_dots |= exact.cheap_dots
+        cheap_dots = small_dots_before_jumps(varying)
+        plan.cheap_dots.update(cheap_dots)
+        plan.reasons = cancelling_ops(block, self.constants, quantising) | cheap_dots | plan.reasons
         states = {op: found for op, found in self.states.items() if found.block is block}
         views = {op for found in states.values() for op in found.views}
         while True:
-            lowered = {op: self.lowered[op] for op in block.ops if op not in plan.reasons and op not in self.constants}
-            parts = partition(exact, lowered, captures, state, views)
+            lowered = {op: self.lowered[op] for op in varying if op not in plan.reasons}
+            parts = partition(block, lowered, captures, views, self.backward)
             regions, rejected = self._regions(parts, states)
             if not rejected:
                 break
@@ -195,6 +200,7 @@ class Planner:
         for stage, region in regions.items():
             stages[stage] += [*(op for op in region.operands if op.build and op not in parts.host_stage), region]
         plan.schedules[block] = [step for stage in sorted(stages) for step in stages[stage]]
+        follow_results(block, plan.schedules[block], self.backward)
         own = set(parts.order)
         return [op for op in on_host if op not in own and not op.build]
 
@@ -208,18 +214,23 @@ class Planner:
         for stage, ops in members.items():
             try:
                 results = [op for op in ops if parts.needed_by[op] - {stage} and not parts.is_on_host(op)]
-                regions[stage] = self._region(ops, results, parts.repeated, states)
+                tail = [op for op, own in parts.recomputed.items() if own == stage and op not in parts.members]
+                regions[stage] = self._region(ops, results, tail, parts.repeated, states)
             except Unsupported as reason:
                 known = {op: why for op, why in reason.culprits.items() if op in parts.members or op in parts.repeated}
                 dots = [op for op in ops if op.is_dot]
                 rejected.update(known or dict.fromkeys(dots or ops, str(reason)))
         return regions, rejected
 
-    def _region(self, ops: list[Op], results: list[Op], repeated: set[Op], states: Mapping[Op, State]) -> Region:
+    def _region(
+        self, ops: list[Op], results: list[Op], tail: list[Op], repeated: set[Op], states: Mapping[Op, State]
+    ) -> Region:
+        """`tail` has the ops that follow the region's last dots, on the host."""
         inside = repeated.union(ops)
         outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside, states)
         flops = sum(flops_of(op) for op in ops if op.is_dot)
-        self._require_worth(flops, nodes_of(outputs), results, ops)
+        self._require_worth(flops, nodes_of(outputs), results, ops, tail)
+        outputs, is_scaled = with_scaled_cotangents(outputs, self.backward)
         outputs, history = optimise(outputs, self.target)
         inputs = _inputs_of(outputs)
         inside.update(x for op in ops for x in self.lowered[op].covers if x not in inputs)
@@ -229,16 +240,23 @@ class Planner:
         patched = {op: states[op] for op in inputs if op in states}
         extras += dict.fromkeys(rows for state in patched.values() for _, rows in state.writes if rows not in given)
         weights = [op for op in original if op.name == "argument" and op in self.constants]
-        return Region(ops, results, outputs, inputs, conditions, extras, weights, patched, flops, self.target, history)
+        seeds = (node.source for node in nodes_of(outputs) if isinstance(node, Input) and node.is_seed)
+        scaled = {*seeds, *compress(results, is_scaled)}
+        return Region(
+            ops, results, outputs, inputs, conditions, extras, weights, patched, scaled, flops, self.target, history
+        )
 
-    def _require_worth(self, flops: int, nodes: list[Node], results: list[Op], ops: list[Op]) -> None:
+    def _require_worth(self, flops: int, nodes: list[Node], results: list[Op], ops: list[Op], tail: list[Op]) -> None:
         inputs = [node.source for node in nodes if isinstance(node, Input)]
         if not flops or not any(isinstance(node, Input | Resident) for node in nodes):
             raise Unsupported(OUTSIDE_REGIONS)
-        crossing = sum(op.nbytes for op in inputs + results if op not in self.states)
+        # A region is weighed together with its tail. What the tail reduces is written and read wherever the dots run.
+        read = {viewed(x, ["broadcast_in_dim"]) for op in tail for x in op.inputs}
+        leaving = min(sum(op.nbytes for op in each) for each in (results, {*results, *tail} - read))
+        crossing = leaving + sum(op.nbytes for op in inputs if op not in self.states)
         weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.of_weights)
         weights += sum(op.nbytes for op in inputs if op in self.states)
-        work = cost.Work(flops, crossing, weights, cost.reduced_bytes(ops))
+        work = cost.Work(flops, crossing, weights, cost.reduced_bytes(ops + tail))
         if reason := _why_too_small(self.target, self.min_flops, self.smallest, work):
             raise Unsupported(reason)
 

@@ -1,6 +1,6 @@
 """A part of the program that runs on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax_npu.compiler.hlo.program import Block, Op
 from jax_npu.compiler.ir.graph import nodes_of
@@ -18,13 +18,15 @@ class Region:
     outputs: list[Node]  # One for each result, then the NaN checks: scalars that must turn out finite.
     inputs: list[Op]
     conditions: list[Op]  # Booleans that the graph assumes to be all true.
-    extras: list[Op]  # What the original ops read if a call falls back to the host, and the rows that states replace.
+    extras: list[Op]  # What only a fallback or a check reads, and the rows that states replace.
     weights: list[Op]  # The constant and resident arguments that the original ops read.
     states: dict[Op, State]  # The inputs whose device copies are patched.
+    scaled: set[Op]  # The inputs and results that cross times the loss scale: seeds, and the gradients from them.
     flops: int  # The FLOPs of one call.
     target: Target
     history: list[str]  # The graph's text after each pass, if that is to be dumped.
     name: str = ""
+    ends: list[Op] = field(default_factory=list)  # What the host makes of the results. A check judges these too.
 
     @property
     def operands(self) -> list[Op]:

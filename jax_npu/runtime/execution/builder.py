@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_npu import _plugin, config
+from jax_npu.compiler.hlo.backward import is_backward
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
@@ -73,8 +74,9 @@ class Builder:
         nncf = any(map(is_quantised, tags)) and metadata.version("nncf")
         options = config.MIN_REGION_FLOPS.get(), config.STRICT.get(), self.device.target
         roles = binding.residents, binding.tags, sorted(self.offload.signature.state)
+        backward = [is_backward(op) for op in program.main.all_ops() if op.is_dot]  # Names are not in a program's text.
         constants = {index: self.values.handles[index].bytes().data for index in binding.constants}
-        return bundle.key_of(program, (loading.setting_of(self.device), nncf, options, roles), constants)
+        return bundle.key_of(program, (loading.setting_of(self.device), nncf, options, roles, backward), constants)
 
     def _from_cache(self, key: str) -> Built | None:
         if not (found := bundle.read(key)):

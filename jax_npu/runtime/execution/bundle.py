@@ -54,6 +54,8 @@ class Interface:
     conditions: list[Value]
     results: list[Value]
     buffers: list[Value]  # Every operand of a run, and then every result.
+    seeds: list[bool]  # Which inputs cross times the loss scale...
+    gradients: list[bool]  # ...and which results.
     wide_margins: list[bool]
     flops: int
     is_quantised: bool
@@ -99,8 +101,21 @@ def _interface_of(
     wide, count, copies = margins.are_wide(region), len(region.inputs), precision.copies
     wide[count:count] = [False] * len(copies)
     inputs = [*map(as_input, region.inputs)]
+    # Calibrated activations are rounded in the ranges that they had without a loss scale.
+    scaled = set() if precision.is_calibrated else region.scaled
+    seeds, gradients = ([op in scaled for op in ports] for ports in (region.inputs, region.results))
     return Interface(
-        region.name, inputs, copies, conditions, results, buffers, wide, region.flops, not precision.is_plain
+        region.name,
+        inputs,
+        copies,
+        conditions,
+        results,
+        buffers,
+        seeds,
+        gradients,
+        wide,
+        region.flops,
+        not precision.is_plain,
     )
 
 

@@ -72,7 +72,7 @@ class Offload:
 
     def planner(self, binding: Binding, values: Mapping[int, np.ndarray], target: Target) -> Planner:
         constants, min_flops = {index: values[index] for index in binding.constants}, config.MIN_REGION_FLOPS.get()
-        return Planner(self.program, constants, binding.residents, self.signature.state, evaluate, target, min_flops)
+        return Planner(self.program, constants, binding.residents, evaluate, target, min_flops)
 
     def precisions(
         self, binding: Binding, values: Mapping[int, np.ndarray], plan: Plan, region: Region

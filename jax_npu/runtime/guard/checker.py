@@ -1,6 +1,7 @@
 """Checks a call of a region when the plugin asks: it accepts the device's results, or gives the host's."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from jax_npu.compiler.checks.blame import Blame, Finding
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.types import F32
 from jax_npu.compiler.plan.copies import Copy
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
@@ -21,16 +23,17 @@ from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.device.messages import reason_in, spoils_the_context
 from jax_npu.runtime.device.opening import Device
-from jax_npu.runtime.guard.comparison import distances, relative_error, sizes_together, worst_ratio
+from jax_npu.runtime.guard.comparison import distances, miscounts, relative_error, worst_ratio
 from jax_npu.runtime.guard.diagnosis import diagnose
 from jax_npu.runtime.guard.failures import Failures
-from jax_npu.runtime.guard.reference import Reference
+from jax_npu.runtime.guard.reference import Answer, Reference
 from jax_npu.runtime.quantise.compression import run_in_f32
 from jax_npu.runtime.quantise.precisions import Precision
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
 _WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
+_MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
 _DIFFERS = "its result differs from the host's"
 
 Arrays = Sequence[np.ndarray]
@@ -54,6 +57,7 @@ class Checker:
         self.device, self.listener = device, listener
         self.reference, self.blame = Reference(plan, region), Blame(region)
         self.operands, self.results = region.operands, region.results
+        self.scaled = region.scaled
         self.orders = list(region.orders.values())
         self.weights, self.copies = region.weights, precision.copies
         self.quantised, self.is_calibrated = precision.quantised, precision.is_calibrated
@@ -71,17 +75,14 @@ class Checker:
     ) -> bool:
         """Returns True to accept the device's results. Otherwise it overwrites them."""
         arguments = [*map(_copy_from, operands, self.operands), *(values[op.index] for op in self.weights)]
-        answers = self.reference(arguments)
-        expected = self.reference.samples(answers)
-        if reason == CheckReason.UNCHECKED:
-            actual = self.reference.samples([*map(_copy_from, results, self.results)])
-            if self._accepts(actual, expected, arguments, values):
-                return True
-        for address, value in zip(results, answers, strict=True):
+        answer = Answer(self.reference, arguments)
+        if reason == CheckReason.UNCHECKED and self._accepts([*map(_copy_from, results, self.results)], answer, values):
+            return True
+        for address, value in zip(results, answer.results, strict=True):
             ctypes.memmove(address, value.tobytes(), value.nbytes)
 
         self.failures.add(region)
-        finding = self._explain(reason, error, arguments, expected, values)
+        finding = self._explain(reason, error, answer, values, region.loss_scale)
         was_retired = region.retired
         # After an error, OpenVINO's NPU plugin may keep a model half loaded, so the region is loaded anew.
         must_reload = self.device.is_npu and reason == CheckReason.DEVICE_ERROR
@@ -93,9 +94,9 @@ class Checker:
             region.retire()
         return False
 
-    def _explain(self, reason: CheckReason, error: str, arguments: Arrays, expected: Arrays, values: Values) -> Finding:
+    def _explain(self, reason: CheckReason, error: str, answer: Answer, values: Values, loss_scale: float) -> Finding:
         """Finds why a call failed. It skips the slow diagnosis if there is a quick answer and no op is to move."""
-        operands = dict(zip([*self.operands, *self.weights], arguments, strict=True))
+        operands = dict(zip([*self.operands, *self.weights], answer.arguments, strict=True))
         if reason == CheckReason.DEVICE_ERROR:
             return self.blame.device(reason_in(error))
         if reason == CheckReason.BROKEN_CONDITION:
@@ -108,17 +109,16 @@ class Checker:
         if quick and not (self.failures.persist and quick.ops):
             return quick
         self.failures.diagnosis = self.findings[reason] = self.failures.diagnosis or self._diagnose(
-            arguments, expected, values
+            answer, values, loss_scale
         )
         return self.findings[reason]
 
-    def _accepts(self, actual: Arrays, expected: Arrays, arguments: Arrays, values: Values) -> bool:
-        tolerance = config.TOLERANCE.get()
-        allowed = [tolerance * size for size in sizes_together(expected)]
-        target = expected
+    def _accepts(self, results: Arrays, answer: Answer, values: Values) -> bool:
+        tolerance, actual, expected = config.TOLERANCE.get(), answer.samples(results), answer.expected
+        target, allowed = expected, [tolerance * size for size in answer.sizes(expected)]
         if self.quantised:
-            outputs = run_in_f32(self.quantised, self._ports(arguments, self.copies, values), self.copies)
-            meant = self.reference.samples([x.astype(op.dtype) for x, op in zip(outputs, self.results, strict=False)])
+            outputs = run_in_f32(self.quantised, self._ports(answer.arguments, self.copies, values), self.copies)
+            meant = answer.samples([x.astype(op.dtype) for x, op in zip(outputs, self.results, strict=False)])
             if self.is_calibrated:  # Rounding tips int8 activations, so only the size of their error is comparable.
                 asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
                 allowed = [
@@ -126,12 +126,18 @@ class Checker:
                     for own, more in zip(allowed, asked, strict=True)
                 ]
             else:
-                self._tell_of_compression(max(map(relative_error, meant, expected)))
-                target, allowed = meant, [tolerance * size for size in sizes_together(meant)]
-        if max(map(worst_ratio, actual, target, allowed)) <= 1:
-            return True
-        leeway = self.reference.leeway(arguments, expected, tolerance)
-        return max(map(worst_ratio, actual, target, map(np.add, allowed, leeway))) <= 1
+                self._tell_of_compression(max(map(relative_error, meant[: len(results)], expected)))
+                target, allowed = meant, [tolerance * size for size in answer.sizes(meant)]
+        elif any(map(miscounts, results, answer.results)):
+            return False
+        ratios = list(map(worst_ratio, actual, target, allowed))
+        is_magnified = max(ratios[len(results) :], default=0) > _MAGNIFIED * max(ratios[: len(results)])
+        draws = [actual, *(answer.redrawn(results) if is_magnified and not self.quantised else ())]
+
+        def all_within(limits: Arrays) -> bool:
+            return all(max(map(worst_ratio, draw, target, limits)) <= 1 for draw in draws)
+
+        return all_within(allowed) or all_within([*map(np.add, allowed, answer.leeway(tolerance))])
 
     def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
         """The value of each input port of a model."""
@@ -144,19 +150,25 @@ class Checker:
                 f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
-    def _diagnose(self, arguments: Arrays, expected: Arrays, values: Values) -> Finding:
-        tolerance = config.TOLERANCE.get()
-        leeway = self.reference.leeway(arguments, expected, tolerance)
-        allowed = [tolerance * size + more for size, more in zip(sizes_together(expected), leeway, strict=True)]
+    def _diagnose(self, answer: Answer, values: Values, loss_scale: float) -> Finding:
+        tolerance, expected = config.TOLERANCE.get(), answer.expected
+        leeway = answer.leeway(tolerance)
+        allowed = [tolerance * size + more for size, more in zip(answer.sizes(expected), leeway, strict=True)]
+
+        def times(factor: float, arrays: Arrays, ops: Sequence[Op]) -> list[np.ndarray]:
+            pairs = zip(arrays, ops, strict=False)
+            return [x.astype(F32) * F32.type(factor) if op in self.scaled else x for x, op in pairs]
 
         def error_of(outputs: Arrays) -> float:
-            return max(map(worst_ratio, self.reference.samples(outputs), expected, allowed))
+            results = times(1 / loss_scale, outputs, self.results)
+            if any(map(miscounts, results, answer.results)):
+                return math.inf
+            return max(map(worst_ratio, answer.samples(results), expected, allowed))
 
         with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failed diagnosis must not fail it.
             region = self.listener.plan_again(values)
-            if found := diagnose(
-                region, self._ports(arguments, Precision(region).copies, values), error_of, self.device
-            ):
+            ports = self._ports(times(loss_scale, answer.arguments, self.operands), Precision(region).copies, values)
+            if found := diagnose(region, ports, error_of, self.device):
                 return found
         return self.blame.whole_region(_DIFFERS)
 

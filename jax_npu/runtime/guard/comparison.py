@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jax_npu.compiler.ir.types import F32, HALF_WHOLE
+
 _MANY_RESULTS = 8
 _NEAR_ZERO = 0.01  # No sample counts as smaller than this fraction of the largest sample's norm.
 
@@ -53,6 +55,13 @@ def worst_ratio(actual: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -
     errors = distances(actual, expected)
     with np.errstate(all="ignore"):
         return float(np.where(errors > 0, errors / allowed, 0).max())
+
+
+def miscounts(actual: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether a result that is all whole numbers in f32 has lost any that are too large for f16 to count to."""
+    if expected.dtype != F32 or not (is_large := np.abs(expected) > HALF_WHOLE).any() or (expected % 1).any():
+        return False
+    return bool((actual.reshape(expected.shape) != expected)[is_large].any())
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, axis: int | None = None) -> float:

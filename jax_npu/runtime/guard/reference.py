@@ -1,69 +1,131 @@
 """Computes what a region should give, and how far from that the device may be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from jax_npu.compiler.checks.reference_module import jumps_of, nudged_module, reference_module
+from jax_npu.compiler.checks.reference_module import jumps_of, nudged_module, reference_module, yardstick_module
 from jax_npu.compiler.checks.samples import sample_axes
+from jax_npu.compiler.plan.outline import part_module
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge.host import HostExecutable
-from jax_npu.runtime.guard.comparison import as_samples, distances, norms, sizes
+from jax_npu.runtime.guard.comparison import as_samples, distances, norms, sizes, sizes_together
 
 _NOISE_IN_F16 = 2.0**16  # Half precision has 13 bits fewer than f32, and rounds at more places.
+_REDRAWS = 3
+_MOST_TOLERANCES_IN_TRAINING = 4  # What a training step may add to the tolerance, where a TPU is that far off too.
+
+Arrays = Sequence[np.ndarray]
 
 
 class Reference:
-    """Runs a region's original ops on the host, in f32. Its arguments are the operands, then the weights."""
+    """A region's original ops, and the host's ops after them. Their arguments are the operands, then the weights."""
 
     def __init__(self, plan: Plan, region: Region) -> None:
         self.program, self.constants, self.jumps = plan.program, plan.constants, jumps_of(region)
         self.arguments, self.results = [*region.operands, *region.weights], region.results
-        self.operands = region.operands
+        self.operands, self.ends, self.is_training = region.operands, region.ends, bool(plan.backward)
 
-    def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._plain(arguments)
+    @cached_property
+    def axes(self) -> list[int | None]:
+        return sample_axes(self.operands, [*self.results, *self.ends])
 
-    def samples(self, results: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Each result as a matrix with a row for each sample. Further outputs of a model are left out."""
-        described = zip(results, self.results, self._axes, strict=False)
-        return [as_samples(value.reshape(op.shape), axis) for value, op, axis in described]
+    @cached_property
+    def plain(self) -> HostExecutable:
+        module = reference_module(self.program, self.arguments, self.results, self.constants)
+        return HostExecutable(module, self.arguments, self.results)
 
-    def leeway(
-        self, arguments: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float
-    ) -> list[np.ndarray]:
-        """For each sample of each result, the error beyond the tolerance that is no fault of the device.
+    @cached_property
+    def nudged(self) -> HostExecutable:
+        module, arguments = nudged_module(self.program, self.arguments, self.results, self.constants, self.jumps)
+        return HostExecutable(module, arguments, self.results)
+
+    @cached_property
+    def yardstick(self) -> HostExecutable:
+        module = yardstick_module(self.program, self.arguments, self.results, self.constants)
+        return HostExecutable(module, self.arguments, self.results)
+
+    @cached_property
+    def tail(self) -> HostExecutable:
+        """Gives the ends, from the operands and then the results."""
+        arguments = [*self.operands, *self.results]
+        return HostExecutable(part_module(self.program, arguments, self.ends), arguments, self.ends)
+
+
+class Answer:
+    """The host's answer to one call of a region."""
+
+    def __init__(self, reference: Reference, arguments: Arrays) -> None:
+        self.reference, self.arguments = reference, arguments
+        self.results = reference.plain(arguments)
+
+    @cached_property
+    def expected(self) -> list[np.ndarray]:
+        return self.samples(self.results)
+
+    def samples(self, outputs: Arrays) -> list[np.ndarray]:
+        """Each result of a model, and then each end that the host makes of them, with a row for each sample."""
+        results = [x.reshape(op.shape) for x, op in zip(outputs, self.reference.results, strict=False)]
+        # An end may rightly be infinite or NaN, as masked logits are. It is judged where the host's is finite.
+        ends = (np.where(is_finite, x, 0) for x, is_finite in zip(self._ends(results), self._finite, strict=True))
+        return list(map(as_samples, [*results, *ends], self.reference.axes))
+
+    def redrawn(self, results: Arrays) -> Iterator[list[np.ndarray]]:
+        """The samples as they would be if the errors of these results had other signs.
+
+        An end may depend on a few sums of errors, as a phase does, and those can be small in one call by luck.
+        """
+        random = np.random.default_rng(0)
+        for _ in range(_REDRAWS):
+            pairs = zip(results, self.results, strict=True)
+            mirrored = [
+                np.where(random.integers(2, size=x.shape, dtype=bool), x, exact + (exact - x)) for x, exact in pairs
+            ]
+            yield [
+                np.where(np.isfinite(x), x, exact)
+                for x, exact in zip(self.samples(mirrored), self.expected, strict=True)
+            ]
+
+    def sizes(self, samples: Arrays) -> list[np.ndarray]:
+        """What the error of each of these samples is measured against."""
+        count = len(self.results)
+        return [*sizes_together(samples[:count]), *sizes_together(samples[count:])]
+
+    def leeway(self, tolerance: float) -> list[np.ndarray]:
+        """For each sample, the error beyond the tolerance that is no fault of the device.
 
         Rounding tips a jump that is near its threshold, so a sample may move as far as all such jumps together move
         it. And a result that is zero but for rounding, such as the gradient of a bias that a norm cancels, is noise.
         """
 
         def run(nudge: float) -> list[np.ndarray]:
-            return self.samples(self._nudged([*arguments, np.array(nudge, np.float32)]))
+            return self.samples(self.reference.nudged([*self.arguments, np.array(nudge, np.float32)]))
 
         jittered = run(0)
-        tipped = [run(tolerance / 2), run(-tolerance / 2)] if self.jumps else [jittered] * 2
+        tipped = [run(tolerance / 2), run(-tolerance / 2)] if self.reference.jumps else [jittered] * 2
         leeway = []
-        for exact, noisy, above, below in zip(expected, jittered, *tipped, strict=True):
+        for exact, noisy, above, below in zip(self.expected, jittered, *tipped, strict=True):
             moved = np.nan_to_num(np.hypot(distances(above, noisy), distances(below, noisy)), posinf=0)
             noise = np.nan_to_num(distances(noisy, exact), posinf=0)
             if np.linalg.norm(noise) > np.linalg.norm(norms(exact)) / 8:
                 moved += _NOISE_IN_F16 * sizes(exact)
             leeway.append(np.maximum(moved, np.sqrt(np.mean(moved**2))))
-        return leeway
+        return list(map(np.maximum, leeway, self._error_of_a_tpu(tolerance))) if self.reference.is_training else leeway
+
+    def _error_of_a_tpu(self, tolerance: float) -> list[np.ndarray]:
+        """The loss and the gradients of a converged model go as exp(-margin), which magnifies any dot's rounding."""
+        errors = map(distances, self.samples(self.reference.yardstick(self.arguments)), self.expected)
+        limits = (_MOST_TOLERANCES_IN_TRAINING * tolerance * size for size in self.sizes(self.expected))
+        return list(map(np.minimum, errors, limits))
 
     @cached_property
-    def _axes(self) -> list[int | None]:
-        return sample_axes(self.operands, self.results)
+    def _finite(self) -> list[np.ndarray]:
+        return list(map(np.isfinite, self._ends(self.results)))
 
-    @cached_property
-    def _plain(self) -> HostExecutable:
-        module = reference_module(self.program, self.arguments, self.results, self.constants)
-        return HostExecutable(module, self.arguments, self.results)
-
-    @cached_property
-    def _nudged(self) -> HostExecutable:
-        module, arguments = nudged_module(self.program, self.arguments, self.results, self.constants, self.jumps)
-        return HostExecutable(module, arguments, self.results)
+    def _ends(self, results: Arrays) -> list[np.ndarray]:
+        if not self.reference.ends:
+            return []
+        typed = (x.astype(op.dtype, copy=False) for x, op in zip(results, self.reference.results, strict=True))
+        return self.reference.tail([*self.arguments[: len(self.reference.operands)], *typed])

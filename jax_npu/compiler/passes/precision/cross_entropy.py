@@ -1,25 +1,23 @@
-"""Keeps the gradient of a cross-entropy over many classes from underflowing.
+"""Keeps the digits of a cross-entropy's gradient, `weight * probabilities - weight * labels`, as a model converges.
 
-That gradient is (probabilities - labels) / tokens. Over a vocabulary, most of its elements are too small for half
-precision, yet together they move the next dot by a few percent. So each row is enlarged before the probabilities are
-multiplied in, and shrunk again after the dot.
+In f16 the probability of the right class rounds to 1, so that its difference from the label is lost, and the other
+probabilities underflow before the weight enlarges them.
 """
 
-from dataclasses import replace
 from functools import reduce
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import add, broadcast, divide, elementwise, multiply, reshape
+from jax_npu.compiler.ir.builders import add, broadcast, elementwise, multiply, number, subtract
+from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.passes.normalise.algebra import Factor, factors, is_shifted_exp, product, terms, without
+from jax_npu.compiler.passes.normalise.algebra import factors, is_known_beforehand, product, terms, without
+from jax_npu.compiler.passes.recognise import softmax
 
-_MANY_CLASSES = 1024
-_ROW_TOTAL = 2.0**8  # The magnitudes in an enlarged row add up to this, which leaves room for weights up to 255.
-_LARGEST_GAIN = 2.0**14
+_LIKELY = -0.5  # The logarithm of a probability above one half, which only one class of a row can have.
 
 
 def drop_sign_of_total(node: Node) -> Node | None:
-    """Drops what `logsumexp` does for a negative sum of exponentials, which hides the quotient to be enlarged."""
+    """Drops what `logsumexp` does for a negative sum of exponentials, which hides the softmax in its gradient."""
     match node:
         case ops.Abs(ops.ReduceSum(ops.Exp()) as total):
             return total
@@ -28,43 +26,35 @@ def drop_sign_of_total(node: Node) -> Node | None:
     return None
 
 
-def enlarge_gradient(node: Node) -> Node | None:
-    """Scales up each row of a cross-entropy's gradient before a dot, and scales the dot's result back down."""
-    if not isinstance(node, ops.Matmul) or node.is_enlarged or (left := node.x).shape[-1] < _MANY_CLASSES:
-        return None
-    gradient = left.x if isinstance(left, ops.Reshape) else left
-    every = terms(gradient)
-    if len(every) < 2 or gradient.shape[-1] != left.shape[-1] or not any(_weighted(x) for x, _ in every):
-        return None
-    if any(x.shape != gradient.shape for x, _ in every):
-        return None
-    sizes: list[Node] = [ops.ReduceSum(elementwise(ops.Abs, x), (x.rank - 1,)) for x, _ in every]
-    gain = divide(_ROW_TOTAL, elementwise(ops.Maximum, reduce(add, sizes), _ROW_TOTAL / _LARGEST_GAIN))
-    enlarged = reduce(add, (_times(x, gain if sign > 0 else multiply(gain, -1)) for x, sign in every))
-    result = replace(node, x=reshape(enlarged, left.shape), is_enlarged=True)
-    return divide(result, reshape(gain, (*[1] * (node.rank - left.rank), *left.shape[:-1], 1)))
-
-
-def _weighted(term: Node) -> tuple[Node, list[Factor]] | None:
-    """Reads a term as probabilities times factors that are the same along a row."""
-    every = factors(term)
-    for x, power in every:
-        rest = without(every, (x, power))
-        if power > 0 and _is_probabilities(x) and rest and all(y.shape[-1] == 1 for y, _ in rest):
-            return x, rest
+def subtract_labels_first(node: Node) -> Node | None:
+    """Computes `w * p + labels` as `(w + labels) - sum(w * p of the other classes)` for the likeliest class."""
+    every = terms(node)
+    for term, sign in every:
+        if sign < 0 or not (found := _weighted_softmax(term)) or term.shape != node.shape:
+            continue
+        others = without(every, (term, sign))
+        if not others or not all(is_known_beforehand(x) for x, _ in others):
+            continue
+        probabilities, weight = found
+        labels = reduce(add, (x if sign > 0 else multiply(x, -1) for x, sign in others))
+        logarithm = ops.LogSoftmax(probabilities.x, probabilities.axes)
+        is_likely, root = elementwise(ops.Greater, logarithm, _LIKELY), ops.Exp(multiply(logarithm, 0.5))
+        # The root of p stays in range down to p = 1e-14, and the weight goes in between its two factors.
+        unlikely = elementwise(ops.Select, is_likely, 0, multiply(multiply(root, weight), root))
+        likely = subtract(add(labels, weight), ops.ReduceSum(unlikely, probabilities.axes))
+        return elementwise(ops.Select, is_likely, likely, add(labels, unlikely))
     return None
 
 
-def _is_probabilities(x: Node) -> bool:
-    """Whether x is a softmax along the last axis, or one that has yet to be divided by its sum."""
-    last = (x.rank - 1,)
-    return is_shifted_exp(x, last) or (isinstance(x, ops.Softmax) and x.axes == last)
+def _weighted_softmax(term: Node) -> tuple[ops.Softmax, Node] | None:
+    """Reads a term as a softmax times a weight for each row, which comes from the seed of a backward pass."""
+    every = factors(term)
+    for x, power in every:
+        if isinstance(x, ops.Softmax) and power > 0 and (rest := without(every, (x, power))):
+            weight = product(number(1, x), rest)
+            if weight.shape[x.axes[0]] == 1 and any(isinstance(y, ops.Input) and y.is_seed for y in nodes_of([weight])):
+                return x, weight
+    return None
 
 
-def _times(term: Node, gain: Node) -> Node:
-    """Multiplies a term by the gain. Any probabilities go in last, so that no product on the way underflows."""
-    found = _weighted(term)
-    return multiply(found[0], product(gain, found[1])) if found else multiply(term, gain)
-
-
-RULES = (drop_sign_of_total, enlarge_gradient)
+RULES = (drop_sign_of_total, *softmax.RULES, subtract_labels_first)

@@ -1,0 +1,112 @@
+"""Decides which of a region's values the host may use as the device has rounded them.
+
+The yardstick is JAX's default precision on a TPU, which rounds the operands of a dot to bf16 and nothing else. So the
+device may compute anything on its way to a dot, but the host takes only the values below, and computes all others from
+these in f32. Each rule argues from a bound on the error or on the cost, and never from what a program probably means.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from jax_npu.compiler.hlo.program import PARTS, VIEWS, Block, Op, combiner, downstream, viewed
+from jax_npu.compiler.hlo.streams import LONGEST_SUM_ON_HOST, carried_ops
+from jax_npu.compiler.ir.types import BF16, BOOL, F16, FLOATS, without_repeats
+from jax_npu.compiler.lowering.indexing import is_plain_set
+
+# These only move, pick or compare their operands' elements.
+_EXACT = {*VIEWS, *PARTS, "abs", "clamp", "convert", "gather", "maximum", "minimum", "negate", "select", "sign"}
+_EXACT |= {"and", "compare", "not", "or"}
+_REDUCTIONS = ("reduce", "reduce_window")
+_SUMS = ("add", "concatenate", "select", "subtract")
+_SCALINGS = ("divide", "multiply")
+
+
+def returnable(block: Block, ops: Sequence[Op], feeding: Collection[Op], backward: Collection[Op]) -> set[Op]:
+    """Those of the device's `ops`, which are in program order, that the host may use. `feeding` ones lead to a dot."""
+    after_a_dot = downstream(block.ops, (op for op in block.ops if op.is_dot))
+    found = {op for op in ops if op.is_dot or op.waives_precision}
+    found |= _gradients(ops, backward, after_a_dot) | _rounded_by_the_program(block, ops, feeding, backward)
+    found |= (_costly_to_repeat(ops) | _cached_rows(ops, feeding)).intersection(feeding) - carried_ops(block, backward)
+
+    def is_held_exactly(x: Op) -> bool:
+        return x in found or _is_half_literal(x) or (x.dtype not in FLOATS and x not in after_a_dot)
+
+    for op in ops:
+        # A reduction's second input is its initial value, such as -inf.
+        if _is_exact(op) and all(map(is_held_exactly, op.inputs[:1] if op.name in _REDUCTIONS else op.inputs)):
+            found.add(op)
+    return found
+
+
+def _is_exact(op: Op) -> bool:
+    return op.name in _EXACT or (op.name in _REDUCTIONS and not _is_sum(op))
+
+
+def _is_sum(op: Op) -> bool:
+    return op.name in _REDUCTIONS and combiner(op).name == "stablehlo.add"
+
+
+def _is_half_literal(op: Op) -> bool:
+    """Whether the op is a number that f16 holds exactly, such as the 0 and the 6 of a ReLU6."""
+    if (value := viewed(op, (*VIEWS, "convert")).literal()) is None or (value := without_repeats(value)).size > 1:
+        return False
+    with np.errstate(over="ignore"):
+        return bool(np.isfinite(value).all() and (value.astype(F16) == value).all())
+
+
+def _gradients(ops: Sequence[Op], backward: Collection[Op], after_a_dot: Collection[Op]) -> set[Op]:
+    """The values of a backward pass that are linear in its dots' results, and the gradients of its biases.
+
+    A TPU's error in a dot's result passes to these in proportion, and f16 rounds eight times as finely. A bias's
+    gradient sums what a dot reads, so it is a dot with ones.
+    """
+    operands = {viewed(x) for op in ops if op.is_dot for x in op.inputs}
+    linear: set[Op] = set()
+    for op in (op for op in ops if op in backward):
+        floats = [x for x in op.inputs if x.dtype != BOOL and not _is_half_literal(x)]
+        has_all, has_any = linear.issuperset(floats), not linear.isdisjoint(floats)
+        if (
+            op.is_dot
+            or (_is_sum(op) and viewed(op.inputs[0]) in operands)
+            or (has_any and (has_all or op.name not in _SUMS))
+        ):
+            linear.add(op)
+    # The host can apply a factor that it has already, and that factor may be beyond the range of f16.
+    return {op for op in linear if op.name not in _SCALINGS or all(x in after_a_dot for x in op.inputs)}
+
+
+def _rounded_by_the_program(
+    block: Block, ops: Sequence[Op], feeding: Collection[Op], backward: Collection[Op]
+) -> set[Op]:
+    """The values in bf16 or f16, but for final sums and an optimiser's arithmetic, which need bf16's range."""
+    wide = downstream(block.ops, backward).difference(feeding)
+    sums: set[Op] = set()
+    for op in (op for op in ops if op not in feeding):
+        # The sum in a norm or a softmax is not final: it is broadcast over its row again.
+        if (op.name == "reduce" and _is_sum(op)) or any(x in sums and x.size >= op.size for x in op.inputs):
+            sums.add(op)
+    return {op for op in ops if op.dtype in (BF16, F16)} - wide - sums
+
+
+def _costly_to_repeat(ops: Sequence[Op]) -> set[Op]:
+    """The values for which the host would need many times their size in dots' results.
+
+    They are a residual stream after its first few layers, and the statistics of a batch.
+    """
+    dots: dict[Op, frozenset[Op]] = defaultdict(frozenset)  # The nearest dots behind each op.
+    found = set()
+    for op in ops:
+        dots[op] = frozenset([op]) if op.is_dot else frozenset().union(*(dots[x] for x in op.inputs))
+        large = [dot.size for dot in dots[op] if dot.size >= op.size]
+        is_over_a_batch = op.name == "reduce" and 0 in op.ints("dimensions") and op.size > 1
+        if (sum(large) / op.size if is_over_a_batch else len(large)) > LONGEST_SUM_ON_HOST:
+            found.add(op)
+    return found
+
+
+def _cached_rows(ops: Sequence[Op], feeding: Collection[Op]) -> set[Op]:
+    """The rows that are written into an array which a dot reads, such as a KV cache. They are that dot's operand."""
+    windows = {op.inputs[1] for op in ops if op in feeding and op.name == "dynamic_update_slice"}
+    return windows | {op.inputs[2] for op in ops if op in feeding and op.name == "scatter" and is_plain_set(op)}

@@ -1,0 +1,26 @@
+"""Runs a program as JAX's default precision does on a TPU: in f32, but with each dot's operands rounded to bf16."""
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.signature import read_signature
+from jax_npu.jax_bridge.host import HostExecutable, as_received
+
+
+def like_a_tpu(function, *args):
+    """Compiles the function for arguments like these. The result takes them, and gives a list of the leaves."""
+    module = as_received(jax.jit(function, keep_unused=True).lower(*args).compiler_ir())
+
+    def round_operands(op):
+        if op.name in ("stablehlo.dot_general", "stablehlo.convolution") and "HIGHEST" not in str(op):
+            with ir.InsertionPoint(op), op.location:
+                for number, x in enumerate(list(op.operands)):
+                    op.operands[number] = hlo.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(round_operands)
+    signature = read_signature(module)
+    executable = HostExecutable(module, signature.arguments, signature.results)
+    return lambda *args: executable([np.asarray(leaf) for leaf in jax.tree.leaves(args)])
