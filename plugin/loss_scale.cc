@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
 
 namespace jax_npu {
 namespace {
 
-// The largest gradient aims at the middle of this window. Values inside the pass may be larger or far smaller.
-constexpr float kLeastGradient = 0x1p3f, kAim = 0x1p9f, kMostGradient = 0x1p15f;
-constexpr float kLeastGain = 0x1p-10f, kMostGain = 0x1p14f;  // The seeds themselves must stay in range.
-constexpr float kStepAfterAnOverflow = 0x1p-8f;
+// The gain is raised no further than the gradients need, since values inside the pass may be far larger than they.
+constexpr float kLeastGradient = 0x1p-2f, kAim = 0x1p3f;
+constexpr float kMostGradient = 0x1p15f, kMostRaisedGradient = 0x1p8f;  // The latter holds above the first gain.
+constexpr float kLeastGain = 0x1p-10f, kMostGain = 0x1p14f;             // The seeds themselves must stay in range.
+constexpr float kStepDown = 0x1p-5f;
 constexpr int kMostExponent = 100;  // The factor and its inverse must both fit a float.
 
 float PowerOfTwoNear(float ratio) {
@@ -23,11 +23,15 @@ float LossScaleFor(float gain, float largest_seed) {
   return largest_seed > 0 && std::isfinite(largest_seed) ? PowerOfTwoNear(gain / largest_seed) : 1;
 }
 
-std::optional<float> BetterGain(float gain, float largest_gradient) {
-  if (kLeastGradient <= largest_gradient && largest_gradient < kMostGradient) return std::nullopt;
-  const float step = largest_gradient < kLeastGradient ? PowerOfTwoNear(kAim / largest_gradient) : kStepAfterAnOverflow;
-  const float better = std::clamp(gain * step, kLeastGain, kMostGain);
-  return better == gain ? std::nullopt : std::optional(better);
+bool GainSearch::Improve(float largest_gradient) {
+  const float before = gain;
+  if (largest_gradient < kLeastGradient) {
+    gain = std::min({gain * PowerOfTwoNear(kAim / largest_gradient), too_large * kStepDown, kMostGain});
+  } else if (largest_gradient >= (gain > kFirstGain ? kMostRaisedGradient : kMostGradient)) {
+    too_large = gain;
+    gain = std::max(gain * kStepDown, kLeastGain);
+  }
+  return gain != before;
 }
 
 }  // namespace jax_npu

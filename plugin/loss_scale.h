@@ -4,7 +4,7 @@
 // The factor brings the largest seed to about `gain`, and the gain follows the gradients from call to call.
 #pragma once
 
-#include <optional>
+#include <cmath>
 
 namespace jax_npu {
 
@@ -12,7 +12,13 @@ inline constexpr float kFirstGain = 0x1p6f;
 
 float LossScaleFor(float gain, float largest_seed);
 
-// The gain for another launch, if the largest gradient was too large or too small on the device and another would help.
-std::optional<float> BetterGain(float gain, float largest_gradient);
+// The search of one call.
+struct GainSearch {
+  // Takes the largest gradient that the device gave at `gain`. Returns true if another gain is worth another launch.
+  bool Improve(float largest_gradient);
+
+  float gain;
+  float too_large = INFINITY;  // The least gain that has been too large.
+};
 
 }  // namespace jax_npu

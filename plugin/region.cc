@@ -142,10 +142,10 @@ Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, std::
   for (size_t i = 0; i < ports.inputs.size(); ++i) {
     if (ports.seeds[i]) largest_seed = std::max(largest_seed, LargestOf(ports.inputs[i].shape, buffers.operands[i]));
   }
-  float gain = gain_;
+  GainSearch search{gain_};
   for (int launches = 1;; ++launches) {
     magnitudes.clear();
-    const float scale = loss_scale = LossScaleFor(gain, largest_seed);
+    const float scale = loss_scale = LossScaleFor(search.gain, largest_seed);
     const Launcher::Outcome outcome = launcher_->Launch(call, buffers, scale, magnitudes);
     if (outcome == Launcher::Outcome::kUnsafeInput) return outcome;
     const float* results = &magnitudes[magnitudes.size() - ports.results.size()];
@@ -153,13 +153,10 @@ Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, std::
     for (size_t i = 0; i < ports.results.size(); ++i) {
       if (ports.gradients[i]) largest = std::isnan(results[i]) ? INFINITY : std::max(largest, results[i]);
     }
-    const std::optional<float> better = largest_seed > 0 ? BetterGain(gain, largest) : std::nullopt;
-    if (!better || launches == kMostLaunches) {
-      if (outcome == Launcher::Outcome::kDone && largest > 0) gain_ = gain;
-      magnitudes.push_back(largest / gain);
-      return outcome;
-    }
-    gain = *better;
+    if (largest_seed > 0 && launches < kMostLaunches && search.Improve(largest)) continue;
+    if (outcome == Launcher::Outcome::kDone && largest > 0) gain_ = search.gain;
+    magnitudes.push_back(largest / search.gain);
+    return outcome;
   }
 }
 
