@@ -1,7 +1,7 @@
 """The C++ plugin, from plugin/python."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,27 +36,26 @@ class Array:
 
 def identify(ask_for_pointer: Callable[[], object], /) -> Array | None: ...
 
-class Invocation:
-    """A call that has no variant yet.
+class Terms:
+    """Which calls a variant serves. plugin/program.h explains the fields."""
 
-    In its methods, `bound` has the serial number of each argument that must be that very array, and else 0.
-    """
+    def __init__(
+        self, bound: Sequence[int], ranges: Mapping[int, Sequence[tuple[float, float]]], lifetime: int, digest: str, /
+    ) -> None: ...
+
+class Invocation:
+    """A call that has no variant yet."""
 
     @property
     def arguments(self) -> list[Array]: ...
     def reuse_variant(self) -> bool: ...
+    def share_variant(
+        self, bound: Sequence[int], digest: str, ranges: Mapping[int, Sequence[tuple[float, float]]], /
+    ) -> bool: ...
     def add_host_variant(
-        self,
-        bound: Sequence[int],
-        regions: Sequence[Region],
-        executable: Any,
-        operands: Sequence[int],
-        lifetime: int,
-        /,
+        self, terms: Terms, regions: Sequence[Region], executable: Any, operands: Sequence[int], /
     ) -> None: ...
-    def add_direct_variant(
-        self, bound: Sequence[int], region: Region, operands: Sequence[int], lifetime: int, /
-    ) -> None: ...
+    def add_direct_variant(self, terms: Terms, region: Region, operands: Sequence[int], /) -> None: ...
 
 class CompiledModel: ...
 

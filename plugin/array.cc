@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -9,11 +10,31 @@
 #include <mutex>
 #include <new>
 #include <utility>
+#include <vector>
 
 #include "device_copy.h"
 #include "program.h"
+#include "staging.h"
 
 namespace jax_npu {
+namespace {
+
+constexpr size_t kSamples = 1 << 12;  // jax_npu/runtime/execution/binding.py plans for the same sample.
+
+// `Bits` is an integer as wide as an element.
+template <typename Bits>
+Magnitudes MagnitudesOf(const Shape& shape, const void* values) {
+  const size_t count = shape.Elements(), stride = count / kSamples | 1;
+  std::vector<Bits> picked((count + stride - 1) / stride);
+  for (size_t i = 0; i < picked.size(); ++i) picked[i] = static_cast<const Bits*>(values)[i * stride];
+  std::vector<float> sample(picked.size());
+  const float largest = Stage(sample.size(), shape.type, picked.data(), PJRT_Buffer_Type_F32, sample.data());
+  double total = 0;
+  for (const float value : sample) total += std::abs(value);
+  return {static_cast<float>(total / static_cast<double>(sample.size())), largest};
+}
+
+}  // namespace
 
 uint64_t NewSerial() {
   static std::atomic<uint64_t> last{0};
@@ -50,6 +71,13 @@ std::shared_ptr<Array> Array::Copy() {
   auto copy = std::make_shared<Array>(shape);
   std::memcpy(copy->Data().get(), Data().get(), shape.Bytes());
   return copy;
+}
+
+const Magnitudes& Array::Measure() {
+  return magnitudes_.Get([&]() -> Magnitudes {
+    if (!IsReal(shape.type)) return {NAN, NAN};
+    return (shape.type == PJRT_Buffer_Type_F32 ? MagnitudesOf<uint32_t> : MagnitudesOf<uint16_t>)(shape, Data().get());
+  });
 }
 
 void Array::BindInto(std::weak_ptr<Program> program) {

@@ -1,6 +1,7 @@
 // The immutable contents of a buffer.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "census.h"
+#include "lazy.h"
 #include "shape.h"
 
 namespace jax_npu {
@@ -26,6 +28,9 @@ Bytes Allocate(size_t size, size_t alignment);
 // A serial number is never 0 and, unlike an address, never reused.
 uint64_t NewSerial();
 
+// The typical and the largest magnitude of an array's values. They are NaN if a value is, or if its type is not real.
+using Magnitudes = std::array<float, 2>;
+
 // An array that XLA:CPU holds.
 struct HostArray {
   virtual ~HostArray() = default;
@@ -41,6 +46,8 @@ class Array : Census<Array> {
 
   Bytes Data();
   std::shared_ptr<Array> Copy();
+  // Measures a sample, once. Like Data, it may take the GIL.
+  const Magnitudes& Measure();
 
   // Notes that `program` has compiled these contents in, so that it is told when they are freed.
   void BindInto(std::weak_ptr<Program> program);
@@ -58,6 +65,7 @@ class Array : Census<Array> {
  private:
   std::mutex mutex_;
   Bytes data_;
+  Lazy<Magnitudes> magnitudes_;
   std::vector<std::weak_ptr<Program>> bound_into_;
 };
 

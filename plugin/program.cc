@@ -8,6 +8,7 @@
 #include <iterator>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,9 @@ namespace {
 
 constexpr std::chrono::seconds kTimeThatCountsAsACall{10};  // Time counts too, so that rare calls get a retry.
 constexpr int kLastPlainTag = 1;  // A higher tag asks for quantised weights, and so for other regions.
+// A variant also serves magnitudes within this factor of those that it was made for. Otherwise similar weights on both
+// sides of a pass's threshold would each cost a compile.
+constexpr float kSimilar = 2;
 
 bool IsRetired(const Variant& variant) {
   if (variant.lifetime) {
@@ -32,6 +36,26 @@ bool Serves(const Variant& variant, const Arrays& arguments) {
     if (std::max(variant.tags[i], kLastPlainTag) != std::max(arguments[i]->tag.load(), kLastPlainTag)) return false;
   }
   return !IsRetired(variant);
+}
+
+// NaN is in every range, since no plan does better for it. This may take the GIL.
+bool AreInRange(const Ranges& ranges, const Arrays& arguments) {
+  for (const auto& [index, limits] : ranges) {
+    const Magnitudes& found = arguments[index]->Measure();
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (found[i] < limits[i].first || found[i] > limits[i].second) return false;
+    }
+  }
+  return true;
+}
+
+void WidenAround(const Arrays& arguments, Ranges& ranges) {
+  for (auto& [index, limits] : ranges) {
+    const Magnitudes& found = arguments[index]->Measure();
+    for (size_t i = 0; i < found.size(); ++i) {
+      limits[i] = {std::min(limits[i].first, found[i] / kSimilar), std::max(limits[i].second, found[i] * kSimilar)};
+    }
+  }
 }
 
 // Gives each state's device copy to its result. The next call patches the stale rows.
@@ -84,16 +108,31 @@ Arrays Program::Run(Arrays arguments) {
 }
 
 std::shared_ptr<Variant> Program::Find(const Arrays& arguments) {
+  std::vector<std::shared_ptr<Variant>> serving;
+  {
+    std::lock_guard lock(mutex_);  // A thread that has the GIL may wait for it, so the ranges are tested without it.
+    std::copy_if(variants_.begin(), variants_.end(), std::back_inserter(serving),
+                 [&](const auto& variant) { return Serves(*variant, arguments); });
+  }
+  const auto found = std::find_if(serving.begin(), serving.end(),
+                                  [&](const auto& variant) { return AreInRange(variant->ranges, arguments); });
+  return found == serving.end() ? nullptr : *found;
+}
+
+std::shared_ptr<Variant> Program::CopyOf(const std::vector<uint64_t>& bound, const std::string& digest,
+                                         const Arrays& arguments) {
   std::lock_guard lock(mutex_);
-  const auto found = std::find_if(variants_.begin(), variants_.end(),
-                                  [&](const auto& variant) { return Serves(*variant, arguments); });
-  return found == variants_.end() ? nullptr : *found;
+  const auto found = std::find_if(variants_.begin(), variants_.end(), [&](const auto& variant) {
+    return variant->digest == digest && variant->bound == bound && Serves(*variant, arguments);
+  });
+  return found == variants_.end() ? nullptr : std::make_shared<Variant>(**found);
 }
 
 void Program::Add(std::shared_ptr<Variant> variant, const Arrays& arguments) {
   for (size_t i = 0; i < variant->bound.size(); ++i) {
     if (variant->bound[i]) arguments[i]->BindInto(weak_from_this());
   }
+  WidenAround(arguments, variant->ranges);
   DropIf(IsRetired);
   std::lock_guard lock(mutex_);
   variants_.push_back(std::move(variant));

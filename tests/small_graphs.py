@@ -5,7 +5,7 @@ import textwrap
 
 from jax_npu.compiler.ir.builders import resident
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
-from jax_npu.compiler.ir.ops import Input, Magnitudes
+from jax_npu.compiler.ir.ops import Input, Magnitude, Magnitudes
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.types import F32
 from jax_npu.compiler.ir.verify import verify
@@ -22,7 +22,7 @@ def given(*shape, dtype=F32, **known):
 
 
 def resident_weights(*shape):
-    return resident(given(*shape), shape, Magnitudes(0.25, 1))
+    return resident(given(*shape), shape, Magnitudes(Magnitude(0.25), Magnitude(1)))
 
 
 def after(step, *outputs):

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <stdexcept>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -32,12 +33,21 @@ struct Invocation {
     return shapes;
   }
 
-  void Add(std::vector<uint64_t> bound, const std::vector<Region*>& regions, Run run, uint64_t lifetime) {
-    chosen = std::make_shared<Variant>(Variant{std::move(bound), {}, {}, std::move(run), lifetime});
+  void Add(Terms terms, const std::vector<Region*>& regions, Run run) {
+    chosen = std::make_shared<Variant>(Variant{std::move(terms), {}, {}, std::move(run)});
     for (const auto& argument : arguments) chosen->tags.push_back(argument->tag);
     // This is the region's own shared_ptr. One made from its Python object would need the GIL to be dropped.
     for (Region* region : regions) chosen->regions.push_back(region->shared_from_this());
     LiveProgram().Add(chosen, arguments);
+  }
+
+  // Lets the regions of a variant with this digest serve these ranges too, and says whether there is one.
+  bool Share(const std::vector<uint64_t>& bound, const std::string& digest, Ranges ranges) {
+    chosen = LiveProgram().CopyOf(bound, digest, arguments);
+    if (!chosen) return false;
+    chosen->ranges = std::move(ranges);
+    program->Add(chosen, arguments);
+    return true;
   }
 };
 
@@ -92,21 +102,21 @@ std::shared_ptr<Program> WrapExecutable(nb::object executable) {
 }
 
 void BindPrograms(nb::module_& module) {
+  nb::class_<Terms>(module, "Terms").def(nb::init<std::vector<uint64_t>, Ranges, uint64_t, std::string>());
   nb::class_<Invocation>(module, "Invocation")
       .def_prop_ro(
           "arguments",
           [](Invocation& self) { return std::vector<ArrayHandle>(self.arguments.begin(), self.arguments.end()); })
       .def("reuse_variant",
            [](Invocation& self) { return bool(self.chosen = self.LiveProgram().Find(self.arguments)); })
+      .def("share_variant", &Invocation::Share)
       .def("add_host_variant",
-           [](Invocation& self, std::vector<uint64_t> bound, const std::vector<Region*>& regions, nb::object executable,
-              std::vector<size_t> kept, uint64_t lifetime) {
-             self.Add(std::move(bound), regions, RunOnHost(executable, std::move(kept), self.ComputedResults()),
-                      lifetime);
+           [](Invocation& self, Terms terms, const std::vector<Region*>& regions, nb::object executable,
+              std::vector<size_t> kept) {
+             self.Add(std::move(terms), regions, RunOnHost(executable, std::move(kept), self.ComputedResults()));
            })
-      .def("add_direct_variant", [](Invocation& self, std::vector<uint64_t> bound, Region* region,
-                                    std::vector<size_t> operands, uint64_t lifetime) {
-        self.Add(std::move(bound), {region}, RunRegionDirectly(std::move(operands), self.ComputedResults()), lifetime);
+      .def("add_direct_variant", [](Invocation& self, Terms terms, Region* region, std::vector<size_t> operands) {
+        self.Add(std::move(terms), {region}, RunRegionDirectly(std::move(operands), self.ComputedResults()));
       });
 }
 

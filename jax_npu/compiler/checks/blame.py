@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax_npu.compiler.hlo.locations import source_position
-from jax_npu.compiler.hlo.program import DOTS, Op, with_sources
+from jax_npu.compiler.hlo.program import Op, with_sources
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, HALF_MAX, HALF_TINY
 from jax_npu.compiler.plan.region import Region
@@ -29,13 +29,6 @@ def twin_key(op: Op) -> Hashable:
     """A key that is equal for the ops that one piece of source code makes in each layer of a model."""
     position = source_position(op)
     return (op.name, op.shape, op.dtype, position) if position else op
-
-
-def with_twins(ops: Iterable[Op], among: Iterable[Op]) -> list[Op]:
-    """Returns the ops and their copies in other layers. Dots get no copies, since each is costly on the host."""
-    ops = list(ops)
-    keys, names = {twin_key(op) for op in ops}, {op.name for op in ops} - set(DOTS)
-    return [*ops, *(op for op in among if op.name in names and twin_key(op) in keys)]
 
 
 def why_unsafe(magnitude: float) -> str | None:

@@ -1,6 +1,7 @@
 """The ops of the device graph, which are close to OpenVINO's. Each declares its fields, shape rule and traits once."""
 
-from dataclasses import field
+import math
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -35,9 +36,26 @@ class Stored(Node):
     """A value that stays on the device from call to call, such as a layer's weights."""
 
 
+@dataclass(eq=False)
+class Magnitude:
+    """A rough measure of resident weights. Any other value from `low` up to `high` would have given the same plan."""
+
+    value: float
+    low: float = field(default=0, repr=False)
+    high: float = field(default=math.inf, repr=False)
+
+    def reaches(self, threshold: float) -> bool:
+        """Whether the value is at least `threshold`. It narrows the range to the values that give the same answer."""
+        if self.value >= threshold:
+            self.low = max(self.low, threshold)
+            return True
+        self.high = min(self.high, threshold)
+        return False
+
+
 class Magnitudes(NamedTuple):
-    typical: float
-    largest: float
+    typical: Magnitude
+    largest: Magnitude
 
 
 class Resident(Stored):
@@ -48,8 +66,8 @@ class Resident(Stored):
     offset: int = 0
     scale: float = 1.0
     source: Any = field(default=None, repr=False)  # The `Origin` that is the argument.
-    # Passes may choose scales by these. Other weights may take their place, so nothing may be proved from them.
-    magnitudes: Magnitudes = field(default=Magnitudes(0.0, 0.0), repr=False)
+    # Passes may choose scales by these, through `reaches`. They come from a sample, so nothing may be proved from them.
+    magnitudes: Magnitudes = field(kw_only=True, repr=False)
 
     def infer_shape(self) -> Shape:
         return self.dims

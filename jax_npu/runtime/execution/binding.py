@@ -11,25 +11,52 @@ from jax_npu import _plugin, config
 from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.roles import Roles, can_be_weight, roles_of
 from jax_npu.compiler.hlo.signature import Signature
-from jax_npu.compiler.ir.ops import Magnitudes
+from jax_npu.compiler.ir.ops import Magnitude, Magnitudes
 from jax_npu.compiler.ir.types import F32, HALF_MAX
 from jax_npu.runtime.arrays.tags import is_calibration
 
 LARGE_MODEL_BYTES = 200e6  # In f16. A copy of larger matrices in each program costs more than constants gain.
-_SAMPLES = 1 << 14
+_SAMPLES = 1 << 12  # plugin/array.cc measures the same sample of the weights of later calls.
 
 Handles = Mapping[int, _plugin.Array]
 Serials = frozenset[tuple[int, int]]  # The numbers of some arguments, each with the serial number of its array.
+# For some arguments, the lowest and highest values of their typical magnitude, and then of their largest.
+Ranges = dict[int, list[tuple[float, float]]]
 
 
 @dataclass(frozen=True)
 class Binding:
-    """The role of each argument in one variant. An argument in neither of the first two fields is copied in."""
+    """The role of each argument in one variant. An argument that is neither constant nor resident is copied in."""
 
     constants: list[int]
-    residents: dict[int, Magnitudes]
+    magnitudes: dict[int, Magnitudes]  # Those of each weight that is not a constant.
     tags: dict[int, int]
-    weights: list[int]  # The constants, the residents, and those that are copied in because of their range.
+
+    @property
+    def weights(self) -> list[int]:
+        return [*self.constants, *self.magnitudes]
+
+    @property
+    def residents(self) -> dict[int, Magnitudes]:
+        """A mask of -1e9 among the weights is left out, so that the host brings it into range, as any input."""
+        return {index: found for index, found in self.magnitudes.items() if found.largest.value < math.inf}
+
+    def ranges(self, on_device: Collection[int]) -> Ranges:
+        """The magnitudes that the plan serves, once it is made. `on_device` has the residents that its regions read."""
+        on_host = self.residents.keys() - on_device
+        return {
+            index: [(each.low, each.high) for each in found]
+            for index, found in self.magnitudes.items()
+            if index not in on_host
+        }
+
+    def was_planned_for(self, values: Mapping[int, np.ndarray]) -> bool:
+        """Whether the magnitudes of these arguments are known to give the same plan."""
+        return all(
+            actual.value == planned.value or planned.low <= actual.value < planned.high
+            for index, found in self.magnitudes.items()
+            for planned, actual in zip(found, _magnitudes_of(values[index]), strict=True)
+        )
 
 
 def serials_of(indices: Iterable[int], handles: Handles) -> Serials:
@@ -54,7 +81,7 @@ class Binder:
         tags = {index: tag for index, handle in handles.items() if (tag := handle.tag) and index not in self.donated}
         certain = tags.keys() | self.closed_over
         if any(map(is_calibration, tags.values())):  # NNCF calibrates a model with its weights in it.
-            return Binding(sorted(certain), {}, tags, sorted(certain))
+            return Binding(sorted(certain), {}, tags)
 
         roles = roles_of(self.program, self.signature, certain)
         if self.first is None:
@@ -67,9 +94,7 @@ class Binder:
         weights = (certain | roles.model | roles.kernels) - constants
         eligible = (op.index for op in self.arguments if op.index in weights and can_be_weight(op) and op.dtype != bool)
         magnitudes = {index: _magnitudes_of(values[index]) for index in eligible if values[index].size}
-        # A mask of -1e9 may be stored among the weights. The host brings it into range, as it does any input.
-        residents = {index: found for index, found in magnitudes.items() if found.largest < math.inf}
-        return Binding(sorted(constants), residents, tags, [*constants, *magnitudes])
+        return Binding(sorted(constants), magnitudes, tags)
 
     def remember(self, binding: Binding, handles: Handles) -> None:
         self.first = serials_of(binding.constants, handles) if self.first is None else self.first
@@ -88,7 +113,8 @@ def _magnitudes_of(value: np.ndarray) -> Magnitudes:
     sample = np.abs(value.reshape(-1)[:: value.size // _SAMPLES | 1].astype(F32))
     typical, largest = (float(x) for x in (sample.mean(dtype=np.float64), sample.max()))
     if not largest < HALF_MAX:
-        return Magnitudes(math.inf, math.inf)
+        return Magnitudes(Magnitude(math.inf), Magnitude(math.inf, low=HALF_MAX))
     return Magnitudes(
-        typical and 2.0 ** math.floor(math.log2(typical)), largest and 2.0 ** math.ceil(math.log2(largest))
+        Magnitude(typical and 2.0 ** math.floor(math.log2(typical))),
+        Magnitude(largest and min(2.0 ** math.ceil(math.log2(largest)), HALF_MAX - 1), high=HALF_MAX),
     )

@@ -1,7 +1,9 @@
 """Makes the regions for one variant of a function: from a cached bundle, or else by planning and compiling."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from jax_npu import _plugin, config
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
@@ -21,7 +24,7 @@ from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.arrays.tags import is_calibration, is_quantised
 from jax_npu.runtime.device import cache, loading, opening
 from jax_npu.runtime.execution import bundle
-from jax_npu.runtime.execution.binding import Handles
+from jax_npu.runtime.execution.binding import Handles, Ranges
 from jax_npu.runtime.execution.bundle import Bundle, Interface
 from jax_npu.runtime.execution.culprits import CulpritSearch
 from jax_npu.runtime.execution.offload import RETRY_THE_DEVICE, Offload
@@ -29,6 +32,8 @@ from jax_npu.runtime.guard.checker import Checker, Listener
 from jax_npu.runtime.quantise.precisions import Precision, tags_in
 
 Loaded = tuple[Precision, _plugin.CompiledModel, cache.Blob]
+# Takes the digest of a plan, and its ranges. Returns True if a variant with that digest now serves those too.
+Share = Callable[[str, Ranges], bool]
 
 _SHAPES_WITHOUT_A_WARNING = 8
 _shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
@@ -38,6 +43,7 @@ class Built(NamedTuple):
     bundle: Bundle
     regions: list[_plugin.Region]
     lifetime: int  # The calls that it serves before excluded ops get another try, or 0 for any number.
+    digest: str = ""  # Of its regions' graphs, if weights of other magnitudes may be planned to the same ones.
 
 
 class Builder:
@@ -53,12 +59,14 @@ class Builder:
         self._warned_of: set[str] = set()
         profile.device_names.add(self.device.name)
 
-    def build(self) -> Built:
+    def build(self, share: Share) -> Built | None:
+        """Returns None if `share` found a variant that has the plan's regions already."""
         self.exclusions.before_planning()
         key = None if self.exclusions.reasons else self._key()
         built = self._from_cache(key) if key and not config.DUMP_DIR.get() else None
         if not built:
-            built = self._from_plan()
+            if not (built := self._from_plan(share)):
+                return None
             if key and built.regions and self.is_as_asked and not self.excluded:
                 bundle.write(key, built.bundle)
         if built.regions:
@@ -87,7 +95,7 @@ class Builder:
         counts["cache_hits"] += len(regions)
         return Built(found, regions, self.exclusions.after_planning())
 
-    def _from_plan(self) -> Built:
+    def _from_plan(self, share: Share) -> Built | None:
         planner = self.offload.planner(self.binding, self.values, self.device.target)
         done: dict[Hashable, Loaded | None] = {}  # After a refusal, the next plan has mostly the same regions.
         search = CulpritSearch(self.device)
@@ -95,6 +103,11 @@ class Builder:
             self.excluded = self.exclusions.reasons
             plan = planner.plan(self.excluded)
             self._notice_dots_on_host(plan)
+            ranges = self.binding.ranges({x.source.index for region in plan.regions for x in region.residents})
+            digest = _digest(plan) if ranges else ""
+            if digest and share(digest, ranges):
+                self.exclusions.after_planning()
+                return None
             for region in plan.regions:
                 if _identity(region) not in done:
                     done[_identity(region)] = self._load(plan, region, search)
@@ -102,13 +115,13 @@ class Builder:
             if len(loaded) < len(plan.regions):
                 continue
             precisions, blobs = [precision for precision, _, _ in loaded], [blob for _, _, blob in loaded]
-            made = bundle.bundle_of(plan, self.offload.signature, precisions, blobs)
+            made = replace(bundle.bundle_of(plan, self.offload.signature, precisions, blobs), ranges=ranges)
             regions = []
             for number, (precision, model, _) in enumerate(loaded):
                 checker = self._checker(plan, precision, number)
                 regions.append(self._region(made.regions[number], model, checker))
             if not (regions and self.device.handle.is_closed):
-                return Built(made, regions, self.exclusions.after_planning())
+                return Built(made, regions, self.exclusions.after_planning(), digest)
             done.clear()  # The device was lost meanwhile, and these models would keep its context alive.
 
     def _notice_dots_on_host(self, plan: Plan) -> None:
@@ -198,6 +211,10 @@ class Builder:
 def _identity(region: Region) -> Hashable:
     """A key that is equal for regions of one planner that have the same graph and the same ports."""
     return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions, region.extras)))
+
+
+def _digest(plan: Plan) -> str:
+    return hashlib.sha256(repr([printed(region.outputs) for region in plan.regions]).encode()).hexdigest()
 
 
 def _notice_shape(offload: Offload) -> None:

@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jaxlib
@@ -65,6 +65,7 @@ class Bundle:
     blobs: list[cache.Blob]
     host_module: bytes | None  # MLIR bytecode, or None if the program is one region and nothing else.
     operands: list[int]  # The arguments that the host program takes, or else the one region.
+    ranges: dict[int, list[tuple[float, float]]] = field(default_factory=dict)  # See `Binding.ranges`.
 
 
 def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Precision], blobs: list[cache.Blob]) -> Bundle:

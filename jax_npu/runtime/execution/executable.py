@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from jax.extend.mlir import ir
 
@@ -67,21 +67,24 @@ class Executable:
             if call.reuse_variant():  # Another thread has just made it.
                 return
             if not self.offload:
-                return call.add_host_variant([], [], self.unchanged, everything, 0)
+                return call.add_host_variant(_plugin.Terms([], {}, 0, ""), [], self.unchanged, everything)
             from jax_npu.runtime.execution.builder import Builder  # Loads OpenVINO.
 
             builder = Builder(self.offload, dict(enumerate(call.arguments)))
-            bundle, regions, lifetime = builder.build()
             serials = dict(builder.serials)
             bound = [serials.get(index, 0) for index in everything]
+            if not (built := builder.build(partial(call.share_variant, bound))):
+                return _plugin.trim_heap()
+            bundle, regions, lifetime, digest = built
+            terms = _plugin.Terms(bound, bundle.ranges, lifetime, digest)
             if not regions:
-                call.add_host_variant(bound, [], self.unchanged, everything, lifetime)
+                call.add_host_variant(terms, [], self.unchanged, everything)
             elif bundle.host_module is None:
-                call.add_direct_variant(bound, regions[0], bundle.operands, lifetime)
+                call.add_direct_variant(terms, regions[0], bundle.operands)
             else:
                 ports = [*(self.signature.arguments[index] for index in bundle.operands), CALL_TOKEN]
                 executable = self._compile_for_host(host.parse_module(bundle.host_module), ports)
-                call.add_host_variant(bound, regions, executable, bundle.operands, lifetime)
+                call.add_host_variant(terms, regions, executable, bundle.operands)
             _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
 
     def _compile_for_host(self, module: ir.Module, arguments: Sequence[Port]) -> host.HostExecutable:

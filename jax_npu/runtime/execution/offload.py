@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from jax_npu import config
-from jax_npu.compiler.checks.blame import Finding, with_twins
+from jax_npu.compiler.checks.blame import Finding
 from jax_npu.compiler.hlo.fingerprint import fingerprint
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op, Program
@@ -46,6 +46,9 @@ class Offload:
         self._warned_of: set[str] = set()
         self._exclusions: dict[Serials, Exclusions] = {}
         self._blamed: dict[Op, Serials] = {}  # The weights with which each op first kept failing.
+        self._replanned: set[Op] = (
+            set()
+        )  # The ops that were spared once, since other magnitudes may have been the cause.
 
     def remembered(self) -> "Offload":
         self._compiled[self] = None
@@ -103,10 +106,13 @@ class Offload:
             if has_worked:
                 exclusions.forget_retries()
             return
+        # A variant also serves weights a little beyond those that it was planned for. They get their own plan first.
+        if finding.where not in self._replanned and not binding.was_planned_for(values):
+            self._replanned.add(finding.where)
+            return
         # Resident weights get the blame at first. If the op fails with other weights too, it is excluded for all.
         own = serials_of(binding.weights, values.handles)
         if own != key and self._blamed.setdefault(finding.where, own) == own:
             exclusions = self._exclusions[own] = copy.copy(exclusions)
-        ops = with_twins(finding.ops, self.program.main.all_ops())
         retry_after = _RETRY_A_DOT if finding.blames_a_dot else 0
-        exclusions.add(ops, f"it kept failing on the device: {finding.reason}", retry_after)
+        exclusions.add(finding.ops, f"it kept failing on the device: {finding.reason}", retry_after)

@@ -8,6 +8,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu.runtime.execution import binding
+from jax_npu.runtime.execution.builder import Builder
 from support import assert_close, counting, normal, on_cpu, on_npu, places
 
 X = normal(4, 64)
@@ -249,3 +250,100 @@ def test_a_fault_of_the_program_ends_although_its_weights_keep_changing(monkeypa
         with counting() as grown:
             function(on_npu(normal(64, 8, seed=seed, scale=0.1)), X)
     assert grown["device_flops"] and not grown["device_compiles"]
+
+
+def norm(x, gain=1):
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain
+
+
+def residual_blocks(layers, x):
+    for up, down in layers:
+        x = x + jax.nn.relu(norm(x) @ up) @ down
+    return norm(x) @ layers[0][0]
+
+
+def checkpoint(up, down, seed=0):
+    return on_npu(
+        [(normal(64, 64, seed=seed + n, scale=up), normal(64, 64, seed=seed + n + 9, scale=down)) for n in (0, 1)]
+    )
+
+
+ORDINARY, LARGE, TINY = (0.12, 0.03), (16, 160), (60, 1e-4)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Calls a function in f16, with all weights resident. Gives how many plans and compiles each call took."""
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    monkeypatch.setenv("JAX_NPU_BIND", "frozen")
+    builds, build = [], Builder.build
+    monkeypatch.setattr(Builder, "build", lambda *args: builds.append(1) or build(*args))
+
+    def call(function, *args):
+        builds.clear()
+        with counting() as grown:
+            actual = function(*args)
+        assert grown["device_flops"] and not grown["host_fallbacks"]
+        assert_close(actual, on_cpu(function, *args), 2e-2)
+        return len(builds), grown["device_compiles"]
+
+    return call
+
+
+@pytest.mark.parametrize("order", [(ORDINARY, LARGE, TINY), (LARGE, TINY, ORDINARY)], ids=["ordinary", "large"])
+def test_weights_of_other_magnitudes_get_their_own_plan_once(order, serve):
+    function = jax.jit(residual_blocks)
+    costs = [serve(function, checkpoint(*scales, seed), X) for seed, scales in enumerate(order * 2)]
+    assert costs == [(1, 1)] * 2 + [(0, 0)] * 4
+
+
+def test_a_cached_plan_serves_only_its_own_magnitudes(serve, cache_folder):
+    serve(jax.jit(residual_blocks), checkpoint(*ORDINARY), X)
+    jax.clear_caches()
+    function = jax.jit(residual_blocks)
+    assert [serve(function, checkpoint(*scales), X) for scales in (ORDINARY, LARGE)] == [(1, 0), (1, 1)]
+
+
+def test_similar_weights_on_both_sides_of_a_threshold_share_a_plan(serve):
+    function = jax.jit(residual_blocks)  # A sum is scaled down from a typical weight of 1/16, or a scale of 0.078.
+    assert [serve(function, checkpoint(0.12, down), X) for down in (0.07, 0.1, 0.05)] == [(1, 1), (0, 0), (0, 0)]
+
+
+def test_a_scale_stays_in_the_weights_only_while_f16_holds_the_product(serve):
+    function = jax.jit(lambda p, x: jnp.tanh(x @ p["a"] * 1e-3) @ p["b"])
+    for factor in (1e5, 1e3, 0.3):  # The first needs the fold, and the last would lose its digits in it.
+        serve(function, on_npu(LAYERS | {"a": LAYERS["a"] * factor}), X * (20 if factor < 1e4 else 1))
+
+
+def test_a_new_plan_with_the_same_model_is_not_compiled_again(serve):
+    function = jax.jit(lambda p, x: norm(x + norm(x @ p["w"], p["b"])) @ p["w"])
+    sets = [on_npu({"w": normal(64, 64, scale=0.03), "b": np.full(64, gain, np.float32)}) for gain in (1, 20, 1.2e4)]
+    assert [serve(function, params, X) for params in sets * 2] == [(1, 1), (1, 0), (1, 1)] + [(0, 0)] * 3
+
+
+def test_an_adapter_that_grows_from_zeros_needs_no_new_plan(serve):
+    function = jax.jit(lambda p, x: norm(x @ p["w"] + 2 * (x @ p["down"] @ p["up"]) + p["b"]) @ p["w"])
+    fixed = on_npu({"w": normal(64, 64, scale=0.03), "down": normal(64, 4, scale=0.1)})
+    steps = [fixed | on_npu({"up": normal(4, 64) * size, "b": normal(64) * size}) for size in (0, 1e-3, 1e-2, 0.1)]
+    assert [serve(function, params, X) for params in steps] == [(1, 1)] + [(0, 0)] * 3
+
+
+def test_a_mask_among_the_weights_gets_a_plan_that_brings_it_into_range(serve):
+    function = jax.jit(lambda p, x: jax.nn.softmax(x @ p["w"] + p["b"]) @ p["w"])
+    for fill in (0, -1e9):
+        serve(function, on_npu(weights() | {"b": np.resize(np.float32([0, fill]), 64)}), X)
+
+
+def test_similar_weights_that_keep_failing_get_their_own_plan_before_an_op_moves(serve):
+    def sums(p, x):
+        return norm(x @ p["a"] + x @ p["b"]) @ p["a"]
+
+    function, x = jax.jit(sums), np.full((4, 64), 8000, np.float32)
+    under, over = (on_npu(dict.fromkeys("ab", np.full((64, 64), value, np.float32))) for value in (0.05, 0.09))
+    serve(function, under, x)
+    with counting() as grown:
+        for _ in range(3):
+            function(over, x)
+    assert grown["host_fallbacks"] == 3
+    assert serve(function, over, x) == (1, 1)
+    assert not any("kept failing" in op["reason"] for op in jax_npu.explain(function, over, x).to_dict()["host_ops"])

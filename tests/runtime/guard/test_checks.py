@@ -124,20 +124,6 @@ def test_a_large_error_of_compression_is_told_once_and_is_no_fault(caplog):
     assert "compressed weights change the results" in warning
 
 
-def test_twins_go_at_once_and_a_harmless_mask_is_not_blamed(caplog):
-    def model(p, x, keep):
-        for scale in (0.1, 0.1, 12, 0.1):
-            x = jax.nn.softmax(jnp.where(keep, x @ p["w"] @ x.T, -1e9)) @ x
-            x = jnp.log(1e3 + jnp.exp(scale * (x @ p["w"] + p["b"]))) / 8
-        return x @ p["w"]
-
-    function, params, keep = jax.jit(model), on_npu(PARAMS), np.tri(8, dtype=bool)
-    assert [call(function, params, X, keep)["host_fallbacks"] for _ in range(6)] == [1, 1, 1, 0, 0, 0]
-    assert sorted(evicted(function, params, X, keep)) == sorted(["exponential", "add", "log"] * 4)
-    assert any("exponential at test_checks.py" in message for message in caplog.messages)
-    assert_close(function(params, X, keep), on_cpu(model, PARAMS, X, keep), 2e-2)
-
-
 def test_a_dot_goes_too_if_its_own_rounding_is_what_is_magnified():
     def model(p, x):
         return jnp.sin(300 * (x @ p["w"])) @ p["w"] + p["b"]

@@ -32,10 +32,18 @@ def number_after(node: Node) -> Node | None:
     match node:
         case ops.Multiply(ops.Layer(x, ops.Resident() as weights) as layer, ops.Constant(scalar=float(scale))):
             scale *= weights.scale
-            is_in_range = 2 * _SMALLEST_SAFE_WEIGHT <= abs(scale) * weights.magnitudes.largest <= HALF_MAX / 16
-            if weights.has_floats and is_in_range and max(layer.users, weights.users) <= 1:
+            is_alone = max(layer.users, weights.users) <= 1
+            if weights.has_floats and is_alone and scale and _holds_product(weights.magnitudes.largest, abs(scale)):
                 return layer.on(x, replace(weights, scale=scale))
     return None
+
+
+def _holds_product(largest: ops.Magnitude, scale: float) -> bool:
+    least, most = 2 * _SMALLEST_SAFE_WEIGHT / scale, HALF_MAX / 16 / scale
+    if largest.value < least:
+        # Weights under 1 are safe without the fold, so an adapter that grows from zeros needs no new plan.
+        least = max(least, 1)
+    return largest.reaches(least) and not largest.reaches(most)
 
 
 def scale_after_grouped(node: Node) -> Node | None:

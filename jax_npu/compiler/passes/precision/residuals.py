@@ -41,7 +41,8 @@ def scale_down(outputs: list[Node]) -> list[Node]:
         return [x for x in node.inputs if x in inside] + (users[node] if node in inside else [])
 
     bounds: dict[Node, float] = {}
-    for node in order:
+    # Only the gains that write to a norm's input are read, since a plan serves fewer weights for each that it reads.
+    for node in walk((node.x for node in order if isinstance(node, ops.Norm)), _bounded_inputs):
         bounds[node] = _bound_from_norms(node, bounds)
 
     scales: dict[Node, float] = {}
@@ -72,6 +73,10 @@ def _is_linear(node: Node) -> bool:
     return False
 
 
+def _bounded_inputs(node: Node) -> tuple[Node, ...]:
+    return node.inputs if isinstance(node, ops.Multiply | ops.Movement | ops.Add | ops.Subtract) else ()
+
+
 def _bound_from_norms(node: Node, bounds: dict[Node, float]) -> float:
     """The most that the results of norms can add to a value."""
     match node:
@@ -92,7 +97,10 @@ def _largest(gain: Node) -> float:
         case ops.Constant(value):
             return float(np.abs(value).max())
         case ops.Resident(magnitudes=magnitudes):
-            return magnitudes.largest
+            bound = 1.0
+            while magnitudes.largest.reaches(1.5 * bound):
+                bound *= 2
+            return bound
         case ops.Add(ops.Resident() as x, ops.Constant() as y):
             return _largest(x) + _largest(y)
     return 0
@@ -108,9 +116,14 @@ def _scale_for_weights(terms: list[Node]) -> float:
     """The power of two that the weights of the terms can take without losing digits, or 1 if it would gain little."""
     weights = [x.y.value for x in terms if isinstance(x, ops.Matmul) and isinstance(x.y, ops.Constant)]
     typical = [np.abs(w[:: len(w) // 64 or 1]).mean() for w in weights]
-    residents = [x.y for x in terms if isinstance(x, ops.Matmul) and isinstance(x.y, ops.Resident)]
-    typical += [w.magnitudes.typical * abs(w.scale) for w in residents if w.has_floats]
-    if not np.isfinite(typical).all():  # Such a layer is about to be sent to the host.
+    residents = [x.y for x in terms if isinstance(x, ops.Matmul) and isinstance(x.y, ops.Resident) and x.y.has_floats]
+    # A layer whose weights are not finite is about to be sent to the host.
+    if not (weights or residents) or not np.isfinite(typical).all():
         return 1
-    halvings = math.floor(math.log2(max(min(typical, default=0) / _SMALLEST_WEIGHT_SCALE, 1)))
-    return 2.0 ** -min(halvings, _MOST_HALVINGS) if halvings >= _FEWEST_HALVINGS else 1
+    for halvings in range(_MOST_HALVINGS, _FEWEST_HALVINGS - 1, -1):
+        least = _SMALLEST_WEIGHT_SCALE * 2**halvings
+        if all(each >= least for each in typical) and all(
+            w.magnitudes.typical.reaches(least / abs(w.scale)) for w in residents
+        ):
+            return 2.0**-halvings
+    return 1

@@ -1,0 +1,131 @@
+"""Runs a region's graph on the CPU, with a chosen part of its values rounded to half precision.
+
+It runs one node at a time, in NumPy or else in OpenVINO. Layers repeat, so few kinds of node have to be compiled.
+One model with a rounding switch on each value would have twenty times the region's ops, and take seconds to compile.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.emit.openvino_import import opset, ov
+from jax_npu.compiler.emit.openvino_ops import as_type, emit
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.ops import Constant, Input, Movement, Reshape, Resident, Transpose
+from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL
+from jax_npu.compiler.plan.region import Region
+from jax_npu.runtime.device.opening import UNFUSED_CPU_PROPERTIES
+
+_MOST_KEPT_BYTES = 1 << 28
+_ELEMENTS_WORTH_THREADS = 1 << 20  # On a smaller node, threads mostly wait for each other, and long on a busy machine.
+
+
+class Trial:
+    def __init__(self, region: Region, inputs: Sequence[np.ndarray], saturate: bool) -> None:
+        """`inputs` has the value of each port of the region's model."""
+        self._nodes, self._saturate = region.nodes, saturate
+        self.values = [x for x in self._nodes if x.dtype == F32 and not isinstance(x, Movement)]
+        self.readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self._nodes:
+            for x in node.inputs:
+                self.readers[unmoved(x)].append(node)
+        self._last_reader = {x: node for node in self._nodes for x in node.inputs}
+        self._ports = dict(zip([*region.orders, *region.residents], inputs, strict=True))
+        self._rounded_leaves: dict[Node, np.ndarray] = {}
+
+        self._core, self._requests = ov.Core(), dict[object, Any]()
+        # A run starts from the last one's values, if they are small enough to keep.
+        self._keeps_values = sum(4 * x.size for x in self._nodes) <= _MOST_KEPT_BYTES
+        self._kept: dict[Node, np.ndarray] = {}
+        self._rounded: set[Node] = set()
+
+        # Each node's largest magnitude in f32, which is NaN if it holds one.
+        self.largest = {node: float(np.abs(value).max(initial=0)) for node, value in self._run(rounded=set())}
+        self._results = region.outputs[: len(region.results)]
+        # A check that fails in f32 too says nothing about rounding.
+        self._nan_checks = [x for x in region.outputs[len(region.results) :] if np.isfinite(self.largest[x])]
+
+    def results(self, unrounded: Container[Node]) -> list[np.ndarray]:
+        """The results with all values but these rounded. They are all NaN if one of the region's NaN checks fails."""
+        wanted, rounded = {*self._results, *self._nan_checks}, {x for x in self.values if x not in unrounded}
+        found = {node: value for node, value in self._run(rounded) if node in wanted}
+        is_finite = all(np.isfinite(found[x]).all() for x in self._nan_checks)
+        return [found[x] if is_finite else np.full_like(found[x], np.nan) for x in self._results]
+
+    def _run(self, rounded: set[Node]) -> Iterator[tuple[Node, np.ndarray]]:
+        values, changed = self._kept, rounded ^ self._rounded
+        self._rounded = rounded
+        for node in self._nodes:
+            if node not in values or node in changed or not changed.isdisjoint(node.inputs):
+                changed.add(node)
+                if node.inputs:
+                    value = self._compute(node, [values[x] for x in node.inputs])
+                    values[node] = _to_half(value, self._saturate) if node in rounded else value
+                else:
+                    values[node] = self._rounded_leaf(node) if node in rounded else self._leaf(node)
+            yield node, values[node]
+            for x in set(node.inputs):
+                if not self._keeps_values and self._last_reader[x] is node:
+                    del values[x]
+
+    def _compute(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
+        match node:
+            case Reshape():
+                return operands[0].reshape(node.shape)
+            case Transpose(_, order):
+                return operands[0].transpose(order)
+        if fold := type(node).fold:
+            with np.errstate(all="ignore"):
+                return np.asarray(fold(*operands), node.dtype)
+        attributes = (getattr(node, name) for name in node.attribute_fields)
+        kind = type(node), *attributes, *((x.shape, x.dtype) for x in node.inputs)
+        if kind not in self._requests:
+            is_small = sum(x.size for x in node.inputs) < _ELEMENTS_WORTH_THREADS
+            properties = UNFUSED_CPU_PROPERTIES | ({"INFERENCE_NUM_THREADS": "1"} if is_small else {})
+            self._requests[kind] = self._core.compile_model(_model_of(node), "CPU", properties).create_infer_request()
+        return self._requests[kind].infer(operands, share_inputs=True)[0]
+
+    def _leaf(self, node: Node) -> np.ndarray:
+        match node:
+            case Constant(value):
+                pass
+            case Input(source=source):
+                value = self._ports[source]
+            case Resident(source=source):
+                value = self._ports[node]
+                if source.dtype.name.endswith("int4"):  # Its port has two values in each byte.
+                    value = np.stack([value & 15, value >> 4], -1).reshape(-1)[: node.size]
+                value = value if node.has_floats else value.view(source.dtype)
+        return np.asarray(value, node.dtype, order="C").reshape(node.shape)
+
+    def _rounded_leaf(self, node: Node) -> np.ndarray:
+        if node not in self._rounded_leaves:  # Intel's compiler clamps constants.
+            self._rounded_leaves[node] = _to_half(self._leaf(node), self._saturate or isinstance(node, Constant))
+        return self._rounded_leaves[node]
+
+
+def unmoved(node: Node) -> Node:
+    while isinstance(node, Movement) and len(node.inputs) == 1:
+        node = node.inputs[0]
+    return node
+
+
+@falling_back_on_a_crash("writing the model")
+def _model_of(node: Node) -> Any:
+    """The node alone, with a port for each operand, so that it serves the other layers too."""
+    ports = [opset.parameter(list(x.shape), x.dtype) for x in node.inputs]
+    value = emit(node.on(*(Input(x.shape, x, x.dtype) for x in node.inputs)), *ports)
+    return ov.Model([opset.result(as_type(value, node.shape, node.dtype))], ports)
+
+
+def _to_half(x: np.ndarray, saturate: bool) -> np.ndarray:
+    """Adds and subtracts a number whose last f32 bit is worth x's last f16 bit, which is faster than NumPy's cast."""
+    with np.errstate(all="ignore"):
+        step = np.abs(x).clip(1.5 * HALF_NORMAL, HALF_MAX) * 2**13
+        near = x + step - step
+        if np.abs(near).max(initial=0) <= HALF_MAX:
+            return near
+        return np.where(np.abs(near) > HALF_MAX, np.copysign(HALF_MAX if saturate else np.inf, x), near)
