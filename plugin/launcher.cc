@@ -52,6 +52,10 @@ bool Launcher::IsInPlace(const Shape& shape) const {
   return !has_driver_ && shape.type == ports.real && shape.Bytes() >= kLeastBytesInPlace;
 }
 
+bool Launcher::IsWrittenInPlace(size_t result) const {
+  return IsInPlace(ports.results[result]) && !ports.gradients[result] && ports.units[result] == 1;
+}
+
 Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float loss_scale,
                                    std::vector<float>& magnitudes) {
   Copies copies(ports.inputs.size() + ports.weights.size());  // They outlast the lock, which their destructors take.
@@ -69,7 +73,7 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
     ++counters.region_calls, ++call.times.launches;
     if (launches_until_error > 0 && --launches_until_error == 0) throw std::runtime_error("injected device error");
     for (size_t i = 0; i < ports.results.size(); ++i) {
-      if (IsInPlace(ports.results[i]) && !ports.gradients[i]) slot.request.WriteTo(i, buffers.results[i]);
+      if (IsWrittenInPlace(i)) slot.request.WriteTo(i, buffers.results[i]);
     }
     stopwatch.emplace(call.times.device);
     slot.request.Infer();
@@ -193,10 +197,10 @@ bool Launcher::StageOut(const openvino::Request& request, const Buffers& buffers
   for (size_t i = 0; i < ports.results.size(); ++i) {
     const openvino::Port& port = request.outputs[i];
     const Shape& shape = ports.results[i];
-    const float factor = ports.gradients[i] ? 1 / loss_scale : 1;
-    magnitudes.push_back(IsInPlace(shape) && !ports.gradients[i] ? LargestOf(shape, buffers.results[i])
-                                                                 : Stage(shape.Elements(), port.type, port.data.get(),
-                                                                         shape.type, buffers.results[i], factor));
+    const float factor = ports.units[i] / (ports.gradients[i] ? loss_scale : 1);
+    magnitudes.push_back(IsWrittenInPlace(i) ? LargestOf(shape, buffers.results[i])
+                                             : Stage(shape.Elements(), port.type, port.data.get(), shape.type,
+                                                     buffers.results[i], factor));
     counters.bytes_copied += port.size;
     is_safe &= IsSafe(magnitudes.back());
   }

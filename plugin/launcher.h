@@ -52,8 +52,9 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
     std::vector<Shape> results;   // Outputs of the model beyond these are scalars that must be finite.
     // For each input and result, whether it crosses times the loss scale: the seeds and gradients of a backward pass.
     std::vector<bool> seeds, gradients;
-    PJRT_Buffer_Type real;  // The type of the floating-point inputs and results.
-    float floor, limit;     // A magnitude is safe if it is 0, or from the floor to below the limit.
+    std::vector<float> units;  // Each result is its output times its unit.
+    PJRT_Buffer_Type real;     // The type of the floating-point inputs and results.
+    float floor, limit;        // A magnitude is safe if it is 0, or from the floor to below the limit.
   };
 
   enum class Outcome { kDone, kUnsafeInput, kUnsafeResult };
@@ -89,6 +90,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   bool IsSafe(float magnitude) const;
   PJRT_Buffer_Type PortType(const Shape& shape) const;
   bool IsInPlace(const Shape& shape) const;
+  bool IsWrittenInPlace(size_t result) const;
   void AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers, Copies& copies) const;
   void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const;
   Slot SlotFor(const openvino::CompiledModel& model, const Copies& copies);

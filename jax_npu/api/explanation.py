@@ -96,9 +96,8 @@ def _quantisation_error(program: Program, precision: Precision, arguments: Mappi
     values, count = exact(arguments), len(region.inputs)
     inputs = map(np.transpose, values, region.orders.values())
     weights = (arranged(copy, arguments[copy.argument]) for copy in precision.copies)
-    return max(
-        map(relative_error, run_in_f32(precision.quantised, [*inputs, *weights], precision.copies), values[count:])
-    )
+    outputs = run_in_f32(precision.quantised, [*inputs, *weights], precision.copies)
+    return max(map(relative_error, map(np.multiply, outputs, region.units), values[count:]))
 
 
 def _value(leaf: Any, port: Port) -> np.ndarray:

@@ -54,6 +54,7 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                         ShapesOf(signature.attr("results")),
                         scaled("seeds"),
                         scaled("gradients"),
+                        Get<std::vector<float>>(signature, "units"),
                         is_half ? PJRT_Buffer_Type_F16 : PJRT_Buffer_Type_F32,
                         floor,
                         limit};

@@ -27,11 +27,11 @@ def carried_ops(block: Block, backward: Collection[Op]) -> set[Op]:
     """The ops through which an f32 input reaches a result of the block, with no dot or norm on the way."""
     carrying = f32_inputs(block)
     for op in block.ops:
-        if not (op.is_dot or op in backward or _normalises(op)) and any(
+        if not (op.is_dot or op in backward or normalises(op)) and any(
             _passes(x, op) for x in op.inputs if x in carrying
         ):
             carrying.add(op)
-    return carrying.intersection(walk(block.results, lambda op: () if op.is_dot or _normalises(op) else op.inputs))
+    return carrying.intersection(walk(block.results, lambda op: () if op.is_dot or normalises(op) else op.inputs))
 
 
 def _passes(x: Op, op: Op) -> bool:
@@ -40,7 +40,7 @@ def _passes(x: Op, op: Op) -> bool:
     return op.name in PARTS or (x.size >= op.size and not is_bias)
 
 
-def _normalises(op: Op) -> bool:
+def normalises(op: Op) -> bool:
     """Whether the op scales whole rows by a root, as in `x * rsqrt(variance)` or `x / maximum(length, epsilon)`."""
     if op.name not in ("divide", "multiply"):
         return False

@@ -580,6 +580,13 @@ class ForHost(Note):
     """The value x, which the host is to compute before the region starts."""
 
 
+class InUnits(Note):
+    """A result of the region, as a multiple x of `unit`. The plugin multiplies it out, in f32."""
+
+    traits = Trait.KEEPS_NAN
+    unit: float = 1.0
+
+
 class IfFinite(Note):
     """A test of x whose answer is known if x is finite, such as `isnan`."""
 

@@ -1,6 +1,6 @@
 """The passes over a region's graph, in their order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from jax_npu import config
@@ -30,7 +30,7 @@ from jax_npu.target import Target
 Pass = Callable[[list[Node]], list[Node]]
 
 
-def passes(target: Target) -> list[tuple[str, Pass]]:
+def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, Pass]]:
     def for_target(rule: Callable[[Node, Target], Node | None]) -> Rule:
         return lambda node: rule(node, target)
 
@@ -65,7 +65,7 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
         # Scales are gathered before they fold, so that each weight is copied once.
         ("gather-scales", _with_simplify(*affine.RULES)),
         ("fold-into-weights", _with_simplify(*weights.RULES)),
-        ("scale-down-residuals", residuals.scale_down),
+        ("scale-down-residuals", partial(residuals.scale_down, normalised=normalised)),
         ("gather-residual-scales", _with_simplify(*affine.RULES)),
         ("fold-residual-scales", _with_simplify(*weights.RULES)),
         # The scale of the queries has folded into their weights by now.
@@ -86,14 +86,14 @@ def passes(target: Target) -> list[tuple[str, Pass]]:
     ]
 
 
-def optimise(outputs: list[Node], target: Target) -> tuple[list[Node], list[str]]:
+def optimise(outputs: list[Node], target: Target, normalised: Collection[int] = ()) -> tuple[list[Node], list[str]]:
     """Returns the outputs followed by any NaN checks, and the graph's text after each pass if that is to be dumped.
 
-    Raises Unsupported if the device cannot hold some value.
+    `normalised` numbers the outputs that a norm on the host reads. Raises Unsupported if the device cannot hold some value.
     """
     is_debugged = config.DEBUG.get()
     history, text = list[str](), list[str]()
-    steps: list[tuple[str, Pass]] = [("lower", list), *passes(target)]
+    steps: list[tuple[str, Pass]] = [("lower", list), *passes(target, normalised)]
     for name, run in steps:
         with falling_back_on_a_crash(f"the pass {name}", graph=text):
             outputs = run(outputs)

@@ -21,10 +21,10 @@ from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.recurrences import hoist_input_projections
 from jax_npu.compiler.hlo.resizes import waive_precision_of_resizes
 from jax_npu.compiler.hlo.row_writes import selects_to_scatters
-from jax_npu.compiler.hlo.streams import add_changes_apart
+from jax_npu.compiler.hlo.streams import add_changes_apart, normalises
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Assume, Input, Magnitudes, Resident
+from jax_npu.compiler.ir.ops import Assume, Input, InUnits, Magnitudes, Resident
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
@@ -231,7 +231,10 @@ class Planner:
         flops = sum(flops_of(op) for op in ops if op.is_dot)
         self._require_worth(flops, nodes_of(outputs), results, ops, tail)
         outputs, is_scaled = with_scaled_cotangents(outputs, self.backward)
-        outputs, history = optimise(outputs, self.target)
+        before_norms = set(walk(filter(normalises, tail), lambda op: () if op in results or op.is_dot else op.inputs))
+        outputs, history = optimise(outputs, self.target, [i for i, op in enumerate(results) if op in before_norms])
+        units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[: len(results)]]
+        outputs = [x.x if isinstance(x, InUnits) else x for x in outputs]
         inputs = _inputs_of(outputs)
         inside.update(x for op in ops for x in self.lowered[op].covers if x not in inputs)
         original = walk(results, lambda op: op.inputs if op in inside or op in self.constants else ())
@@ -243,7 +246,19 @@ class Planner:
         seeds = (node.source for node in nodes_of(outputs) if isinstance(node, Input) and node.is_seed)
         scaled = {*seeds, *compress(results, is_scaled)}
         return Region(
-            ops, results, outputs, inputs, conditions, extras, weights, patched, scaled, flops, self.target, history
+            ops,
+            results,
+            outputs,
+            inputs,
+            conditions,
+            extras,
+            weights,
+            patched,
+            scaled,
+            units,
+            flops,
+            self.target,
+            history,
         )
 
     def _require_worth(self, flops: int, nodes: list[Node], results: list[Op], ops: list[Op], tail: list[Op]) -> None:

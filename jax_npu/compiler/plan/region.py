@@ -22,6 +22,7 @@ class Region:
     weights: list[Op]  # The constant and resident arguments that the original ops read.
     states: dict[Op, State]  # The inputs whose device copies are patched.
     scaled: set[Op]  # The inputs and results that cross times the loss scale: seeds, and the gradients from them.
+    units: list[float]  # Each result is its output times its unit, since a residual stream may be beyond f16's range.
     flops: int  # The FLOPs of one call.
     target: Target
     history: list[str]  # The graph's text after each pass, if that is to be dumped.

@@ -56,6 +56,7 @@ class Interface:
     buffers: list[Value]  # Every operand of a run, and then every result.
     seeds: list[bool]  # Which inputs cross times the loss scale...
     gradients: list[bool]  # ...and which results.
+    units: list[float]  # Of the results.
     wide_margins: list[bool]
     flops: int
     is_quantised: bool
@@ -114,6 +115,7 @@ def _interface_of(
         buffers,
         seeds,
         gradients,
+        region.units,
         wide,
         region.flops,
         not precision.is_plain,

@@ -57,7 +57,7 @@ class Checker:
         self.device, self.listener = device, listener
         self.reference, self.blame = Reference(plan, region), Blame(region)
         self.operands, self.results = region.operands, region.results
-        self.scaled = region.scaled
+        self.scaled, self.units = region.scaled, region.units
         self.orders = list(region.orders.values())
         self.weights, self.copies = region.weights, precision.copies
         self.quantised, self.is_calibrated = precision.quantised, precision.is_calibrated
@@ -118,7 +118,9 @@ class Checker:
         target, allowed = expected, [tolerance * size for size in answer.sizes(expected)]
         if self.quantised:
             outputs = run_in_f32(self.quantised, self._ports(answer.arguments, self.copies, values), self.copies)
-            meant = answer.samples([x.astype(op.dtype) for x, op in zip(outputs, self.results, strict=False)])
+            meant = answer.samples(
+                [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, self.units, self.results, strict=False)]
+            )
             if self.is_calibrated:  # Rounding tips int8 activations, so only the size of their error is comparable.
                 asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
                 allowed = [
@@ -160,7 +162,7 @@ class Checker:
             return [x.astype(F32) * F32.type(factor) if op in self.scaled else x for x, op in pairs]
 
         def error_of(outputs: Arrays) -> float:
-            results = times(1 / loss_scale, outputs, self.results)
+            results = times(1 / loss_scale, [*map(np.multiply, outputs, self.units)], self.results)
             if any(map(miscounts, results, answer.results)):
                 return math.inf
             return max(map(worst_ratio, answer.samples(results), expected, allowed))

@@ -7,6 +7,8 @@ say how much room to make, and nothing has to be calibrated.
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
+from functools import cache
 
 import numpy as np
 
@@ -20,9 +22,15 @@ _SMALLEST_WEIGHT_SCALE = 2.0**-7  # This is far above the numbers that lose digi
 _FEWEST_HALVINGS, _MOST_HALVINGS = 3, 6
 _MOST_HALVINGS_FOR_GAINS = 8  # An embedding of 0.02 still keeps all its digits.
 
+_Reader = ops.Norm | ops.InUnits  # These take their input at any scale.
 
-def scale_down(outputs: list[Node]) -> list[Node]:
-    """Multiplies the terms of each such sum by a power of two, and the epsilons of its norms to match."""
+
+def scale_down(outputs: list[Node], normalised: Collection[int] = ()) -> list[Node]:
+    """Multiplies the terms of each such sum by a power of two, and the epsilons of its norms to match.
+
+    `normalised` numbers the outputs that the host goes on to sum and normalise. They may come out `InUnits`.
+    """
+    outputs = [ops.InUnits(x) if number in normalised else x for number, x in enumerate(outputs)]
     order = nodes_of(outputs)
     users = defaultdict(list)
     for node in order:
@@ -30,38 +38,40 @@ def scale_down(outputs: list[Node]) -> list[Node]:
             users[x].append(node)
     inside: set[Node] = set()  # These linear ops reach nothing but norms, so they may hold scaled values.
     for node in reversed(order):
-        if (
-            _is_linear(node)
-            and node not in outputs
-            and all(u in inside or isinstance(u, ops.Norm) for u in users[node])
-        ):
+        if _is_linear(node) and node not in outputs and all(u in inside or isinstance(u, _Reader) for u in users[node]):
             inside.add(node)
 
     def neighbours(node: Node) -> list[Node]:
-        return [x for x in node.inputs if x in inside] + (users[node] if node in inside else [])
+        # A term that is also a result takes one scale for both uses, so that it can fold into the weights.
+        shared = (x for x in node.inputs if any(isinstance(u, ops.InUnits) for u in users[x]))
+        others = [u for x in shared for u in users[x] if u in inside or isinstance(u, _Reader)]
+        return [x for x in node.inputs if x in inside] + (users[node] if node in inside else []) + others
 
     bounds: dict[Node, float] = {}
     # Only the gains that write to a norm's input are read, since a plan serves fewer weights for each that it reads.
-    for node in walk((node.x for node in order if isinstance(node, ops.Norm)), _bounded_inputs):
+    for node in walk((node.x for node in order if isinstance(node, _Reader)), _bounded_inputs):
         bounds[node] = _bound_from_norms(node, bounds)
 
     scales: dict[Node, float] = {}
     for node in order:
-        if isinstance(node, ops.Norm) and node not in scales:
+        if isinstance(node, _Reader) and node not in scales:
             residual: list[Node] = walk([node], neighbours)
             terms = [x for y in residual for x in y.inputs if x not in inside]
-            largest = max(bounds[y.x] for y in residual if isinstance(y, ops.Norm))
+            largest = max(bounds[y.x] for y in residual if isinstance(y, _Reader))
             scales.update(dict.fromkeys(residual, min(_scale_for_weights(terms), _scale_for_gains(largest))))
 
     copies: dict[Node, Node] = {}
+    times = cache(multiply)
     for node in order:
         scale = scales.get(node, 1)
-        inputs = [copies[x] if scale == 1 or x in inside else multiply(copies[x], scale) for x in node.inputs]
+        inputs = [copies[x] if scale == 1 or x in inside else times(copies[x], scale) for x in node.inputs]
         if isinstance(node, ops.Multiply):  # Only the first factor takes the scale.
             inputs[1] = copies[node.y]
         copy = copies[node] = node.on(*inputs)
         if isinstance(copy, ops.Norm):
             copy.epsilon *= scale**2 if copy.mode == "inside_sqrt" else scale
+        elif isinstance(copy, ops.InUnits):
+            copies[node] = copy.x if scale == 1 else ops.InUnits(copy.x, 1 / scale)
     return [copies[node] for node in outputs]
 
 
