@@ -138,6 +138,7 @@ ENDINGS = {
     "cholesky": lambda y, batch: jnp.linalg.cholesky(gram(y)),
     "solve": lambda y, batch: jnp.linalg.solve(gram(y), TARGET.reshape(-1, WIDTH)),
 }
+FACTORISATIONS = ("cholesky", "solve")  # They magnify the rounding of activations, and no check follows them.
 BEYOND_HALF = ("log-of-power",)  # The operands of its dot underflow, so even an ordinary batch may fall back.
 
 
@@ -195,7 +196,7 @@ class Model:
             offset = scale * numbers.choice([0, 0, 3, 300]) if call else 0
             x = offset + scale * numbers.standard_normal((BATCH, TOKENS, WIDTH))
             mask = np.arange(TOKENS) <= numbers.integers(0, 2 * call + 1, (BATCH, 1))
-            weight, margin = np.float32(1e-3**call), np.float32(4 * call)
+            weight, margin = np.float32(1e-3**call), np.float32(3 * call)
             yield {"x": x.astype(jnp.dtype(self.dtype)), "mask": mask, "weight": weight, "margin": margin}
 
     def __call__(self, params, batch):

@@ -9,7 +9,7 @@ import pytest
 
 import jax_npu
 from jax_npu.runtime.guard.comparison import relative_error
-from random_models import BEYOND_HALF, Model
+from random_models import BEYOND_HALF, FACTORISATIONS, Model
 from support import counting, on_npu
 from yardstick import like_a_tpu
 
@@ -17,6 +17,7 @@ FIRST, COUNT = (int(os.environ.get(f"JAX_NPU_TEST_{name}", n)) for name, n in ((
 # For each device: the error that it may have, and the size of its own rounding.
 LIMITS = {"emulator": (1e-4, 2.0**-22), "emulator-fp16": (2e-2, 2.0**-10), "emulator-fp16-saturating": (2e-2, 2.0**-10)}
 DRAWS = 16
+F32_NOISE = 2.0**-21  # A few roundings to f32.
 
 
 def in_f32(tree):
@@ -98,10 +99,11 @@ def test_a_random_model(seed, monkeypatch, caplog, record_property):
                 assert grown["device_flops"] and not fell_back, case
             if not np.isfinite(expected).all():
                 continue
-            if (off := error(actual, expected)) > tolerance:
+            has_only_the_yardstick = device != "emulator" and model.ending in FACTORISATIONS
+            if not has_only_the_yardstick and (off := error(actual, expected)) > tolerance:
                 assert off <= tolerance + 2 * cpu.sensitivity(call, rounding), case
             if fell_back:
                 assert "the host answered" in caplog.text, case
             elif device != "emulator":
-                noise = 2.0**-21 * np.linalg.norm(expected)  # A few roundings to f32.
-                assert distance(actual, expected) <= cpu.yardstick(call) + noise, case
+                ours, theirs = (x / np.linalg.norm(expected) for x in (distance(actual, expected), cpu.yardstick(call)))
+                assert not ours > theirs + F32_NOISE, f"{ours:.1e} against {theirs:.1e}: {case}"
