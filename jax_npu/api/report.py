@@ -23,7 +23,7 @@ from jax_npu.runtime.execution.binding import Binding
 from jax_npu.runtime.quantise.precisions import Precision
 from jax_npu.tables import amount, table
 
-_NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result")
+_NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result", "seed")
 _MAX_HOST_ROWS = 20
 
 

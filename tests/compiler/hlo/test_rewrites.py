@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental.compute_on import compute_on
 
 from jax_npu.compiler.hlo.dots import asks_for_highest
+from jax_npu.compiler.hlo.program import downstream
 from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.plan.outline import Writer, _module
@@ -388,3 +389,64 @@ def test_resizes(case):
     function, may_round = case
     program = prepared(function, (W, normal(8), normal(2, 6, 6, 8)), tolerance=1e-5)
     assert {op.waives_precision for op in program.main.all_ops() if op.is_dot and asks_for_highest(op)} == {may_round}
+
+
+# Picking rows first
+
+
+def logits_computed(program):
+    """How many elements the largest op after the last dot has, but for broadcasts and the pick itself."""
+    last = downstream(program.main.ops, [op for op in program.main.ops if op.is_dot][-1:])
+    return max(op.size for op in last if not op.is_dot and op.name != "broadcast_in_dim")
+
+
+PICKS = {  # Each, and whether the pick moves.
+    "bias": (lambda y, at: (y + 1)[:, -1], True),
+    "capped, at an index": (lambda y, at: (3 * jnp.tanh(y / 3))[:, at], True),
+    "log-softmax": (lambda y, at: jax.nn.log_softmax(y)[:, at], True),
+    "gathered": (lambda y, at: jnp.where(y > 0, y, y / 2).at[:, jnp.array([at, 2])].get(mode="clip"), True),
+    "strided": (lambda y, at: jax.nn.softmax(y)[:, 1::3], True),
+    "rows that a softmax mixes": (lambda y, at: jax.nn.softmax(y, 1)[:, -1], False),
+    "classes of a softmax": (lambda y, at: jax.nn.softmax(y)[..., :2], False),
+    "rows that are reversed": (lambda y, at: jnp.tanh(y)[:, ::-1][:, at], False),
+    "rows that are read again": (lambda y, at: ((z := jnp.tanh(y))[:, -1], z), False),
+    "a mean over the batch": (lambda y, at: (y - y.mean(0))[1], False),
+}
+
+
+@cases(PICKS)
+def test_rows_are_picked_before_what_treats_them_apart(case):
+    pick, moves = case
+    calls = [(normal(8, 5), normal(2, 6, 8), np.int32(at)) for at in (3, -1, 99)]
+    program = prepared(lambda w, x, at: pick(x @ w, at), *calls, tolerance=1e-6)
+    assert (logits_computed(program) < 2 * 6 * 5) == moves
+
+
+# Adding changes apart
+
+
+def stream(step, count):
+    def function(w, x):
+        states = [x]
+        for index in range(count):
+            states.append(step(states[-1], jnp.tanh(states[-1] @ w[index % 3])))
+        return states[-1], states[count // 2]
+
+    return function
+
+
+STREAMS = {  # Each, and whether its changes are summed apart.
+    "plain": (stream(lambda x, change: x + change, 12), True),
+    "change first, with a bias": (stream(lambda x, change: change + x + X[0], 12), True),
+    "short": (stream(lambda x, change: x + change, 4), False),
+    "doubled": (stream(lambda x, change: (y := x + change) + y, 12), True),
+    "subtracted": (stream(lambda x, change: change - x, 12), False),
+    "small steps": (stream(lambda x, change: x + 1e-5 * change, 12), False),
+}
+
+
+@cases(STREAMS)
+def test_the_changes_of_a_long_stream_are_summed_apart(case):
+    function, fires = case
+    program = prepared(function, (STACK, X), (STACK, 1e3 * X), tolerance=1e-5)
+    assert any(op.waives_precision for op in program.main.ops) == fires

@@ -82,13 +82,57 @@ def test_a_small_change_is_added_in_f32(name):
     assert relative_error(actual - start, expected - start) < 0.02
 
 
-def test_a_residual_network_keeps_its_sums():
-    def stack(p, x):
-        for w in p:
-            x = x + jax.nn.gelu(x @ w)
-        return x
+def gram(x):
+    return x @ x.T + 1e-3 * np.eye(8, dtype=np.float32)
 
-    check(stack, [W, W.T, W[::-1]], X, host_ops=[], tolerance=2e-2)
+
+FACTORISED = {
+    "cholesky": lambda x: jnp.linalg.cholesky(jnp.exp(gram(x) / 16) + np.eye(8)),
+    "solve": lambda x: jnp.linalg.solve(gram(x), Y),
+    "right-hand side": lambda x: jax.scipy.linalg.solve_triangular(np.triu(W) + np.eye(16), (x @ W).T),
+    "eigenvalues": lambda x: jnp.linalg.eigvalsh(gram(x)),
+    "least squares": lambda x: jnp.linalg.lstsq(x @ W, Y)[0],
+    "determinant": lambda x: jnp.linalg.slogdet(gram(x))[1],
+    "summed in a loop": lambda x: jnp.linalg.inv(lax.fori_loop(0, 2, lambda i, total: total + gram(x + i), gram(Y))),
+    "solved in a loop": lambda x: lax.scan(lambda a, _: (a + 1, jnp.linalg.inv(a)), gram(x), length=2)[1],
+    "in a branch": lambda x: jnp.linalg.inv(lax.cond(x[0, 0] > 99, lambda: np.eye(8, dtype="f"), lambda: gram(x))),
+}
+
+
+def reasons_of_dots(function, *args):
+    host_ops = jax_npu.explain(function, *on_npu(args)).to_dict()["host_ops"]
+    return " ".join(op["reason"] for op in host_ops if op["flops"])
+
+
+@pytest.mark.parametrize("name", FACTORISED)
+def test_the_last_dot_before_a_factorisation_is_in_f32(name):
+    check(FACTORISED[name], X, regions=0, tolerance=1e-5)
+    assert "a factorisation or a solve" in reasons_of_dots(FACTORISED[name], X)
+
+
+def test_earlier_and_later_dots_of_a_factorisation_stay_on_the_device():
+    plan = jax_npu.explain(lambda w, x: jnp.linalg.cholesky(gram(x @ w)) @ x, W, X).to_dict()
+    assert (len(plan["regions"]), sum(bool(op["flops"]) for op in plan["host_ops"])) == (2, 1)
+
+
+LABELS = np.arange(5000) % 3 // 2
+COUNTS = {
+    "one-hot": lambda ids: jax.nn.one_hot(ids, 4).T @ jax.nn.one_hot(ids, 4),
+    "masks": lambda ids: jnp.where(ids[None] == 0, 1.0, 0.0) @ (1 - (ids[:, None] > 0).astype(jnp.float32)),
+    "signs": lambda ids: jnp.sign(ids[None] - 2.5) @ np.ones((5000, 2), np.float32),
+    "looked up": lambda ids: jax.nn.one_hot(ids, 2) @ (ids[:4].reshape(2, 2) + 30001).astype(jnp.float32),
+    "paths": lambda ids: jnp.linalg.matrix_power((ids[:3481].reshape(59, 59) == 0).astype(jnp.float32), 3),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_counts_are_exact(name):
+    np.testing.assert_array_equal(jax.jit(COUNTS[name])(on_npu(LABELS)), on_cpu(COUNTS[name], LABELS))
+    assert "whole numbers" in reasons_of_dots(COUNTS[name], LABELS)
+
+
+def test_counts_that_f16_holds_stay_on_the_device():
+    check(COUNTS["one-hot"], LABELS[:2048], tolerance=0)
 
 
 BASELINE = np.linspace(1000, 3000, 16, dtype=np.float32)

@@ -23,7 +23,7 @@ def test_a_path_around_a_host_op_makes_no_cycle():
         y = jnp.tanh(x @ w)
         return (y + jnp.sort(y)) @ w + y
 
-    check(function, W, X, regions=2, host_ops=["sort"])
+    check(function, W, X, regions=2, host_ops=["add", "sort", "tanh"])
 
 
 def test_independent_dots_share_a_region():

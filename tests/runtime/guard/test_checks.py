@@ -55,7 +55,7 @@ ACTIVATIONS = {"none": lambda y: y, "selu": jax.nn.selu, "log1p": lambda y: jnp.
 def test_one_wrong_sample_fails_a_large_batch(name, shape):
     def model(p, x):
         y = x @ p["w"]
-        return ACTIVATIONS[name](y - y.mean(-1, keepdims=True) + p["b"])
+        return ACTIVATIONS[name](y - y.mean(-1, keepdims=True) + p["b"]) @ p["w"]
 
     x, params = normal(512, 16), {"w": np.eye(16, dtype=np.float32), "b": PARAMS["b"]}
     assert not call(jax.jit(model), params, x.reshape(shape))["host_fallbacks"]
@@ -67,7 +67,7 @@ def test_one_wrong_sample_fails_a_large_batch(name, shape):
 def test_a_step_widens_the_limit_only_for_what_depends_on_it():
     def model(p, x, offset):
         y = x @ p["w"] + p["b"]
-        return (y > 0).astype(y.dtype) @ p["w"], jnp.sqrt(y * y + offset**2) - offset
+        return (y > 0).astype(y.dtype) @ p["w"], (jnp.sqrt(y * y + offset**2) - offset) @ p["w"]
 
     x = normal(2048, 16)
     assert [call(jax.jit(model), PARAMS, x, offset)["host_fallbacks"] for offset in (0.5, 30.0)] == [0, 1]
@@ -87,6 +87,56 @@ def test_gradients_with_steps_and_with_nothing_but_noise_stay_on_the_device():
     gradient = jax.jit(jax.grad(lambda p, x: (Network().apply(p, x) ** 2).sum(), (0, 1)))
     grown = call(gradient, params, x)
     assert grown["host_checks"] and grown["device_flops"] and not grown["host_fallbacks"]
+
+
+MAGNIFIERS = {
+    "sine": lambda y: jnp.sin(500 * y),
+    "before a later region": lambda y: jnp.sin(jnp.cumsum(300 * y, 1)) @ W,
+    "difference": lambda y: ((y - 1.0001 * (X @ W)) ** 2).sum(),
+    "root of nearly nothing": lambda y: jnp.sqrt(y - (X @ W) + 1e-5),
+}
+
+
+@pytest.mark.parametrize("name", MAGNIFIERS)
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_an_error_that_the_host_magnifies_moves_its_dot(name, in_a_loop):
+    def model(w, x):
+        return lax.map(lambda x: MAGNIFIERS[name](x @ w), x[None]) if in_a_loop else MAGNIFIERS[name](x @ w)
+
+    function, w = jax.jit(model), on_npu(W)
+    assert [call(function, w, X)["host_fallbacks"] for _ in range(4)] == [1, 1, 1, 0]
+    assert evicted(function, w, X).count("dot_general") == 1
+    assert_close(function(w, X), on_cpu(model, W, X), 2e-2)
+
+
+HARMLESS = {
+    "argmax": lambda y: y.argmax(1),
+    "step": lambda y: jnp.where(y > 0, 1.0, 0.0),
+    "guarded root": lambda y: jnp.where(y > 0, jnp.sqrt(y), 0),
+    "masked": lambda y: jax.nn.log_softmax(jnp.where(np.arange(16) < 9, y + 1, -jnp.inf)),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_choices_and_infinities_on_the_host_fail_no_check(name):
+    grown = call(jax.jit(lambda w, x: HARMLESS[name](x @ w)), W, normal(2048, 16))
+    assert (grown["host_checks"], grown["host_fallbacks"]) == (1, 0)
+
+
+def test_counts_that_only_the_data_shows_are_exact():
+    function, w = jax.jit(lambda w, x: x @ w), on_npu(np.ones((16, 16), np.float32))
+    rows = [np.array([[total - 15, *[1] * 15]], np.float32) for total in (2001, 2051)]
+    assert [call(function, w, x)["host_fallbacks"] for x in rows] == [0, 1]
+
+
+def test_a_count_that_divides_a_sum_is_checked_as_it_grows():
+    def pooled(p, ids):
+        keep = (ids > 0)[:, None]
+        return (jnp.tanh(p["w"][ids] @ p["w"]) * keep).sum(0) / keep.sum() @ p["w"]
+
+    function, params = jax.jit(pooled), on_npu(PARAMS)
+    ids = [(1 + np.arange(64) % 15) * (np.arange(64) < n) for n in (16, 16, 64, 40)]
+    assert [call(function, params, each)["host_checks"] for each in ids] == [1, 0, 1, 0]
 
 
 def test_a_bf16_program_is_compared_with_f32():

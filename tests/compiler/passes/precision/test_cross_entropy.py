@@ -9,9 +9,8 @@ def sign_handling(total, threshold=0):
     return ops.Abs(total), ops.Select(is_positive, given(2, 1), given(2, 1))
 
 
-def gradient_times_weights(classes, axis=1):
-    probabilities = ops.Softmax(given(2, classes), (axis,))
-    return ops.Matmul(add(multiply(probabilities, given(2, 1)), given(2, classes)), given(classes, 4))
+def gradient(weight, labels):
+    return add(multiply(ops.Softmax(given(2, 8), (1,)), weight), labels)
 
 
 def test_a_sum_of_exponentials_is_taken_to_be_positive():
@@ -38,39 +37,16 @@ def test_a_comparison_of_the_sum_with_another_number_stays():
     assert_unchanged(cross_entropy.drop_sign_of_total, choice)
 
 
-def test_a_gradient_over_many_classes_is_enlarged_before_the_dot_and_shrunk_after_it():
-    # The gain is %13. It meets each row's factor in %14, before the probabilities do.
+def test_the_likeliest_class_gets_what_the_others_leave():
     assert_prints(
-        after("enlarge-cross-entropy", gradient_times_weights(classes=1024)),
+        after(cross_entropy.subtract_labels_first, gradient(given(2, 1, is_seed=True), given(2, 8, is_seed=True))),
         """
-        %0 = input : f32[2,1024]
-        %1 = softmax %0 axes=(1,) : f32[2,1024]
-        %2 = constant 256 : f32[1,1]
-        %3 = input : f32[2,1]
-        %4 = multiply %1 %3 : f32[2,1024]
-        %5 = abs %4 : f32[2,1024]
-        %6 = reduce_sum %5 axes=(1,) : f32[2,1]
-        %7 = input : f32[2,1024]
-        %8 = abs %7 : f32[2,1024]
-        %9 = reduce_sum %8 axes=(1,) : f32[2,1]
-        %10 = add %6 %9 : f32[2,1]
-        %11 = constant 0.015625 : f32[1,1]
-        %12 = maximum %10 %11 : f32[2,1]
-        %13 = divide %2 %12 : f32[2,1]
-        %14 = multiply %13 %3 : f32[2,1]
-        %15 = multiply %1 %14 : f32[2,1024]
-        %16 = multiply %7 %13 : f32[2,1024]
-        %17 = add %15 %16 : f32[2,1024]
-        %18 = input : f32[1024,4]
-        %19 = matmul %17 %18 is_enlarged=True : f32[2,4]
-        %20 = divide %19 %13 : f32[2,4]
         """,
     )
 
 
-def test_a_gradient_over_few_classes_stays():
-    assert_unchanged("enlarge-cross-entropy", gradient_times_weights(classes=1023))
-
-
-def test_probabilities_along_another_axis_stay():
-    assert_unchanged("enlarge-cross-entropy", gradient_times_weights(classes=1024, axis=0))
+def test_a_sum_with_a_softmax_that_is_no_gradient_of_a_loss_stays():
+    rule, seed = cross_entropy.subtract_labels_first, given(2, 1, is_seed=True)
+    assert_unchanged(rule, gradient(given(2, 1), given(2, 8)))
+    assert_unchanged(rule, gradient(given(2, 8, is_seed=True), given(2, 8)))  # The weight varies along the row.
+    assert_unchanged(rule, gradient(seed, ops.Matmul(given(2, 4), given(4, 8))))  # As in attention's gradient.

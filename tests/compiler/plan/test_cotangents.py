@@ -1,0 +1,103 @@
+"""A backward pass keeps its range on a half-precision device, with no call by the user and no further compile."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+from jax_npu.runtime.guard.comparison import relative_error
+from support import assert_a_cache_hit_is_exact, counting, normal, on_npu
+
+PARAMS = {"w": normal(16, 16, scale=0.25), "b": normal(16, scale=0.1), "head": normal(16, 8, scale=0.25)}
+X, Y, LABELS = normal(32, 16), normal(32, 8), np.arange(32) % 8
+
+
+@pytest.fixture(autouse=True)
+def half_precision(monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16-saturating")
+
+
+def layer(p, x):
+    return jnp.tanh(x @ p["w"] + p["b"])
+
+
+def assert_right_on_the_device(function, calls, expected=None, regions=1):
+    """Returns how the counters grew in each call."""
+    jitted, params, counts = jax.jit(function), on_npu(PARAMS), []
+    for arguments in calls:
+        with counting() as grown:
+            actual = jax.device_get(jitted(params, *on_npu(arguments)))
+        assert grown["device_flops"] and not grown["host_fallbacks"], arguments[-1]
+        errors = jax.tree.map(relative_error, actual, jax.device_get((expected or jitted)(PARAMS, *arguments)))
+        assert max(jax.tree.leaves(errors)) < 0.01, arguments[-1]
+        counts.append(grown)
+    assert sum(grown["device_compiles"] for grown in counts) == regions
+    return counts
+
+
+def convolved(p, x):
+    image = lax.conv(x.reshape(2, 1, 16, 16), p["w"][:4, :9].reshape(4, 1, 3, 3), (1, 1), "SAME")
+    return lax.reduce_window(jnp.tanh(image), 0.0, lax.add, (1, 1, 2, 2), (1, 1, 2, 2), "VALID").reshape(x.shape)
+
+
+BODIES = {  # Each, and how many regions its gradient has.
+    "layer": (layer, 1),
+    "norm": (lambda p, x: jax.nn.standardize(layer(p, x)) + x, 1),
+    "attention": (lambda p, x: jax.nn.softmax(layer(p, x) @ x.T) @ x, 1),
+    "convolution": (convolved, 1),
+    "scan": (lambda p, x: lax.scan(lambda h, _: (layer(p, h), None), x, length=3)[0], 3),
+    "sorted": (lambda p, x: layer(p, jnp.cumsum(layer(p, x), 0) / 4), 3),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_any_weight_of_the_loss_gives_right_gradients(name, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_VERIFY", "off")
+    body, regions = BODIES[name]
+    gradient = jax.grad(lambda p, x, weight: weight * ((body(p, x) @ p["head"] - Y) ** 2).mean())
+    assert_right_on_the_device(gradient, [(X, np.float32(weight)) for weight in (1, 1e-12, 1e9)], regions=regions)
+
+
+def test_a_cotangent_may_be_an_argument():
+    def pull_back(p, x, cotangent):
+        return jax.vjp(lambda p: layer(p, x) @ p["head"], p)[1](cotangent)
+
+    assert_right_on_the_device(pull_back, [(X, Y * np.float32(scale)) for scale in (1, 1e-9, 1e6)])
+
+
+LOSSES = {
+    "integer labels": lambda z: optax.softmax_cross_entropy_with_integer_labels(z, LABELS).mean(),
+    "one-hot labels": lambda z: optax.softmax_cross_entropy(z, jax.nn.one_hot(LABELS, 8)).sum(),
+    "log_softmax": lambda z: -jnp.take_along_axis(jax.nn.log_softmax(z), jnp.asarray(LABELS[:, None]), 1).mean(),
+    "logsumexp": lambda z: (jax.nn.logsumexp(z, 1) - (z * np.eye(8)[LABELS]).sum(1)).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_converged_classifier_keeps_its_gradient(name):
+    def gradient(p, x, margin):
+        return jax.grad(lambda p: LOSSES[name](layer(p, x) @ p["head"] + margin * np.eye(8, dtype="f")[LABELS]))(p)
+
+    def in_f64(*args):  # f32 has lost the difference from 1 as well.
+        with jax.enable_x64():
+            return gradient(*jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), args))
+
+    assert_right_on_the_device(gradient, [(X, np.float32(margin)) for margin in (0, 8, 15, 0)], in_f64)
+
+
+def test_a_steady_step_is_one_launch_and_is_not_checked_again():
+    def loss(p, x, mask):
+        return (
+            optax.softmax_cross_entropy_with_integer_labels(layer(p, x) @ p["head"], LABELS) * mask
+        ).sum() / mask.sum()
+
+    counts = assert_right_on_the_device(jax.grad(loss), [(X, np.arange(32) < n) for n in (20, 32, 9, 27, 12)])
+    assert [(grown["region_calls"], grown["host_checks"]) for grown in counts[1:]] == [(1, 0)] * 4
+
+
+def test_a_scaled_region_comes_from_the_cache_as_it_was(cache_folder):
+    gradient = jax.grad(lambda p, x: 1e-9 * (layer(p, x) @ p["head"]).sum())
+    actual = assert_a_cache_hit_is_exact(gradient, *on_npu((PARAMS, X)))
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, actual, jax.device_get(gradient(PARAMS, X))))) < 0.01
