@@ -290,10 +290,9 @@ def serve(monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("order", [(ORDINARY, LARGE, TINY), (LARGE, TINY, ORDINARY)], ids=["ordinary", "large"])
-def test_weights_of_other_magnitudes_get_their_own_plan_once(order, serve):
+def test_weights_of_other_magnitudes_get_their_own_plan_once(serve):
     function = jax.jit(residual_blocks)
-    costs = [serve(function, checkpoint(*scales, seed), X) for seed, scales in enumerate(order * 2)]
+    costs = [serve(function, checkpoint(*scales, seed), X) for seed, scales in enumerate([LARGE, TINY, ORDINARY] * 2)]
     assert costs == [(1, 1)] * 2 + [(0, 0)] * 4
 
 

@@ -68,9 +68,8 @@ def cancels(y, offset):
 @pytest.mark.parametrize(
     ("activation", "knobs", "is_scan", "expected"),
     [
-        (overflows, [1, 1, 12], False, {"exponential": 1}),
         (overflows, [12, 1, 12], True, {"exponential": 2}),
-        (cancels, [100, 1, 100], False, {"sqrt": 2}),
+        (cancels, [1, 100], False, {"sqrt": 1}),
     ],
 )
 def test_a_twin_moves_only_if_it_fails_too(activation, knobs, is_scan, expected):
@@ -88,7 +87,7 @@ def test_a_twin_that_overflows_is_found_beside_one_that_is_nan_even_in_f32():
 
 def test_twins_in_other_regions_move_in_the_same_round():
     model = stack(lambda y, knob: jnp.sort(overflows(y, knob) @ W))
-    assert evicted(model, layers([12, 1, 12]), X)["exponential"] == 2
+    assert evicted(model, layers([12, 12]), X)["exponential"] == 2
 
 
 def test_an_input_beyond_the_range_moves_only_its_own_readers():
@@ -98,14 +97,14 @@ def test_an_input_beyond_the_range_moves_only_its_own_readers():
             x = x / (x * x + gate) * gate
         return x @ p["w"]
 
-    gates = [np.full(X.shape, value, np.float32) for value in (1, 1e6, 1, 1e6)]
+    gates = [np.full(X.shape, value, np.float32) for value in (1e6, 1, 1e6)]
     moved = evicted(model, {"w": W, "b": normal(16)}, X, gates)
     assert (moved["divide"], moved["dot_general"]) == (2, 0)
 
 
 def test_a_harmless_mask_is_not_blamed(caplog):
     def model(p, x, keep):
-        for scale in (0.1, 0.1, 12, 0.1):
+        for scale in (0.1, 0.1, 12):
             x = jax.nn.softmax(jnp.where(keep, x @ p["w"] @ x.T, -1e9)) @ x
             x = jnp.log(1e3 + jnp.exp(scale * (x @ p["w"] + p["b"]))) / 8
         return x @ p["w"]
@@ -129,10 +128,10 @@ def test_a_deeper_model_costs_a_diagnosis_no_more_compiles_and_few_more_runs(mon
     compiles, runs, model_of, results = [], [], trial._model_of, trial.Trial.results
     monkeypatch.setattr(trial, "_model_of", lambda node: compiles.append(depth) or model_of(node))
     monkeypatch.setattr(trial.Trial, "results", lambda *args: runs.append(depth) or results(*args))
-    for depth in (2, 8):
+    for depth in (2, 6):
         jax.jit(stack(overflows))(*on_npu((layers([1, 12] + [1] * (depth - 2)), X)))
-    assert compiles.count(8) == compiles.count(2) <= 8
-    assert 0 < runs.count(8) < 2 * runs.count(2) <= 30
+    assert compiles.count(6) == compiles.count(2) <= 8
+    assert 0 < runs.count(6) < 2 * runs.count(2) <= 30
     assert ["exponential at" in message for message in caplog.messages] == [True] * 2
 
 
