@@ -1,4 +1,4 @@
-"""The one rule by which a result of the device is compared with the host's. docs/precision.md states it.
+"""The one rule by which a result of the device is compared with the host's. docs/precision.md describes it.
 
 Most functions here take matrices with one row for each sample.
 """
@@ -31,7 +31,7 @@ def distances(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def sizes(expected: np.ndarray) -> np.ndarray:
-    """What each sample's error is measured against: its own norm, or that of its neighbours if theirs is larger."""
+    """What each sample's error is measured against: its own norm, or the upper quartile of all if that is larger."""
     own = norms(np.nan_to_num(expected, posinf=0, neginf=0))
     if not own.any():
         return own

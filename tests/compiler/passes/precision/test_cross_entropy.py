@@ -41,6 +41,26 @@ def test_the_likeliest_class_gets_what_the_others_leave():
     assert_prints(
         after(cross_entropy.subtract_labels_first, gradient(given(2, 1, is_seed=True), given(2, 8, is_seed=True))),
         """
+        %0 = input : f32[2,8]
+        %1 = log_softmax %0 axes=(1,) : f32[2,8]
+        %2 = constant -0.5 : f32[1,1]
+        %3 = greater %1 %2 : bool[2,8]
+        %4 = input : f32[2,8]
+        %5 = constant 1 : f32[1,1]
+        %6 = input : f32[2,1]
+        %7 = multiply %5 %6 : f32[2,1]
+        %8 = add %4 %7 : f32[2,8]
+        %9 = constant 0 : f32[1,1]
+        %10 = constant 0.5 : f32[1,1]
+        %11 = multiply %1 %10 : f32[2,8]
+        %12 = exp %11 : f32[2,8]
+        %13 = multiply %12 %7 : f32[2,8]
+        %14 = multiply %13 %12 : f32[2,8]
+        %15 = select %3 %9 %14 : f32[2,8]
+        %16 = reduce_sum %15 axes=(1,) : f32[2,1]
+        %17 = subtract %8 %16 : f32[2,8]
+        %18 = add %4 %15 : f32[2,8]
+        %19 = select %3 %17 %18 : f32[2,8]
         """,
     )
 
