@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from support import normal
+from support import into_a_dot, normal
 
 
 def host(params, x):
@@ -10,7 +10,8 @@ def host(params, x):
 
 
 def region(params, x):
-    return jnp.tanh(x @ params["w"] + params["b"])
+    """The host has nothing to do, since this ends in a dot."""
+    return into_a_dot(jnp.tanh(x @ params["w"] + params["b"]))
 
 
 def mixed(params, x):

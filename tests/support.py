@@ -21,6 +21,11 @@ def normal(*shape, seed=0, scale=1.0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * np.float32(scale)
 
 
+def into_a_dot(y):
+    """Gives `y` by way of one more dot, so that the device computes it. A NaN or an infinity spreads over its row."""
+    return y @ np.eye(y.shape[-1], dtype=y.dtype)
+
+
 def on_npu(tree):
     return jax.device_put(tree, jax.devices("npu")[0])
 

@@ -33,7 +33,7 @@ class Case:
 
 
 def _after_dot(op: str, function: Callable[[Any], Any], variant: str = "") -> Case:
-    """A case with the op between two dots, since regions grow from dots."""
+    """A case with the op between two dots, since the host computes what follows the last one."""
     return Case(
         op,
         variant,
@@ -57,7 +57,8 @@ def _conv(
 
 def _pool(variant: str, initial: float, reducer: Any, window: Shape, strides: Shape, padding: str) -> Case:
     def function(w: Any, x: Any) -> Any:
-        return lax.reduce_window(lax.conv(x, w, (1,) * axes, "SAME"), initial, reducer, window, strides, padding)
+        pooled = lax.reduce_window(lax.conv(x, w, (1,) * axes, "SAME"), initial, reducer, window, strides, padding)
+        return lax.conv(pooled, w.swapaxes(0, 1), (1,) * axes, "SAME")
 
     axes = len(window) - 2
     return Case("reduce_window", variant, function, (16, 4, *[3] * axes), (1, 4, *[9] * axes))

@@ -18,7 +18,8 @@ def _perceptron(w: Any, x: Any) -> Any:
 def _residual_convolutions(w: Any, x: Any) -> Any:
     for kernel in w:
         x = jax.nn.relu(x + lax.conv(x, kernel / 4, (1, 1), "SAME"))
-    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID").mean((2, 3))
+    pooled = lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID").mean((2, 3))
+    return pooled @ w[0, :, :, 0, 0]
 
 
 def _transformer_block(w: Any, x: Any) -> Any:
@@ -29,7 +30,7 @@ def _transformer_block(w: Any, x: Any) -> Any:
 
 
 def _recurrent(w: Any, x: Any) -> Any:
-    return lax.scan(lambda state, row: (jnp.tanh(state @ w / 2 + row), None), x[0], x)[0]
+    return lax.scan(lambda state, row: (jnp.tanh(state @ w / 2 + row) @ w / 2, None), x[0], x)[0]
 
 
 NETWORKS = [

@@ -10,7 +10,7 @@ import jax_npu
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.runtime.device import loading
 from jax_npu.runtime.quantise.nncf_import import import_nncf
-from support import assert_close, check, counting, normal, on_cpu, on_npu, run_python
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu, run_python
 
 PARAMS = {"up": normal(256, 384, scale=0.06), "bias": normal(384), "down": normal(384, 64, scale=0.05)}
 X = normal(8, 256)
@@ -146,10 +146,14 @@ DEQUANTISATIONS = {
 def test_weights_that_are_already_integers_stay_so(name):
     layer, dtype = DEQUANTISATIONS[name]
     params = {"q": integers(dtype, 256, 64), "s": 0.01 + np.abs(normal(2, 64, scale=0.01))}
-    region, bits = region_of(lambda p, x: layer(p["q"], p["s"], x), params, X), jnp.iinfo(dtype).bits
+
+    def model(p, x):
+        return (y := layer(p["q"], p["s"], x)) @ y.T  # One more dot, which has no weights.
+
+    region, bits = region_of(model, params, X), jnp.iinfo(dtype).bits
     assert region["weight_format"] == f"int{bits}"
     assert region["weight_bytes"] < 1.1 * params["q"].size * bits / 8
-    check(lambda p, x: layer(p["q"], p["s"], x), params, X, host_ops=[])
+    check(model, params, X, host_ops=[])
 
 
 PAIRS = {
@@ -163,7 +167,7 @@ PAIRS = {
 def between_pairs(pair):
     def function(p, x):
         y = lax.conv(pair(x, 0.03, 120), p["q"].astype(jnp.float32) * p["s"], (1, 1), "SAME")
-        return pair(jax.nn.relu(y + p["b"]), 0.02, 0)
+        return into_a_dot(pair(jax.nn.relu(y + p["b"]), 0.02, 0))
 
     return function, {
         "q": integers(np.int8, 16, 3, 3, 3),
@@ -177,7 +181,7 @@ def test_quantise_dequantise_pairs_become_the_int8_form(name):
     function, params = between_pairs(PAIRS[name])
     assert region_of(function, params, *IMAGES[0])["weight_format"] == "int8, int8 activations"
     nodes = check(function, params, *IMAGES[0], host_ops=[], tolerance=1e-2)  # A value may fall to the next level.
-    assert nodes == {"fake_quantize": 2, "convolution": 1, "add": 1, "relu": 1}
+    assert nodes == {"fake_quantize": 2, "convolution": 1, "add": 1, "relu": 1, "matmul": 1}
     check(function, params, IMAGES[0][0] * 1e30, fallbacks=1)
 
 
@@ -185,7 +189,7 @@ def test_integers_that_wrap_are_no_such_pair():
     def wrapping(x, s, z):
         return (jnp.round(x / s).astype(jnp.int8) + jnp.int8(100)).astype(jnp.float32) * s
 
-    assert not check(*between_pairs(wrapping), *IMAGES[0], tolerance=1e-2)["fake_quantize"]
+    assert not check(*between_pairs(wrapping), *IMAGES[0], regions=2, tolerance=1e-2)["fake_quantize"]
 
 
 def test_a_true_int8_dot_stays_exact():

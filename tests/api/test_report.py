@@ -13,7 +13,7 @@ FLOPS = 2 * 8 * 16 * 16
 
 
 def model(params, x, exact=True):
-    y = x @ params["w"] + params["b"]
+    y = (x * params["b"]) @ params["w"]
     return jnp.dot(y, params["w"], precision="highest" if exact else None)
 
 
@@ -102,7 +102,7 @@ def test_regions_show_by_name_in_a_profile(exact, tmp_path):
 
 TWINS = {
     "attribute": lambda exact: lambda p, x: jnp.dot(x, p["w"], precision="highest" if exact else None) + p["b"],
-    "constant": lambda large: lambda p, x: jnp.tanh(x @ p["w"] + p["b"]) * (1e6 if large else 2.0),
+    "constant": lambda large: lambda p, x: jnp.tanh(x @ p["w"] * (1e6 if large else 2.0)) @ p["w"],
     "edge": lambda early: lambda p, x: (y := x @ p["w"] + p["b"], jnp.sort(y if early else x) @ p["w"]),
 }
 

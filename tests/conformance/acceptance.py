@@ -25,6 +25,7 @@ from jax_npu.checkup import cases
 from jax_npu.runtime.device import intel_compiler, worker
 from jax_npu.runtime.device.messages import reason_in
 from jax_npu.target import PLATFORMS
+from support import into_a_dot
 
 Job = tuple[Path, str]  # A model and a platform.
 
@@ -37,12 +38,12 @@ def programs() -> Iterator[tuple[str, Callable[[], object]]]:
     patterns = runpy.run_path(str(TESTS / "end_to_end" / "test_patterns.py"))
     arguments = jax.device_put((patterns["PARAMS"], patterns["X"]), npu)
 
-    def after_a_dot(function: Callable[[Any], Any]) -> object:
-        return jax.jit(lambda p, x: function(x @ p["w"] + p["b"]))(*arguments)
+    def between_dots(function: Callable[[Any], Any]) -> object:
+        return jax.jit(patterns["between_dots"](function))(*arguments)
 
     for op, spellings in patterns["SPELLINGS"].items():
         for name, function in spellings.items():
-            yield f"spelling-{op}-{name}", partial(after_a_dot, function)
+            yield f"spelling-{op}-{name}", partial(between_dots, function)
 
     tests = runpy.run_path(str(TESTS / "api" / "test_quantization.py"))
     yield from ((f"quantised-{name}", program) for name, program in quantised_programs(tests))
@@ -66,7 +67,7 @@ def quantised_programs(tests: dict[str, Any]) -> Iterator[tuple[str, Callable[[]
     yield "calibrated", partial(jax_npu.quantize, tests["cnn"], tests["CNN"], tests["IMAGES"])
     for name, (layer, dtype) in tests["DEQUANTISATIONS"].items():
         params = tests["integers"](dtype, 256, 64), 0.01 + abs(tests["normal"](2, 64, scale=0.01))
-        yield name, partial(call, lambda p, x, layer=layer: layer(*p, x), params, tests["X"])
+        yield name, partial(call, lambda p, x, layer=layer: into_a_dot(layer(*p, x)), params, tests["X"])
     for name, pair in tests["PAIRS"].items():
         yield f"pair-{name}", partial(call, *tests["between_pairs"](pair), *tests["IMAGES"][0])
 

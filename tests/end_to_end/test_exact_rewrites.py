@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import check, normal
+from support import check, into_a_dot, normal
 
 EYE = np.eye(16, dtype=np.float32)
 LOWEST = np.finfo(np.float32).min
@@ -21,8 +21,8 @@ def around(*points):
     return np.float32([point + np.linspace(-0.02, 0.02, 17)[:16] for point in points])
 
 
-def after_a_dot(function, x, **options):
-    return check(lambda w, x: function(x @ w), jax_npu.freeze(EYE), x, **options)
+def between_dots(function, x, **options):
+    return check(lambda w, x: into_a_dot(function(x @ w)), jax_npu.freeze(EYE), x, **options)
 
 
 ALMOST_ACTIVATIONS = {
@@ -44,11 +44,11 @@ ALMOST_ACTIVATIONS = {
 
 @pytest.mark.parametrize(("function", "where"), ALMOST_ACTIVATIONS.values(), ids=ALMOST_ACTIVATIONS)
 def test_what_differs_from_an_activation_in_one_place_is_kept(function, where):
-    after_a_dot(function, around(where, where), host_ops=[], tolerance=1e-3)
+    between_dots(function, around(where, where), host_ops=[], tolerance=1e-3)
 
 
 def test_openvino_takes_no_near_miss_for_a_gelu():
-    after_a_dot(lambda y: 0.5 * y * (1 + jnp.tanh(0.805 * (y + 0.044715 * y**3))), around(-1.5, 1.5), host_ops=[])
+    between_dots(lambda y: 0.5 * y * (1 + jnp.tanh(0.805 * (y + 0.044715 * y**3))), around(-1.5, 1.5), host_ops=[])
 
 
 ACTIVATIONS = {
@@ -70,7 +70,7 @@ ACTIVATIONS = {
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_recognised_with_its_constants_rounded(name, dtype):
     arguments = jax_npu.freeze(EYE.astype(dtype)), normal(4, 16).astype(dtype)
-    (region,) = jax_npu.explain(lambda w, x: ACTIVATIONS[name](x @ w), *arguments).to_dict()["regions"]
+    (region,) = jax_npu.explain(lambda w, x: ACTIVATIONS[name](x @ w) @ w, *arguments).to_dict()["regions"]
     assert set(region["ops"]) - {"reduce_mean", "reshape"} == {"matmul", name.partition("-")[0]}  # But for a NaN check.
 
 
@@ -89,8 +89,9 @@ TIES = {
 
 @each(TIES)
 def test_fake_quantisation_keeps_its_ties(function):
-    # A second dot keeps the rounding on the device.
-    after_a_dot(lambda y: function(y) @ EYE, np.arange(-128, 128, dtype=np.float32).reshape(16, 16), host_ops=[])
+    x = np.arange(-128, 128, dtype=np.float32).reshape(16, 16)
+    # Halves, since the host keeps a dot whose operands are all whole numbers.
+    check(lambda w, x: function(x @ w) @ (EYE / 2), jax_npu.freeze(EYE), x, host_ops=[])
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -106,12 +107,12 @@ def test_fake_quantisation_keeps_the_axis_of_its_scales(shape, axes, transposed)
     def quantise(y):
         return jnp.clip(jnp.round((y.swapaxes(-1, -2) if transposed else y) / scale), -8, 7) * (scale / 2)
 
-    assert after_a_dot(quantise, normal(*shape), host_ops=[])["fake_quantize"]
+    assert between_dots(quantise, normal(*shape), host_ops=[])["fake_quantize"]
 
 
 def test_fake_quantisation_of_a_broadcast():
     scale = np.float32([0.1013, 0.3017, 0.7019])[:, None, None]
-    after_a_dot(lambda y: jnp.clip(jnp.round(y / scale), -8, 7) * scale @ EYE, normal(4, 16))
+    between_dots(lambda y: jnp.clip(jnp.round(y / scale), -8, 7) * scale, normal(4, 16))
 
 
 CAUSAL = np.tri(8, dtype=bool)
@@ -221,9 +222,10 @@ READERS = {
 def test_a_row_is_not_shifted_under_another_reader(function, fill, is_added, half):
     def model(w, x, pad):
         s, keep = x @ w @ x.T / 4, CAUSAL & (pad == 0)
-        return function(s + (1.0 - keep) * fill if is_added else jnp.where(keep, s, fill))
+        results = function(s + (1.0 - keep) * fill if is_added else jnp.where(keep, s, fill))
+        return results, [into_a_dot(jnp.sign(y) / 2) for y in jax.tree.leaves(results)]  # A sign fits in f16.
 
-    check(model, jax_npu.freeze(W), X, PADDING, tolerance=2e-2)
+    check(model, jax_npu.freeze(W), X, PADDING, regions=2, tolerance=2e-2)  # The host holds the large values.
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9])

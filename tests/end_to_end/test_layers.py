@@ -6,28 +6,30 @@ import pytest
 from jax import lax
 
 from models import resnet
-from support import check, normal
+from support import check, into_a_dot, normal
 
 
 def test_dense():
-    nodes = check(lambda p, x: x @ p["w"] + p["b"], {"w": normal(32, 16), "b": normal(16)}, normal(4, 32), host_ops=[])
-    assert nodes == {"matmul": 1, "add": 1}
+    params = {"w": normal(32, 16), "b": normal(16)}
+    nodes = check(lambda p, x: into_a_dot(x @ p["w"] + p["b"]), params, normal(4, 32), host_ops=[])
+    assert nodes == {"matmul": 2, "add": 1}
 
 
 def test_conv1d():
     def conv1d(p, x):
-        return lax.conv_general_dilated(x, p["w"], (1,), "SAME") + p["b"][:, None]
+        return into_a_dot(lax.conv_general_dilated(x, p["w"], (1,), "SAME") + p["b"][:, None])
 
     assert check(conv1d, {"w": normal(8, 4, 3), "b": normal(8)}, normal(2, 4, 20), host_ops=[])["convolution"] == 1
 
 
 def test_relu():
     params = {"w": normal(32, 16), "b": normal(16)}
-    assert check(lambda p, x: jax.nn.relu(x @ p["w"] + p["b"]), params, normal(4, 32), host_ops=[])["relu"] == 1
+    nodes = check(lambda p, x: into_a_dot(jax.nn.relu(x @ p["w"] + p["b"])), params, normal(4, 32), host_ops=[])
+    assert nodes["relu"] == 1
 
 
 def test_pretrained_resnet18_is_one_region_with_batch_norm_folded(cost_model):
-    nodes = check(resnet.resnet18, resnet.load(), normal(1, 3, 224, 224), host_ops=[])
+    nodes = check(lambda p, x: into_a_dot(resnet.resnet18(p, x)), resnet.load(), normal(1, 3, 224, 224), host_ops=[])
     assert nodes["convolution"] == 20 + 1  # One more turns pixels into channels for the first layer.
     assert not nodes["multiply"]
 
@@ -42,7 +44,7 @@ class FlaxResNet(nn.Module):
         x = nn.max_pool(nn.relu(unit(x, 8, (3, 3), padding="VALID")), (3, 3), (2, 2), "SAME")
         x = nn.relu(x + unit(nn.relu6(unit(x, 8, (3, 3), feature_group_count=8)), 8, (1, 1)))
         x = nn.avg_pool(jnp.concatenate([x, unit(x, 4, (3, 3))], -1), (2, 2), (2, 2))
-        return nn.Dense(10)(x.mean((1, 2)))
+        return nn.Dense(10, use_bias=False)(x.mean((1, 2)))
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -55,7 +57,8 @@ def test_nhwc_network_changes_layout_only_at_its_start(batch):
 
 def test_a_scale_does_not_leak_into_another_use_of_a_grouped_kernel():
     def twice(w, x):
-        return [lax.conv_general_dilated(y, w, (1, 1), "SAME", feature_group_count=2) * s for y, s in ((x, 3), (-x, 1))]
+        first, second = (lax.conv_general_dilated(y, w, (1, 1), "SAME", feature_group_count=2) for y in (x, -x))
+        return into_a_dot(jnp.tanh(first * 3)), second
 
     check(twice, normal(4, 2, 3, 3), normal(1, 4, 6, 6))
 
@@ -74,7 +77,7 @@ def test_a_roll_by_nothing_splits_no_region():
 def test_a_network_for_volumes_is_one_region_with_its_scales_folded():
     def network(p, x):
         y = lax.conv_general_dilated(x, p["w"], (1, 1, 1), "SAME", dimension_numbers=("NDHWC", "DHWIO", "NDHWC"))
-        return nn.max_pool(jax.nn.relu(y * p["gain"]), (2, 3, 3), (2, 1, 2), "SAME")
+        return into_a_dot(nn.max_pool(jax.nn.relu(y * p["gain"]), (2, 3, 3), (2, 1, 2), "SAME"))
 
     nodes = check(network, {"w": normal(2, 3, 3, 3, 8), "gain": normal(8)}, normal(2, 4, 6, 5, 3), host_ops=[])
     assert (nodes["convolution"], nodes["max_pool"], nodes["transpose"], nodes["multiply"]) == (1, 1, 2, 0)

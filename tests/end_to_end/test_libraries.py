@@ -100,17 +100,17 @@ def test_keras_fit_leaves_a_frozen_base_on_the_device(npu, cost_model):
 def test_explaining_keras_predict_shows_its_constants_and_leaves_no_tracer(npu):
     with jax.default_device(npu):
         layers = keras.layers.Conv1D(8, 3), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)
-        model, x = keras.Sequential([keras.Input((8, 16)), *layers]), X[None]
+        model, x = keras.Sequential([keras.Input((8, 16)), *layers, keras.layers.Dense(4, use_bias=False)]), X[None]
         report = jax_npu.explain(model.predict, x, verbose=0).to_dict()
         assert not any(isinstance(variable.value, jax.core.Tracer) for variable in model.variables)
         with counting() as grown:
             model.predict(x, verbose=0)
-    assert [array["place"] for array in report["arrays"]].count("constant") == 6
+    assert [array["place"] for array in report["arrays"]].count("constant") == 7
     assert grown["device_flops"] == report["total_flops"] > 0
 
 
 def test_flax_linen():
-    model = linen.Sequential([linen.Dense(32), linen.LayerNorm(), linen.gelu, linen.Dense(4)])
+    model = linen.Sequential([linen.Dense(32), linen.LayerNorm(), linen.gelu, linen.Dense(4, use_bias=False)])
     check(model.apply, model.init(jax.random.key(0), X), X, host_ops=[])
 
 

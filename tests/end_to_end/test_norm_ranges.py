@@ -10,7 +10,7 @@ from flax import linen
 from jax import lax
 
 import jax_npu
-from support import assert_close, check, counting, normal, on_cpu, on_npu
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
 
 WIDTH = 64
 W, X = normal(WIDTH, WIDTH, scale=0.125), normal(8, WIDTH)
@@ -70,11 +70,11 @@ NORMALISERS = {
 
 @pytest.mark.parametrize("name", NORMALISERS)
 def test_rows_of_zeros_beside_huge_and_tiny_ones(name):
-    check(lambda w, x: NORMALISERS[name](x @ w), W, PADDED, host_ops=[], tolerance=1e-2)
+    check(lambda w, x: into_a_dot(NORMALISERS[name](x @ w)), W, PADDED, host_ops=[], tolerance=1e-2)
 
 
 def test_without_an_epsilon_a_row_of_zeros_is_nan():
-    check(lambda w, x: (y := x @ w) / length(y), W, PADDED, fallbacks=1)
+    check(lambda w, x: into_a_dot((y := x @ w) / length(y)), W, PADDED, fallbacks=1)
 
 
 GUARDED = {
@@ -92,7 +92,11 @@ GUARDED = {
 @pytest.mark.parametrize("name", GUARDED)
 def test_an_epsilon_that_would_vanish_is_applied_on_the_host(name):
     x = X * (np.arange(8) % 2)[:, None].astype("f")
-    check(lambda w, x, keep: GUARDED[name](x @ w, keep), W, x, (x > 0).astype("f"), tolerance=1e-2)
+
+    def model(w, x, keep):
+        return jax.tree.map(into_a_dot, GUARDED[name](x @ w, keep))
+
+    check(model, W, x, (x > 0).astype("f"), regions=2, tolerance=1e-2)
 
 
 BLOCKS = {
@@ -121,7 +125,7 @@ def test_a_stream_of_large_gains(name, scanned):
     gain = np.full((4, WIDTH), 300, np.float32)
     gain[:, :4] = 15000
     w = np.eye(WIDTH, dtype="f") + normal(4, WIDTH, WIDTH, scale=0.02)
-    check(model, {"w": w, "gain": gain, "bias": normal(4, WIDTH, scale=100)}, X, host_ops=[], tolerance=1e-2)
+    check(model, {"w": w, "gain": gain, "bias": normal(4, WIDTH, scale=100)}, X, tolerance=1e-2)
 
 
 NORMS = {
@@ -189,7 +193,7 @@ def test_the_gradient_of_a_cross_entropy_over_many_classes(name):
 def test_a_norm_after_a_layer_with_another_layout_holds_no_square(layer, square, monkeypatch):
     def normalised(w, x):
         y = layer(w, x)
-        return y * jax.lax.rsqrt(square(y).mean(-1, keepdims=True) + 1e-6)
+        return into_a_dot(y * jax.lax.rsqrt(square(y).mean(-1, keepdims=True) + 1e-6))
 
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
     assert check(normalised, normal(16, 16), normal(3, 6, 16, scale=500), tolerance=5e-3)["rms_norm"] == 1

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import assert_close, check, counting, normal, on_cpu, on_npu, places
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu, places
 
 W, IMAGES = normal(8, 8, scale=0.3), normal(2, 6, 6, 8)
 
@@ -187,7 +187,7 @@ def test_a_gate_on_one_token_is_no_scale_of_int8_weights(gate_first):
     def function(layers, x, mask):
         integers, step = quantised(x, "divides")
         up, gate = (jnp.matmul(integers, w, preferred_element_type=jnp.int32) * step / s for w, s in layers)
-        return jax.nn.silu(gate) * up * mask if gate_first else up * mask * gate
+        return into_a_dot(jax.nn.silu(gate) * up * mask if gate_first else up * mask * gate)
 
     arguments = int8_layers(0), normal(1, 64), normal(1, 64, seed=1)
     check(function, *arguments, tolerance=5e-3)
@@ -315,7 +315,7 @@ def test_a_row_of_zeros_stays_zero_through_a_rounding_to_int8(zero, low, high, m
 
     def function(w, x):
         y = ((jnp.clip(jnp.round(x @ w / 0.03) + zero, low, high) - zero) * 0.03) @ w
-        return y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-6)
+        return into_a_dot(y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-6))
 
     x = normal(4, 8) * np.float32([[1], [0], [1], [0]])
     assert check(function, W, x, tolerance=2e-2)["fake_quantize"] == 1

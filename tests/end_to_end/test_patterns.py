@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from support import check, normal
+from support import check, into_a_dot, normal
 
 PARAMS = {"w": normal(16, 16, scale=0.5), "b": normal(16), "gain": 1 + normal(16, scale=0.1)}
 X = normal(2, 4, 4, 16)
@@ -154,19 +154,24 @@ def each(table):
     return pytest.mark.parametrize(("op", "function"), cases)
 
 
+def between_dots(function):
+    return lambda p, x: into_a_dot(function(x @ p["w"] + p["b"]))
+
+
 @each(SPELLINGS)
 def test_is_recognised(op, function):
-    nodes = check(lambda p, x: function(x @ p["w"] + p["b"]), PARAMS, X, host_ops=[])
+    nodes = check(between_dots(function), PARAMS, X, host_ops=[])
     assert nodes[op] and not SPELLED_OUT & set(nodes), nodes
 
 
 @each(NEAR_MISSES)
 def test_a_near_miss_is_computed_as_written(op, function):
-    assert not check(lambda p, x: function(x @ p["w"] + p["b"]), PARAMS, X, host_ops=[])[op]
+    assert not check(between_dots(function), PARAMS, X, host_ops=[])[op]
 
 
 @pytest.mark.parametrize(("stride", "op"), [(8, "matmul"), (7, "convolution")])
 def test_patches_are_embedded_by_a_matmul_unless_they_overlap(stride, op):
     model, image = nn.Conv(16, (8, 8), (stride, stride)), normal(2, 16, 24, 3)
-    nodes = check(model.apply, model.init(jax.random.key(0), image), image, host_ops=[])
+    nodes = check(lambda p, x: into_a_dot(model.apply(p, x)), model.init(jax.random.key(0), image), image, host_ops=[])
+    nodes["matmul"] -= 1  # The last dot.
     assert (nodes[op], nodes["matmul"] + nodes["convolution"]) == (1, 1)

@@ -8,7 +8,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler.plan.region import Region
-from support import assert_close, counting, normal, on_cpu, on_npu
+from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu
 
 SHAPE = (2, 4, 4, 4)
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -58,7 +58,7 @@ def test_partitions_have_no_cycle_and_give_the_cpus_values(steps, frozen):
         values = [x, x @ params["w"]]
         for name, a, b in steps:
             values.append(OPS[name](params, values[-min(a, len(values))], values[-min(b, len(values))]))
-        return values[1], values[len(values) // 2], values[-2], values[-1]
+        return values[1], values[len(values) // 2], values[-2], into_a_dot(values[-1])
 
     args = (jax_npu.freeze if frozen else on_npu)(PARAMS), on_npu(normal(*SHAPE))
     flat = (lambda *args: function(*args)) if frozen else (lambda b, k, w, x: function({"w": w, "b": b, "k": k}, x))

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import assert_close, check, counting, normal, on_cpu, on_npu
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
 
 W, X = normal(16, 16, scale=0.25), normal(8, 16)
 LOSES_NAN = {
@@ -18,7 +18,7 @@ LOSES_NAN = {
     "reduce": lambda y: y.max(1),
     "pool": lambda y: lax.reduce_window(y, -np.inf, lax.max, (2, 2), (2, 2), "VALID"),
     "exp": jnp.exp,
-    "argmax": lambda y: y.argmax(1),
+    "argmax": lambda y: into_a_dot(y).argmax(1),
     "isnan": lambda y: jnp.where(jnp.isnan(y), 7.0, y),
 }
 
@@ -31,7 +31,10 @@ def with_value(array, value):
 
 @pytest.mark.parametrize("name", LOSES_NAN)
 def test_nan_from_an_input_or_from_the_region_itself(name):
-    op = LOSES_NAN[name]
+    def op(y):
+        y = LOSES_NAN[name](y)
+        return y if name == "argmax" else into_a_dot(y)
+
     check(lambda w, x: op(x @ w), W, with_value(X, np.nan), fallbacks=1)
     check(lambda w, x: op(jnp.log(x @ w)), W, X, fallbacks=1)
     check(lambda w, x: op(jnp.log(x @ w + 100)), W, X)
@@ -98,7 +101,7 @@ def test_an_embedding_is_looked_up_on_the_host():
 
 def test_padding():
     check(lambda w, x, value: lax.pad(x @ w, value, [(1, 1, 0), (0, 0, 0)]) @ w, W, X, 3.0, regions=2)
-    check(lambda w, x: lax.pad(x[:4] @ w, 2.0, [(-5, 3, 0), (0, 0, 0)]) + (x @ w)[:2], W, X)
+    check(lambda w, x: into_a_dot(lax.pad(x[:4] @ w, 2.0, [(-5, 3, 0), (0, 0, 0)]) + (x @ w)[:2]), W, X)
 
 
 def test_argmax_of_ties_is_the_first():
@@ -107,7 +110,7 @@ def test_argmax_of_ties_is_the_first():
 
 @pytest.mark.parametrize("function", [jnp.expm1, jnp.log1p])
 def test_small_arguments_keep_their_digits(function):
-    check(lambda w, x: function(x @ w), W, X * 1e-8, host_ops=[])
+    check(lambda w, x: into_a_dot(function(x @ w)), W, X * 1e-8, host_ops=[])
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -139,11 +142,14 @@ def test_ever_new_shapes_get_one_warning(caplog):
 
 @pytest.mark.parametrize("guarded", [lambda y: jnp.maximum(y, 1e-7), lambda y: jax.nn.sigmoid(y) + 1e-7])
 def test_an_epsilon_that_guards_a_logarithm_is_no_part_of_an_activation(guarded):
-    assert not {"relu", "sigmoid"} & set(check(lambda w, x: jnp.log(guarded(x @ w)), W, 30 * X))
+    assert not {"relu", "sigmoid"} & set(check(lambda w, x: into_a_dot(jnp.log(guarded(x @ w))), W, 30 * X, regions=2))
 
 
 def test_a_rounding_error_that_the_program_asks_for():
-    check(lambda w, x: (y := x @ w) - y.astype(jnp.bfloat16).astype(jnp.float32), np.eye(16, dtype=np.float32), X)
+    def error(w, x):
+        return into_a_dot((y := x @ w) - y.astype(jnp.bfloat16).astype(jnp.float32))
+
+    check(error, np.eye(16, dtype=np.float32), X, regions=2)
 
 
 @pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no lax.fma")
@@ -169,7 +175,7 @@ def test_one_index_inside_a_branch_and_outside_it():
 
 def test_the_tail_of_erfc_keeps_its_digits():
     def scaled_tail(w, x):
-        return lax.erfc(y := x @ w) * jnp.exp(jnp.maximum(y, 0) ** 2)
+        return into_a_dot(lax.erfc(y := x @ w) * jnp.exp(jnp.maximum(y, 0) ** 2))
 
     x = np.linspace(-8, 8, 128, dtype=np.float32).reshape(8, 16)
     check(scaled_tail, np.eye(16, dtype=np.float32), x, host_ops=[])

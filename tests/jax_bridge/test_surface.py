@@ -66,8 +66,9 @@ PROGRAMS = {
     "while_loop": lambda f, x: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, jnp.sin(f(c[1]))), (0, x)),
     "cond": lambda f, x: lax.cond(x[0, 0] < 99, f, jnp.sin, x),
     "remat": lambda f, x: jax.grad(lambda x: jax.checkpoint(lambda x: jnp.sin(f(x)))(x).sum())(x),
-    "solve": lambda f, x: jnp.linalg.solve(f(x) + 9 * jnp.eye(4), x),
-    "spectra": lambda f, x: (jnp.linalg.eigvalsh(f(x)), jnp.linalg.svdvals(x), abs(jnp.linalg.eigvals(x))),
+    # The host keeps the last dot before a factorisation, so these have two.
+    "solve": lambda f, x: jnp.linalg.solve(f(f(x)) + 9 * jnp.eye(4), x),
+    "spectra": lambda f, x: (jnp.linalg.eigvalsh(f(f(x))), jnp.linalg.svdvals(x), abs(jnp.linalg.eigvals(x))),
     "fft": lambda f, x: abs(jnp.fft.rfft2(f(x))),
     "sort": lambda f, x: (jnp.sort(f(x)), jnp.argsort(x), lax.top_k(f(x), 2)),
     "platform_dependent": lambda f, x: lax.platform_dependent(x, cpu=f, tpu=jnp.sin),

@@ -17,7 +17,7 @@ W, X = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32) / 8
 
 
 def layer(w, x):
-    return jnp.tanh(x @ w)
+    return jnp.tanh(x @ w) @ w
 
 
 def counts_of(fn, npu):

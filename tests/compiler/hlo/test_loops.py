@@ -8,7 +8,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler.hlo import loops
-from support import assert_close, check, counting, normal, on_cpu, on_npu
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
 
 STACK = {"w": normal(3, 16, 16, scale=0.25), "b": normal(3, 16)}
 X = normal(4, 16)
@@ -24,8 +24,11 @@ def indexed(params, x):
 
 @pytest.mark.parametrize("function", [scanned, indexed])
 def test_a_stack_of_layers_is_unrolled_and_bound(function):
-    assert check(function, STACK, X, host_ops=[])["matmul"] == 3
-    assert jax_npu.explain(function, STACK, X).to_dict()["regions"][0]["input_bytes"] == X.nbytes
+    def model(params, x):
+        return into_a_dot(function(params, x))
+
+    assert check(model, STACK, X, host_ops=[])["matmul"] == 3 + 1
+    assert jax_npu.explain(model, STACK, X).to_dict()["regions"][0]["input_bytes"] == X.nbytes
 
 
 def recurrence(h, row):
@@ -87,14 +90,14 @@ def by_slices(params, cache, x, position):
     for layer in range(3):
         cache[layer] = lax.dynamic_update_slice(cache[layer], (x @ params["w"][layer])[:, None], (0, position, 0))
         x = attend(x, cache[layer], cache[layer], position)
-    return x, cache
+    return into_a_dot(x), cache
 
 
 def by_index(params, cache, x, position):
     for layer in range(3):
         cache = cache.at[layer, :, position].set(x @ params["w"][layer])
         x = attend(x, cache[layer], cache[layer], position)
-    return x, cache
+    return into_a_dot(x), cache
 
 
 @pytest.mark.parametrize("step", [by_slices, by_index])

@@ -13,7 +13,7 @@ import jax_npu
 from jax_npu import _plugin
 from jax_npu.runtime.execution import binding
 from jax_npu.runtime.guard.comparison import relative_error
-from support import PORT_BYTES, TOLERANCE, assert_close, counting, normal, on_cpu, on_npu, places
+from support import PORT_BYTES, TOLERANCE, assert_close, counting, into_a_dot, normal, on_cpu, on_npu, places
 
 X = normal(4, 64)
 
@@ -34,9 +34,9 @@ LAYOUTS = {
     "by heads": ((64, 4, 8), lambda w, x: jnp.einsum("bi,ihd->bhd", x, w)),
     "heads first": ((4, 64, 8), lambda w, x: jnp.einsum("bi,hid->bhd", x, w)),
     "from heads": ((8, 8, 24), lambda w, x: jnp.einsum("bhd,hdo->bo", x.reshape(4, 8, 8), w)),
-    "three in one": ((64, 96), lambda w, x: (x @ w[:, :32]) * (x @ w[:, 32:64]) + x @ w[:, 64:]),
+    "three in one": ((64, 96), lambda w, x: into_a_dot((x @ w[:, :32]) * (x @ w[:, 32:64]) + x @ w[:, 64:])),
     "strided": ((128, 96), lambda w, x: x @ w[1::2, 3::5]),
-    "scaled": ((64, 96), lambda w, x: (x @ w) / 8),
+    "scaled": ((64, 96), lambda w, x: into_a_dot((x @ w) / 8)),
     "widened": ((64, 96), lambda w, x: x.astype("f4") @ w.astype("f4")),
     "stacked": ((3, 64, 64), scanned),
     "forwards and back": ((64, 96), lambda w, x: jnp.tanh(x @ w) @ w.T),

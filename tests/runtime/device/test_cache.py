@@ -11,7 +11,7 @@ import pytest
 
 from jax_npu import cli
 from jax_npu.runtime.device import cache, loading, opening
-from support import assert_close, counting, normal, on_cpu, on_npu, run_python
+from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu, run_python
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -19,7 +19,7 @@ KEYS = [cache.key_of(str(number)) for number in range(4)]
 
 
 def layer(params, x):
-    y = jnp.tanh(x @ params["w"] + params["b"])
+    y = into_a_dot(jnp.tanh(x @ params["w"] + params["b"]))
     return y, y, x @ params["w"]
 
 
@@ -39,7 +39,7 @@ def test_a_second_process_compiles_nothing():
         import jax, jax_npu, numpy as np
         w, x = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
         w = jax_npu.freeze(w)
-        y = jax.jit(lambda w, x: jax.nn.softmax(jax.numpy.sort(x @ w) @ w))(w, x)
+        y = jax.jit(lambda w, x: jax.nn.softmax(jax.numpy.sort(x @ w) @ w) @ w)(w, x)
         print(jax_npu.stats()["device_compiles"], jax_npu.stats()["cache_hits"], np.asarray(y).tobytes().hex())
     """
     first, second = (run_python(code, PYTHONHASHSEED=seed).stdout.split() for seed in (1, 2))

@@ -13,7 +13,7 @@ from jax_npu.runtime.device.intel_compiler import estimate_ir
 from jax_npu.runtime.device.worker import CompilerError
 from jax_npu.target import PLATFORMS
 from models import minilm, resnet
-from support import check, counting, normal, on_npu
+from support import check, counting, into_a_dot, normal, on_npu
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def tuned(params, image, keep):
     pooled = jax.lax.conv(x[:, :, :7, :7], params["last"], (1, 1), "SAME").mean((2, 3))
     q, k, v = jnp.split((x[:, :16, :8].reshape(1, 512, 16) @ params["qkv"] + params["bias"]), 3, -1)
     heads = (y.reshape(1, 512, 2, 128) for y in (q, k, v))
-    return pooled, jax.nn.dot_product_attention(*heads, mask=keep[:, None, None])
+    return into_a_dot(pooled), jax.nn.dot_product_attention(*heads, mask=keep[:, None, None])
 
 
 # Platform 3720 gets every rule, and its compiler refuses the most.
@@ -73,7 +73,7 @@ def test_it_accepts_the_tuned_forms(real_compiler, platform, monkeypatch):
     report = jax_npu.explain(tuned, params, normal(1, 3, 128, 128), np.ones((1, 512), bool))
     (region,) = report.to_dict()["regions"]
     counts = [region["ops"][name] for name in ("convolution", "matmul", "concat", "reduce_mean")]
-    assert counts == [3, 3, 3, 2 if platform == "3720" else 1]
+    assert counts == [3, 4, 3, 2 if platform == "3720" else 1]
     assert report.estimate(platform)[region["name"]] > 0
 
 
@@ -111,7 +111,7 @@ def test_an_estimate_is_of_the_graph_that_its_platform_would_get(monkeypatch):
 
     monkeypatch.setattr("jax_npu.runtime.device.intel_compiler.estimate", count_means)
     arguments = normal(1, 8, 7, 7), normal(8, 8, 1, 1)
-    report = jax_npu.explain(lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME").mean((2, 3)), *arguments)
+    report = jax_npu.explain(lambda x, w: into_a_dot(jax.lax.conv(x, w, (1, 1), "SAME").mean((2, 3))), *arguments)
     assert [sum(report.estimate(platform).values()) for platform in ("3720", "4000")] == [2, 1]
 
 

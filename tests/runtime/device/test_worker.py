@@ -115,9 +115,9 @@ def test_a_fault_costs_the_region_its_place(fault, compiler, caplog):
 
 def test_one_refusal_does_not_compile_the_other_regions_again(compiler, monkeypatch):
     def two_regions(w, x):
-        return jax.numpy.tanh(jax.numpy.sort(layer(w, x)) @ w)
+        return jax.numpy.sort(layer(w, x)) @ w
 
-    compiler("work([RuntimeError('no tanh'), None] if 'Tanh' in open(xml).read() else None)")
+    compiler("work(None if 'Relu' in open(xml).read() else [RuntimeError('no bare dot'), None])")
     monkeypatch.setenv("JAX_NPU_CACHE_MB", "0")
     args = normal(16, 16, scale=0.2), normal(4, 16)
     with counting() as grown:

@@ -7,7 +7,7 @@ import pytest
 
 import jax_npu
 from jax_npu import _plugin
-from support import assert_close, check, counting, normal, on_cpu, on_npu
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
 
 W, X = normal(16, 16, scale=0.25), normal(8, 16)
 PARAMS = {"w": W, "b": normal(16)}
@@ -35,7 +35,7 @@ def test_the_emulator_rounds_as_numpy_does(device, monkeypatch):
     np.testing.assert_array_equal(jax.jit(lambda w, x: x @ w)(identity, x), x.astype(np.float16))
 
     with counting() as grown:
-        overflowed = jax.jit(lambda w, x: jnp.tanh(jnp.square(x @ w) / 6e4))(
+        overflowed = jax.jit(lambda w, x: into_a_dot(jnp.tanh(jnp.square(x @ w) / 6e4)))(
             identity, np.full((1, 16), 1e3, np.float32)
         )
     assert not grown["host_fallbacks"]
@@ -73,7 +73,7 @@ def test_masks_as_constants_and_as_arguments(fill):
 
 def test_a_row_of_nothing_but_minus_infinity_gives_nan_as_on_the_cpu():
     def attend(p, x, keep):
-        return jax.nn.softmax(jnp.where(keep, x @ p["w"], -np.inf))
+        return into_a_dot(jax.nn.softmax(jnp.where(keep, x @ p["w"], -np.inf)))
 
     check(attend, PARAMS, X, np.arange(8)[:, None] > np.zeros(16), fallbacks=1)
 
@@ -83,7 +83,7 @@ def test_norms_whose_squares_or_epsilon_leave_the_range(scale, epsilon):
     def norms(w, x):
         y = x @ w
         centred = y - y.mean(-1, keepdims=True)
-        return [z * jax.lax.rsqrt(jnp.mean(z**2, -1, keepdims=True) + epsilon) for z in (y, centred)]
+        return [into_a_dot(z * jax.lax.rsqrt(jnp.mean(z**2, -1, keepdims=True) + epsilon)) for z in (y, centred)]
 
     check(norms, W, X * scale, host_ops=[], tolerance=2e-2)
 
@@ -97,17 +97,20 @@ def test_a_residual_stream_beyond_the_range():
             x = x + jax.nn.relu(norm(x) @ p["up"]) @ p["down"]
         return norm(x)
 
-    check(blocks, {"up": W * 400, "down": W * 400}, X * 100, host_ops=[], tolerance=2e-2)
+    check(blocks, {"up": W * 400, "down": W * 400}, X * 100, tolerance=2e-2)
 
 
 @pytest.mark.parametrize("constant", [1e6, 1e-9])
 def test_a_constant_beyond_the_range_is_applied_on_the_host(constant):
-    check(lambda w, x: jnp.tanh(x @ w) * constant, W, X, host_ops=["multiply"], tolerance=2e-2)
+    def scaled(w, x):
+        return into_a_dot(abs(x @ w * constant) / constant)
+
+    check(scaled, W, X, regions=2, host_ops=["multiply", "abs", "divide"], tolerance=2e-2)
 
 
 def test_fine_for_three_calls_and_overflowing_on_the_fourth(caplog):
     def function(p, x):
-        return jnp.sqrt(jnp.square(x @ p["w"]) + 1)
+        return into_a_dot(jnp.sqrt(jnp.square(x @ p["w"]) + 1))
 
     jitted, params = jax.jit(function), on_npu(PARAMS)
     assert [right(jitted, params, X * scale) for scale in (1, 1.1, 0.9, 1000, 1)] == [False] * 3 + [True, False]
@@ -146,7 +149,7 @@ def test_a_region_that_keeps_failing_is_split_around_the_offending_ops(name, cap
 
 def test_tiny_gradients():
     gradient = jax.jit(jax.grad(lambda w, x, scale: scale * jnp.tanh(x @ w).sum()))
-    assert [right(gradient, W, X, np.float32(scale)) for scale in (1, 1e-8)] == [False, True]
+    assert [right(gradient, W, X, np.float32(scale)) for scale in (1, 1e-8)] == [False, False]
 
 
 def test_strict_makes_it_an_error(monkeypatch):
@@ -178,4 +181,4 @@ def test_a_device_error_inside_a_loop_with_donated_buffers(caplog):
 )
 def test_the_length_of_a_tiny_or_a_huge_row(normalise):
     x = X * np.array([1e-4, 1e3, *[1] * 6], np.float32)[:, None]
-    check(lambda w, x: normalise(x @ w), W, x, host_ops=[], tolerance=2e-2)
+    check(lambda w, x: into_a_dot(normalise(x @ w)), W, x, host_ops=[], tolerance=2e-2)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_npu.compiler.passes.fit import long_attention
-from support import check, normal
+from support import check, into_a_dot, normal
 
 
 def convolve(x, kernel, stride=1, padding="SAME"):
@@ -17,7 +17,8 @@ def norm(batch, pixels, groups, is_centred=True, scale=1.0):
     def function(kernel, x):
         y = jax.nn.relu(convolve(x, kernel)).reshape(batch, pixels, pixels, groups, 8)
         y = y - y.mean((1, 2, 4), keepdims=True) if is_centred else y
-        return (y * jax.lax.rsqrt((y * y).mean((1, 2, 4), keepdims=True) + 1e-5)).reshape(*x.shape[:3], -1)
+        y = y * jax.lax.rsqrt((y * y).mean((1, 2, 4), keepdims=True) + 1e-5)
+        return into_a_dot(y.reshape(*x.shape[:3], -1))
 
     return function, normal(3, 3, 3, 8 * groups, scale=0.2), normal(batch, pixels, pixels, 3, scale=scale)
 

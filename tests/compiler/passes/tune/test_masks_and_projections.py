@@ -10,7 +10,7 @@ from jax_npu.compiler.ir.builders import add, constant, multiply, narrow
 from jax_npu.compiler.passes.tune.masks_and_projections import mask_as_channel, split_projection
 from jax_npu.target import Target
 from small_graphs import after, assert_unchanged, given
-from support import check, normal
+from support import check, into_a_dot, normal
 
 from_128_tokens = partial(mask_as_channel, target=Target("5010"))
 
@@ -62,6 +62,6 @@ def test_the_split_layers_give_the_same_values():
 
     def gate(x):
         q, k, v = jnp.split(x @ weights + bias, 3, -1)
-        return jnp.tanh(q * 0.125) * k + v
+        return into_a_dot(jnp.tanh(q * 0.125) * k + v)
 
-    assert check(gate, normal(4, 16))["matmul"] == 3
+    assert check(gate, normal(4, 16))["matmul"] == 3 + 1
