@@ -4,17 +4,15 @@ A comparison with the host sees one call. It would miss the later call whose inp
 position or a worse condition than the first, so these ops are found by the program's structure.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from jax_npu.compiler.hlo.dots import asks_for_highest, flops_of, terms
+from jax_npu.compiler.hlo.dots import asks_for_highest, terms
 from jax_npu.compiler.hlo.program import JUMPS, PARTS, VIEWS, Block, Op, Program, downstream
 from jax_npu.compiler.hlo.streams import f32_inputs
+from jax_npu.compiler.hlo.whole_numbers import whole_ranges
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.ir.types import BOOL, F32, HALF_WHOLE, without_repeats
+from jax_npu.compiler.ir.types import F32, HALF_WHOLE
 from jax_npu.compiler.plan.choices import choices_of, routers_of
 
 _CANCELS = "its input is exact on the host, and may have an offset that cancels"
@@ -23,16 +21,14 @@ _ROUTES = "it gives the scores for a choice, which half precision could tip"
 _FACTORISED = "a factorisation or a solve reads its result, and would magnify the rounding"
 _COUNTS = f"it sums whole numbers, and half precision has only those up to {HALF_WHOLE}"
 
-_PICKING = ("dynamic_slice", "gather")  # Their later inputs are indices.
-_KEEPING_WHOLE = (*VIEWS, *PARTS, "abs", "clamp", "convert", "gather", "maximum", "minimum", "negate", "select")
 _LONGEST_CHEAP_SUM = 3  # A dot that sums so few terms costs the host about as much as an elementwise op.
 
 
 def exact_dots(program: Program) -> dict[Op, str]:
     """The dots whose result must not be rounded, each with its reason. The NPU rounds it, and a TPU does not."""
     ops = list(program.main.all_ops())
-    bounds = _whole_bounds(ops)
-    counting = (op for op in ops if op.is_dot and op.dtype == F32 and bounds.get(op, 0) > HALF_WHOLE)
+    whole = whole_ranges(ops).items()
+    counting = (op for op, (low, high) in whole if op.is_dot and op.dtype == F32 and max(-low, high) > HALF_WHOLE)
     return dict.fromkeys(counting, _COUNTS) | dict.fromkeys(_dots_before_factorisations(ops), _FACTORISED)
 
 
@@ -59,35 +55,6 @@ def _dots_before_factorisations(ops: Sequence[Op]) -> list[Op]:
 def _factorises(op: Op) -> bool:
     is_lapack = op.name == "custom_call" and op.attribute("call_target_name").value.startswith(("lapack_", "blas_"))
     return is_lapack or op.name in ("cholesky", "triangular_solve")
-
-
-def _whole_bounds(ops: Sequence[Op]) -> dict[Op, float]:
-    """The largest magnitude of each f32 value that is whole by construction, such as a one-hot or a count."""
-    bounds: dict[Op, float] = {}
-
-    def bound(op: Op) -> float | None:
-        if op.dtype == BOOL or (op.dtype is not None and op.dtype.kind in "iu"):
-            return 1 if op.dtype == BOOL else float(np.iinfo(op.dtype).max)
-        if op.dtype == F32 and (value := op.literal()) is not None and value.size:
-            value = without_repeats(value)
-            return float(np.abs(value).max()) if np.array_equal(value, np.round(value)) else None
-        return bounds.get(op)
-
-    for op in (op for op in ops if op.dtype is not None and op.name != "constant"):
-        data = op.inputs[1:] if op.name == "select" else op.inputs[:1] if op.name in _PICKING else op.inputs
-        if op.name in (*JUMPS, "iota"):
-            bounds[op] = 1 if op.name == "sign" else op.size if op.name == "iota" else math.inf
-        elif any(x.name != "constant" and bound(x) is None for x in data):
-            continue  # This spares reading the weights of an ordinary layer.
-        elif len(known := [b for x in data if (b := bound(x)) is not None]) < len(data):
-            continue
-        elif op.is_dot or op.name == "multiply":
-            bounds[op] = math.prod(known) * (flops_of(op) / max(2 * op.size, 1) if op.is_dot else 1)
-        elif op.name in ("add", "subtract"):
-            bounds[op] = sum(known)
-        elif op.name in _KEEPING_WHOLE:
-            bounds[op] = max(known)
-    return bounds
 
 
 def small_dots_before_jumps(ops: Sequence[Op]) -> dict[Op, str]:

@@ -104,7 +104,7 @@ def _grow_downstream(
         stage = max(
             [0, *(on_device[x] for x in _needs_on_device(op, lowered_op)), *(on_host[x] for x in lowered_op.conditions)]
         )
-        follows = op.is_dot or any(computed_in.get(x) == stage for x in lowered_op.reads)
+        follows = op.is_dot or any(computed_in.get(x) == stage for x in (*lowered_op.reads, *op.inputs))
         if follows:
             computed_in[op] = stage
         if op.name in _ALWAYS_REPEATED or op in views or (op.dtype == BOOL and (follows or op.name in _SPREADING)):

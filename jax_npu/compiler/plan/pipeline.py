@@ -89,7 +89,8 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
 def optimise(outputs: list[Node], target: Target, normalised: Collection[int] = ()) -> tuple[list[Node], list[str]]:
     """Returns the outputs followed by any NaN checks, and the graph's text after each pass if that is to be dumped.
 
-    `normalised` numbers the outputs that a norm on the host reads. Raises Unsupported if the device cannot hold some value.
+    `normalised` numbers the outputs that a norm on the host reads.
+    Raises Unsupported if the device cannot hold some value.
     """
     is_debugged = config.DEBUG.get()
     history, text = list[str](), list[str]()

@@ -196,7 +196,7 @@ class Builder:
     def _checker(self, plan: Plan, precision: Precision, number: int) -> Checker:
         tell, exclude = partial(self.offload.tell, self.device), partial(self.offload.exclude, self.binding)
         listener = Listener(tell, exclude, lambda values: self._plan_again(values).regions[number])
-        return Checker(plan, precision, self.device, listener)
+        return Checker(plan, plan.regions[number], precision, self.device, listener)
 
     def _late_checker(self, number: int, interface: Interface, values: Values) -> Checker:
         plan = self._plan_again(values)
@@ -212,7 +212,7 @@ class Builder:
 
 def _identity(region: Region) -> Hashable:
     """A key that is equal for regions of one planner that have the same graph and the same ports."""
-    return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions, region.extras)))
+    return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions)))
 
 
 def _digest(plan: Plan) -> str:

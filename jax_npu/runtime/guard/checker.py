@@ -52,8 +52,7 @@ class Listener:
 
 
 class Checker:
-    def __init__(self, plan: Plan, precision: Precision, device: Device, listener: Listener) -> None:
-        region = precision.region
+    def __init__(self, plan: Plan, region: Region, precision: Precision, device: Device, listener: Listener) -> None:
         self.device, self.listener = device, listener
         self.reference, self.blame = Reference(plan, region), Blame(region)
         self.operands, self.results = region.operands, region.results

@@ -1,4 +1,4 @@
-"""What the host takes from a region, and what it computes itself. No comparison could see these faults, so it is off."""
+"""What the host takes from a region, and what it computes itself. Checks are off, so placement alone counts."""
 
 import jax
 import jax.numpy as jnp
