@@ -71,7 +71,9 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
   }
   for (nb::handle port : signature.attr("weights")) {
     const Shape shape = ShapeOf(port);
-    const auto type = IsReal(shape.type) ? model.InputType(ports.inputs.size() + ports.weights.size()) : shape.type;
+    const auto reported = model.InputType(ports.inputs.size() + ports.weights.size());
+    // Floats would overrun a copy of integers. If a driver reports such a port for them, the launch refuses it.
+    const auto type = !IsReal(shape.type) ? shape.type : IsReal(reported) ? reported : ports.real;
     ports.weights.push_back({shape, Get<size_t>(port, "argument"), Get<std::string>(port, "name"), type});
   }
 
