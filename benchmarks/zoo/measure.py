@@ -9,7 +9,7 @@ import numpy as np
 import jax_npu
 from jax_npu.compiler.hlo.program import Op, downstream
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS
+from jax_npu.compiler.plan.partition import AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS
 from jax_npu.compiler.plan.planner import Plan
 from zoo import common_models, hugging_face_models, keras_models, layer_models  # noqa: F401 (they fill the catalogue)
 from zoo.catalogue import ENTRIES, examples
@@ -17,7 +17,7 @@ from zoo.catalogue import ENTRIES, examples
 TOLERANCE = 0.02
 TOLERANCE_WITH_JUMPS = 0.1  # Rounding may tip a choice, or a ReLU in a gradient.
 COST_MODEL = "not worth a call"
-CONSEQUENCES = COST_MODEL, "its result is exact"  # Another op on the host is the usual cause of these.
+CONSEQUENCES = COST_MODEL, AFTER_THE_DOTS, ALSO_IN_F32  # Another op on the host is the usual cause of these.
 
 
 @dataclass

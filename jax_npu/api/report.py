@@ -15,7 +15,7 @@ from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.ops import Constant, FakeQuantize, Resident
-from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS
+from jax_npu.compiler.plan.partition import AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device import intel_compiler
@@ -179,7 +179,9 @@ def _array_rows(arrays: list[dict[str, Any]]) -> list[tuple[str, str, int, str]]
 def _host_rows(host_ops: list[dict[str, Any]]) -> list[tuple[str, int, str, str]]:
     """Groups host ops into rows by source line and reason. The costliest come first, and causes before effects."""
     groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for op in sorted(host_ops, key=lambda op: (-op["flops"], op["reason"] == OUTSIDE_REGIONS)):
+    for op in sorted(
+        host_ops, key=lambda op: (-op["flops"], op["reason"] in (AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS))
+    ):
         groups[op["source"], op["reason"]][op["op"]] += 1
     return [(_first_few(list(names)), names.total(), *group) for group, names in groups.items()]
 

@@ -18,7 +18,7 @@ from jax_npu.compiler.plan.returns import returnable
 HOST = -1
 OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"
 AFTER_THE_DOTS = "it comes after a region's last dots, so it stays in f32"
-_ALSO_IN_F32 = "its value is also needed in f32, so the host repeats it"
+ALSO_IN_F32 = "its value is also needed in f32, so the host repeats it"
 _STARTS_BACKWARD = "it starts a backward pass, whose small values need f32 until they are scaled"
 
 # The results of these ops never cross to or from a region. The host and each region compute their own copy.
@@ -77,9 +77,7 @@ def partition(
         result = _grow_downstream(order, lowered, captures, views)
     result.reasons = unwanted
 
-    on_device = [op for op in order if op in result.members or op in result.repeated]
-    returned = returnable(block, on_device, _feeding(result, lowered), backward)
-    _grow_upstream(result, block, lowered, captures, returned, backward)
+    _grow_upstream(result, block, lowered, captures, backward)
     return result
 
 
@@ -144,13 +142,15 @@ def _grow_upstream(
     block: Block,
     lowered: Mapping[Op, Lowered],
     captures: Mapping[Op, list[Op]],
-    returned: Collection[Op],
     backward: Collection[Op],
 ) -> None:
     """Finds which regions need each op, and whether the host does. A region takes the ops that only it needs.
 
-    The host takes only `returned` values from a region, and computes the others that it needs from those.
+    The host takes only `returnable` values from a region, and computes the others from those.
     """
+    feeding = _feeding(result, lowered)
+    on_device = [op for op in result.order if op in result.members or op in result.repeated]
+    returned = returnable(block, on_device, feeding, backward)
     read: dict[Op, int] = defaultdict(int)  # How many elements of each op are read.
     for op in result.order:
         for x in set(op.inputs):
@@ -170,13 +170,15 @@ def _grow_upstream(
                 (result.members[op],) = needed_by[op]
 
         places = {result.members[op]} if op in result.members else needed_by[op] if op in result.repeated else {HOST}
-        if op in result.members and HOST in needed_by[op] and not op.is_dot:
-            # If the host has the op's inputs anyway, as with the maximum in a softmax, its result need not cross too.
-            is_redundant = all(HOST in needed_by[x] for x in lowered[op].reads)
-            if op not in returned or is_redundant:
-                stage = result.recomputed[op] = result.members[op]
-                places = needed_by[op] & {HOST, stage}
-                result.reasons[op] = _ALSO_IN_F32 if stage in places else AFTER_THE_DOTS
+        if (stage := result.members.get(op)) is not None and not op.is_dot and needed_by[op] != {stage}:
+            if HOST in needed_by[op]:
+                # If the host has the op's inputs anyway, as for the maximum in a softmax, the result need not cross.
+                may_cross = op in returned and not all(HOST in needed_by[x] for x in lowered[op].reads)
+            else:  # A later region may take what this one has rounded for its own dots.
+                may_cross = op in returned or op in feeding
+            if not may_cross:
+                result.recomputed[op], places = stage, {HOST} | (needed_by[op] & {stage})
+                result.reasons[op] = ALSO_IN_F32 if stage in places else AFTER_THE_DOTS
                 if stage not in places:
                     del result.members[op]
         for x in (*op.inputs, *captures.get(op, ())) if HOST in places else ():

@@ -68,6 +68,15 @@ def test_a_value_that_a_dot_reads_too_is_computed_again_for_the_user(name):
     as_exact_as_a_tpu(model, W, X)
 
 
+def test_what_lies_between_two_regions_is_in_f32():
+    def warp(w, x):  # The whole part of each place picks a row on the host, and its fraction must fit that choice.
+        place = 500 + np.arange(64, dtype=np.float32)[:, None] + x @ w
+        whole = jnp.floor(place)
+        return ((place - whole) + (whole.astype(jnp.int32) - 500 - np.arange(64)[:, None])) @ w
+
+    check(warp, W, X, regions=2, tolerance=2e-3)
+
+
 EXACT = {
     "relu": jax.nn.relu,
     "relu by where": lambda y: jnp.where(y > 0, y, 0),
