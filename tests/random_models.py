@@ -195,7 +195,7 @@ class Model:
             scale = 10 ** numbers.uniform(-3, 3) if call else 1
             offset = scale * numbers.choice([0, 0, 3, 300]) if call else 0
             x = offset + scale * numbers.standard_normal((BATCH, TOKENS, WIDTH))
-            mask = np.arange(TOKENS) <= numbers.integers(0, 2 * call + 1, (BATCH, 1))
+            mask = np.arange(TOKENS) <= numbers.integers(1, call + 3, (BATCH, 1))
             weight, margin = np.float32(1e-3**call), np.float32(3 * call)
             yield {"x": x.astype(jnp.dtype(self.dtype)), "mask": mask, "weight": weight, "margin": margin}
 

@@ -18,6 +18,10 @@ def like_a_tpu(function, *args):
             with ir.InsertionPoint(op), op.location:
                 for number, x in enumerate(list(op.operands)):
                     op.operands[number] = hlo.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        elif op.name == "stablehlo.convert" and "bf16" in str(op.operands[0].type):
+            # XLA:CPU may skip the rounding that a bf16 program asks for, and a TPU need not.
+            with ir.InsertionPoint(op), op.location:
+                op.operands[0] = hlo.reduce_precision(op.operands[0], exponent_bits=8, mantissa_bits=7)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(round_operands)

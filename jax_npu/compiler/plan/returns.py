@@ -69,7 +69,7 @@ def _gradients(ops: Sequence[Op], backward: Collection[Op], after_a_dot: Collect
         has_all, has_any = linear.issuperset(floats), not linear.isdisjoint(floats)
         if (
             op.is_dot
-            or (_is_sum(op) and viewed(op.inputs[0]) in operands)
+            or (_is_sum(op) and viewed(op.inputs[0], (*VIEWS, "negate")) in operands)
             or (has_any and (has_all or op.name not in _SUMS))
         ):
             linear.add(op)
