@@ -8,7 +8,7 @@ namespace {
 
 // The gain is raised no further than the gradients need, since values inside the pass may be far larger than they.
 constexpr float kLeastGradient = 0x1p-2f, kAim = 0x1p3f;
-constexpr float kMostGradient = 0x1p15f, kMostRaisedGradient = 0x1p8f;  // The latter holds above the first gain.
+constexpr float kMostGradient = 0x1p15f, kMostRaisedGradient = 0x1p8f;  // The second is for gains above kFirstGain.
 constexpr float kLeastGain = 0x1p-10f, kMostGain = 0x1p14f;             // The seeds themselves must stay in range.
 constexpr float kStepDown = 0x1p-5f;
 constexpr int kMostExponent = 100;  // The factor and its inverse must both fit a float.

@@ -25,7 +25,7 @@ constexpr float kMarginAbove = 1.25f;
 constexpr float kMarginBelow = 2.0f;
 constexpr float kWideMarginAbove = 8.0f;
 constexpr float kWideMarginBelow = 64.0f;
-constexpr float kOffsetMargin = 2.0f;
+constexpr float kSymptomMargin = 2.0f;  // For the offset of an input, and the underflows of a result.
 // Gradients that shrink against their seeds are those of a converging model, whose differences may start to cancel.
 constexpr float kConvergenceMargin = 4.0f;
 constexpr float kLargestWhole = 2048.0f;  // Half precision rounds counts beyond this, so no margin reaches across it.
@@ -62,7 +62,8 @@ Region::Region(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops
                                : CheckedRange{kMarginAbove, kMarginBelow});
   }
   if (has_gradients_) checked_.push_back({kWideMarginAbove, kConvergenceMargin});
-  checked_.insert(checked_.end(), launcher_->ports.inputs.size(), CheckedRange{kOffsetMargin, INFINITY});
+  checked_.insert(checked_.end(), launcher_->ports.inputs.size() + guards_.magnified.size(),
+                  CheckedRange{kSymptomMargin, INFINITY});
 }
 
 Region::~Region() {
@@ -132,6 +133,12 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, std::vect
   for (size_t i = 0; guards_.verify && i < inputs.size(); ++i) {
     magnitudes.push_back(guards_.wide_margins[i] ? 1 : OffsetOf(inputs[i].shape, buffers.operands[i], magnitudes[i]));
   }
+  for (size_t i = 0; guards_.verify && i < guards_.magnified.size(); ++i) {
+    const size_t result = guards_.magnified[i];
+    const Launcher::Ports& ports = launcher_->ports;
+    const float unit = ports.units[result] / (ports.gradients[result] ? loss_scale.load() : 1);
+    magnitudes.push_back(UnderflowsOf(ports.results[result], buffers.results[result], unit));
+  }
   return CheckReason::kNone;
 }
 
@@ -154,7 +161,7 @@ Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, std::
       if (ports.gradients[i]) largest = std::isnan(results[i]) ? INFINITY : std::max(largest, results[i]);
     }
     if (largest_seed > 0 && launches < kMostLaunches && search.Improve(largest)) continue;
-    if (outcome == Launcher::Outcome::kDone && largest > 0) gain_ = search.gain;
+    if (outcome == Launcher::Outcome::kDone) gain_ = search.gain;
     magnitudes.push_back(largest / search.gain);
     return outcome;
   }

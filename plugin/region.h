@@ -29,7 +29,8 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     std::vector<Shape> conditions;  // Booleans that the model assumes to be all true.
     // For each input, weight and result: whether one comparison covers a wide range of its magnitudes.
     std::vector<bool> wide_margins;
-    bool verify;  // Whether a call with new magnitudes is compared with the host.
+    std::vector<size_t> magnified;  // The results whose smallest values the host magnifies, as by a logarithm.
+    bool verify;                    // Whether a call with new magnitudes is compared with the host.
   };
 
   enum class CheckReason { kNone, kUnchecked, kUnsafeInput, kUnsafeResult, kBrokenCondition, kDeviceError };
@@ -79,7 +80,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   std::atomic<float> gain_{kFirstGain};  // See loss_scale.h.
   std::mutex mutex_;
   // The magnitude of each input, weight and result. Then, if there are gradients, the largest of them over the gain.
-  // Then the offset of each input.
+  // Then the offset of each input, and the underflows of each magnified result.
   std::vector<CheckedRange> checked_;
   int passes_owed_ = 0;  // Comparisons that must pass before the ranges grow again.
 };

@@ -131,4 +131,15 @@ float OffsetOf(const Shape& shape, const void* values, float largest) {
   return smallest == largest ? kNoOffset : std::max(kNoOffset, largest / (largest - smallest));
 }
 
+float UnderflowsOf(const Shape& shape, const void* values, float unit) {
+  constexpr float kFiveBitsLeft = 0x1p-19f, kByChance = 8, kNone = 0.25;
+  const float least = kFiveBitsLeft * unit;
+  uint32_t tiny = 0, negative = 0;
+  for (size_t i = 0, count = shape.Elements(); i < count; ++i) {
+    const float value = static_cast<const float*>(values)[i];
+    tiny += std::abs(value) < least, negative |= value < 0;
+  }
+  return tiny + (negative ? kByChance : kNone);
+}
+
 }  // namespace jax_npu

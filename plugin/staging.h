@@ -22,4 +22,8 @@ float LargestOf(const Shape& shape, const void* values);
 // differences between them. It is estimated from a few values, and is never under 2. `largest` is Stage's result.
 float OffsetOf(const Shape& shape, const void* values, float largest);
 
+// About how many values of a float32 result have lost most of their digits in half precision, where they were multiples
+// of `unit`. It is never 0, and the few values that lie near 0 by chance, between values of both signs, hardly count.
+float UnderflowsOf(const Shape& shape, const void* values, float unit);
+
 }  // namespace jax_npu

@@ -92,10 +92,10 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                                                       Addresses(buffers.operands), Addresses(buffers.results)));
     });
   };
-  return Region::Create(
-      std::make_shared<Launcher>(model, std::move(ports), arranged),
-      {ShapesOf(signature.attr("conditions")), Get<std::vector<bool>>(signature, "wide_margins"), verify},
-      Get<uint64_t>(signature, "flops"), ask);
+  return Region::Create(std::make_shared<Launcher>(model, std::move(ports), arranged),
+                        {ShapesOf(signature.attr("conditions")), Get<std::vector<bool>>(signature, "wide_margins"),
+                         Get<std::vector<size_t>>(signature, "magnified"), verify},
+                        Get<uint64_t>(signature, "flops"), ask);
 }
 
 std::shared_ptr<void> OpenSpan(const std::string& name) {

@@ -24,9 +24,9 @@ class Placement:
         self.plans, self.seen = [], weakref.WeakSet()
         build, bundle_of, latest = Builder.build, bundle.bundle_of, []
 
-        def build_and_note(builder):
-            built = build(builder)
-            if builder.offload not in self.seen:
+        def build_and_note(builder, share):
+            built = build(builder, share)
+            if built and builder.offload not in self.seen:
                 self.seen.add(builder.offload)
                 self.plans.append((latest[-1], dict(zip(latest[-1].regions, built.regions, strict=True))))
             latest.clear()

@@ -29,23 +29,22 @@ def pick_rows_first(program: Program) -> None:
 
 
 class _Pick:
-    def __init__(self, op: Op, last: set[Op]) -> None:
-        """`last` has the ops that come after the block's last dots."""
-        self.op, self.last, self.whole = op, last, op.inputs[0].shape
+    def __init__(self, op: Op, after_last_dots: set[Op]) -> None:
+        self.op, self.after_last_dots, self.full_shape = op, after_last_dots, op.inputs[0].shape
         # A gather may change the rank, so it passes only ops of one shape. A slice passes all that keep these axes.
-        self.axes = [] if op.name == "gather" else [i for i, n in enumerate(op.shape) if n < self.whole[i]]
+        self.axes = [] if op.name == "gather" else [i for i, n in enumerate(op.shape) if n < self.full_shape[i]]
 
     def moved(self, program: Program) -> dict[Op, list[Op]]:
         """What takes the place of the pick, and of each op that it passes. Empty if no dot would get smaller."""
         order = walk(self.op.inputs[:1], lambda op: self._rows_of(op) or ())
         passed = {op for op in order if self._rows_of(op) is not None}
         sources = [op for op in order if op not in passed]
-        if not passed or not any(op.is_dot for op in sources) or any(op.shape != self.whole for op in sources):
+        if not passed or not any(op.is_dot for op in sources) or any(op.shape != self.full_shape for op in sources):
             return {}
         reads = Counter(x for block in program.blocks() for op in block.ops for x in op.inputs)
         reads.update(x for block in program.blocks() for x in block.results)
-        reads.subtract(x for op in (self.op, *passed) for x in op.inputs)
-        if any(reads[op] for op in order if op.is_dot or (op in passed and op in self.last)):
+        reads.subtract([self.op.inputs[0], *(x for op in passed for x in self._rows_of(op) or ())])
+        if any(reads[op] for op in order if op.is_dot or (op in passed and op in self.after_last_dots)):
             return {}
 
         editor, picked = Editor(program, self.op), dict[Op, Op]()
@@ -53,14 +52,16 @@ class _Pick:
             rows = self._rows_of(op)
             inputs = [op, *self.op.inputs[1:]] if rows is None else [picked[x] if x in rows else x for x in op.inputs]
             picked[op] = _copy(editor, self.op if rows is None else op, inputs, self._shape_of(op), op)
-        return {op: [] for op in passed & self.last} | {self.op: [*editor.finish_as(self.op), self.op]}
+        return {op: [] for op in passed & self.after_last_dots} | {self.op: [*editor.finish_as(self.op), self.op]}
 
     def _rows_of(self, op: Op) -> Sequence[Op] | None:
         """The inputs whose picked rows give the op's picked rows, or None if the pick cannot pass the op."""
         if op.operation is None or op.operation.name != f"stablehlo.{op.name}":
             return None
         if op.name in _ELEMENTWISE:
-            return [x for x in op.inputs if x.shape] if op in self.last or op.shape != self.whole else None
+            return (
+                [x for x in op.inputs if x.shape] if op in self.after_last_dots or op.shape != self.full_shape else None
+            )
         if not self.axes or not op.inputs:
             return None
         x, depth = op.inputs[0], self.axes[-1] + 1
@@ -85,14 +86,14 @@ class _Pick:
         )
 
 
-def _copy(editor: Editor, op: Op, inputs: Sequence[Op], shape: Shape, element: Op) -> Op:
-    """Adds a copy of the op on other inputs. Its result has this shape, and the element type of `element`."""
+def _copy(editor: Editor, op: Op, inputs: Sequence[Op], shape: Shape, type_from: Op) -> Op:
+    """Adds a copy of the op on other inputs. Its result has this shape, and the element type of `type_from`."""
 
     def build(*values: ir.Value) -> ir.Value:
         copy: Any = op.operation.clone().operation
         for number, value in enumerate(values):
             copy.operands[number] = value
-        copy.results[0].set_type(with_shape(element.types[0], shape))
+        copy.results[0].set_type(with_shape(type_from.types[0], shape))
         return copy.results[0]
 
     return editor.add(build, *inputs)

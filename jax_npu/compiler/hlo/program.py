@@ -15,7 +15,7 @@ from jax_npu.compiler.ir.types import Shape
 DOTS = ("dot_general", "convolution")  # The ops that regions grow from. "Dot" stands for both.
 VIEWS = ("broadcast_in_dim", "reshape", "transpose")  # The ops that only show their input in another shape.
 PARTS = ("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "reverse", "slice")  # These cut and join.
-JUMPS = ("ceil", "floor", "round_nearest_even", "sign")  # The step functions.
+JUMPS = ("ceil", "floor", "round_nearest_afz", "round_nearest_even", "sign")  # The step functions.
 
 
 @dataclass(eq=False, slots=True, repr=False)

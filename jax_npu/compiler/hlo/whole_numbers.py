@@ -26,7 +26,7 @@ def whole_ranges(ops: Sequence[Op]) -> dict[Op, Range]:
         return [ranges.get(x) or of_leaf(x) for x in operands] if is_whole else []
 
     for op in (op for op in ops if op.dtype is not None and op.dtype in FLOATS):
-        if op.name in (*JUMPS, "round_nearest_afz"):
+        if op.name in JUMPS:
             ranges[op] = (-1, 1) if op.name == "sign" else (-_ANY, _ANY)
         elif op.name == "iota":
             ranges[op] = 0, op.shape[op.attribute("iota_dimension").value] - 1

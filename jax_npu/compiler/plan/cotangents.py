@@ -26,8 +26,8 @@ class _Evidence(IntEnum):
     """How sure it is that a value is a cotangent, and not a factor from the forward pass."""
 
     NONE = 0  # It is not linear in any leaf.
-    LEAF = 1  # It shows a constant or an input.
-    FIRST_OPERAND = 2  # It shows an input that JAX has put first in a dot, as it does a cotangent.
+    LEAF = 1  # It is a constant or an input, or a view of one.
+    FIRST_OPERAND = 2  # The same, and it is the first operand of a dot, which is where JAX puts a cotangent.
     COMPUTED = 3  # The backward pass has computed it.
     BEHIND_A_DOT = 4
 
@@ -37,18 +37,18 @@ def with_scaled_cotangents(outputs: list[Node], backward: Collection[Op]) -> tup
     order = nodes_of(outputs) if backward else []
     carriers, evidence = _carriers(order, backward)
 
-    def cone(roots: Collection[Node]) -> list[Node]:
-        return walk(roots, lambda node: [node.inputs[i] for i in carriers[node]])
-
     # No dot is computed twice. So a gradient that the region also needs at its true size is not scaled.
     scaled = [x for x in outputs if evidence.get(x, _Evidence.NONE) >= _Evidence.COMPUTED]
     while True:
-        linear = cone(scaled)
+        linear: list[Node] = walk(scaled, lambda node: [node.inputs[i] for i in carriers[node]])
         factors = (x for node in linear for i, x in enumerate(node.inputs) if i not in carriers[node])
         plain = nodes_of([*(x for x in outputs if x not in scaled), *factors])
-        if not (twice := {node for node in plain if isinstance(node, ops.Layer)}.intersection(linear)):
+        if not (twice := set(linear).intersection(node for node in plain if isinstance(node, ops.Layer))):
             break
-        scaled = [x for x in scaled if twice.isdisjoint(cone([x]))]
+        for node in linear:
+            if any(node.inputs[i] in twice for i in carriers[node]):
+                twice.add(node)
+        scaled = [x for x in scaled if x not in twice]
 
     copies: dict[Node, Node] = {}
     for node in linear:
@@ -71,7 +71,7 @@ def _carriers(order: list[Node], backward: Collection[Op]) -> tuple[dict[Node, l
                 _Evidence.COMPUTED if is_computed else _Evidence.FIRST_OPERAND if is_first else _Evidence.LEAF
             )
         elif isinstance(node, ops.Constant) and node.dtype == F32:
-            evidence[node] = _Evidence.LEAF
+            evidence[node] = _Evidence.LEAF if np.isfinite(node.value).all() else _Evidence.NONE
         elif node.origin in backward or isinstance(node, ops.Movement):
             places = carriers[node] = _linear_operands(node, evidence)
             if places and all(found := [evidence[node.inputs[i]] for i in places]):
@@ -107,9 +107,9 @@ def _seed(leaf: Node, any_op: Op) -> Node:
         copy = Op("seed", (source,), source.types, source.shape, source.dtype, build=lambda value: value)
         return ops.Input(leaf.shape, copy, is_seed=True)
     assert isinstance(leaf, ops.Constant)
-    if not 0 < (largest := float(np.abs(leaf.value).max())) < math.inf:
+    if not (largest := float(np.abs(leaf.value).max())):
         return leaf
-    # A constant array stays one, in the unit of a seed.
+    # An array c becomes `seed * (c / unit)`, where the seed is the scalar `unit`.
     unit = leaf.scalar or 2.0 ** math.floor(math.log2(largest))
     value: Any = np.array(unit, F32)
     with any_op.types[0].context, ir.Location.unknown():

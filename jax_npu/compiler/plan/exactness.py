@@ -15,7 +15,7 @@ from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE
 from jax_npu.compiler.plan.choices import choices_of, routers_of
 
-_CANCELS = "its input is exact on the host, and may have an offset that cancels"
+_CANCELS = "it adds or subtracts inputs, which are exact on the host and may nearly cancel"
 _BEFORE_A_JUMP = "its result is exact on the host, and a sine or a step after it would magnify its rounding"
 _ROUTES = "it gives the scores for a choice, which half precision could tip"
 _FACTORISED = "a factorisation or a solve reads its result, and would magnify the rounding"

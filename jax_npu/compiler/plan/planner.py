@@ -30,13 +30,13 @@ from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost, integers
 from jax_npu.compiler.plan.cotangents import with_scaled_cotangents
+from jax_npu.compiler.plan.ends import follow_results
 from jax_npu.compiler.plan.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
 from jax_npu.compiler.plan.fold import Evaluate, constant_ops, decided_by, fold, resident_views
 from jax_npu.compiler.plan.inputs import described
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.plan.pipeline import optimise
 from jax_npu.compiler.plan.region import Region, Schedules
-from jax_npu.compiler.plan.tails import follow_results
 from jax_npu.target import Target
 
 _NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")

@@ -28,6 +28,7 @@ class Region:
     history: list[str]  # The graph's text after each pass, if that is to be dumped.
     name: str = ""
     ends: list[Op] = field(default_factory=list)  # What the host makes of the results. A check judges these too.
+    magnified: set[Op] = field(default_factory=set)  # The results whose small values the ends magnify.
 
     @property
     def operands(self) -> list[Op]:

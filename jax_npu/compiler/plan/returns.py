@@ -2,7 +2,7 @@
 
 The yardstick is JAX's default precision on a TPU, which rounds the operands of a dot to bf16 and nothing else. So the
 device may compute anything on its way to a dot, but the host takes only the values below, and computes all others from
-these in f32. Each rule argues from a bound on the error or on the cost, and never from what a program probably means.
+these in f32. Each rule argues from a bound on the error, or from what it would cost the host.
 """
 
 from collections import defaultdict
@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_npu.compiler.hlo.program import PARTS, VIEWS, Block, Op, combiner, downstream, viewed
 from jax_npu.compiler.hlo.streams import LONGEST_SUM_ON_HOST, carried_ops
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import BF16, BOOL, F16, FLOATS, without_repeats
 from jax_npu.compiler.lowering.indexing import is_plain_set
 
@@ -19,8 +20,9 @@ from jax_npu.compiler.lowering.indexing import is_plain_set
 _EXACT = {*VIEWS, *PARTS, "abs", "clamp", "convert", "gather", "maximum", "minimum", "negate", "select", "sign"}
 _EXACT |= {"and", "compare", "not", "or"}
 _REDUCTIONS = ("reduce", "reduce_window")
-_SUMS = ("add", "concatenate", "select", "subtract")
+_LINEAR_ONLY_IN_ALL_INPUTS = ("add", "concatenate", "select", "subtract")
 _SCALINGS = ("divide", "multiply")
+_LINEAR_IN_ONE_INPUT = {*_EXACT, *_REDUCTIONS, *_SCALINGS, "fma", "scatter", "select_and_scatter"}
 
 
 def returnable(block: Block, ops: Sequence[Op], feeding: Collection[Op], backward: Collection[Op]) -> set[Op]:
@@ -28,7 +30,9 @@ def returnable(block: Block, ops: Sequence[Op], feeding: Collection[Op], backwar
     after_a_dot = downstream(block.ops, (op for op in block.ops if op.is_dot))
     found = {op for op in ops if op.is_dot or op.waives_precision}
     found |= _gradients(ops, backward, after_a_dot) | _rounded_by_the_program(block, ops, feeding, backward)
-    found |= (_costly_to_repeat(ops) | _cached_rows(ops, feeding)).intersection(feeding) - carried_ops(block, backward)
+    found |= (_costly_to_repeat(ops) | _cached_rows(ops, after_a_dot)).intersection(feeding) - carried_ops(
+        block, backward
+    )
 
     def is_held_exactly(x: Op) -> bool:
         return x in found or _is_half_literal(x) or (x.dtype not in FLOATS and x not in after_a_dot)
@@ -66,14 +70,13 @@ def _gradients(ops: Sequence[Op], backward: Collection[Op], after_a_dot: Collect
     linear: set[Op] = set()
     for op in (op for op in ops if op in backward):
         floats = [x for x in op.inputs if x.dtype != BOOL and not _is_half_literal(x)]
-        has_all, has_any = linear.issuperset(floats), not linear.isdisjoint(floats)
-        if (
-            op.is_dot
-            or (_is_sum(op) and viewed(op.inputs[0], (*VIEWS, "negate")) in operands)
-            or (has_any and (has_all or op.name not in _SUMS))
-        ):
+        if op.name in _LINEAR_ONLY_IN_ALL_INPUTS:
+            is_linear = bool(floats) and linear.issuperset(floats)
+        else:
+            is_linear = op.name in _LINEAR_IN_ONE_INPUT and not linear.isdisjoint(floats)
+        if is_linear or op.is_dot or (_is_sum(op) and viewed(op.inputs[0], (*VIEWS, "negate")) in operands):
             linear.add(op)
-    # The host can apply a factor that it has already, and that factor may be beyond the range of f16.
+    # In `g * c`, where c follows no dot, the host multiplies: c may not fit f16.
     return {op for op in linear if op.name not in _SCALINGS or all(x in after_a_dot for x in op.inputs)}
 
 
@@ -91,22 +94,25 @@ def _rounded_by_the_program(
 
 
 def _costly_to_repeat(ops: Sequence[Op]) -> set[Op]:
-    """The values for which the host would need many times their size in dots' results.
+    """The sums for which the host would need many times their size in dots' results.
 
-    They are a residual stream after its first few layers, and the statistics of a batch.
+    They are a residual stream after its first few layers, and sums along the first axis, as in a batch norm.
     """
     dots: dict[Op, frozenset[Op]] = defaultdict(frozenset)  # The nearest dots behind each op.
     found = set()
     for op in ops:
         dots[op] = frozenset([op]) if op.is_dot else frozenset().union(*(dots[x] for x in op.inputs))
         large = [dot.size for dot in dots[op] if dot.size >= op.size]
-        is_over_a_batch = op.name == "reduce" and 0 in op.ints("dimensions") and op.size > 1
-        if (sum(large) / op.size if is_over_a_batch else len(large)) > LONGEST_SUM_ON_HOST:
+        is_stream = op.name in ("add", "subtract") and all(dots[x] and viewed(x).size == op.size for x in op.inputs)
+        is_statistic = op.name == "reduce" and 0 in op.ints("dimensions") and op.size > 1
+        if (len(large) if is_stream else sum(large) / op.size if is_statistic else 0) > LONGEST_SUM_ON_HOST:
             found.add(op)
     return found
 
 
-def _cached_rows(ops: Sequence[Op], feeding: Collection[Op]) -> set[Op]:
-    """The rows that are written into an array which a dot reads, such as a KV cache. They are that dot's operand."""
-    windows = {op.inputs[1] for op in ops if op in feeding and op.name == "dynamic_update_slice"}
-    return windows | {op.inputs[2] for op in ops if op in feeding and op.name == "scatter" and is_plain_set(op)}
+def _cached_rows(ops: Sequence[Op], after_a_dot: Collection[Op]) -> set[Op]:
+    """The rows that are written into a KV cache: an operand of a dot whose other operand comes from a dot too."""
+    operands = (x for op in ops if op.is_dot and all(x in after_a_dot for x in op.inputs) for x in op.inputs)
+    caches = walk(operands, lambda op: op.inputs if op.name in (*_EXACT, "scatter") else ())
+    windows = {op.inputs[1] for op in caches if op.name == "dynamic_update_slice"}
+    return windows | {op.inputs[2] for op in caches if op.name == "scatter" and is_plain_set(op)}

@@ -212,7 +212,8 @@ class Builder:
 
 def _identity(region: Region) -> Hashable:
     """A key that is equal for regions of one planner that have the same graph and the same ports."""
-    return tuple(map(tuple, (region.ops, region.results, region.inputs, region.conditions)))
+    inputs = (op.inputs if op.build else op for op in region.inputs)  # Each plan makes its own helper ops.
+    return tuple(map(tuple, (region.ops, region.results, inputs, region.conditions)))
 
 
 def _digest(plan: Plan) -> str:

@@ -58,6 +58,7 @@ class Interface:
     gradients: list[bool]  # ...and which results.
     units: list[float]  # Of the results.
     wide_margins: list[bool]
+    magnified: list[int]  # The results whose values near underflow are counted.
     flops: int
     is_quantised: bool
 
@@ -117,6 +118,7 @@ def _interface_of(
         gradients,
         region.units,
         wide,
+        [number for number, op in enumerate(region.results) if op in region.magnified],
         region.flops,
         not precision.is_plain,
     )

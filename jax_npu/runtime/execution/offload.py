@@ -46,9 +46,8 @@ class Offload:
         self._warned_of: set[str] = set()
         self._exclusions: dict[Serials, Exclusions] = {}
         self._blamed: dict[Op, Serials] = {}  # The weights with which each op first kept failing.
-        self._replanned: set[Op] = (
-            set()
-        )  # The ops that were spared once, since other magnitudes may have been the cause.
+        # The ops that were spared once, since other magnitudes may have been the cause.
+        self._replanned: set[Op] = set()
 
     def remembered(self) -> "Offload":
         self._compiled[self] = None

@@ -33,7 +33,7 @@ from jax_npu.runtime.quantise.precisions import Precision
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
 _WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
-_MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
+_MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged more strictly.
 _DIFFERS = "its result differs from the host's"
 
 Arrays = Sequence[np.ndarray]
@@ -44,9 +44,8 @@ class Listener:
     """What a checker needs of the function that its region belongs to."""
 
     tell: Callable[[Finding], None]  # It is told of every call that falls back to the host.
-    exclude: Callable[
-        [Finding, bool, Values], None
-    ]  # It is told of ops that keep failing, and whether the region ever worked.
+    # It is told of ops that keep failing, and whether the region ever worked.
+    exclude: Callable[[Finding, bool, Values], None]
     # Gives the region from a call's arguments. The checker keeps no region, whose graph holds copies of the weights.
     plan_again: Callable[[Values], Region]
 
@@ -132,12 +131,15 @@ class Checker:
         elif any(map(miscounts, results, answer.results)):
             return False
         ratios = list(map(worst_ratio, actual, target, allowed))
-        is_magnified = max(ratios[len(results) :], default=0) > _MAGNIFIED * max(ratios[: len(results)])
-        draws = [actual, *(answer.redrawn(results) if is_magnified and not self.quantised else ())]
+        draws = [actual]
 
         def all_within(limits: Arrays) -> bool:
             return all(max(map(worst_ratio, draw, target, limits)) <= 1 for draw in draws)
 
+        if not self.quantised and max(ratios[len(results) :], default=0) > _MAGNIFIED * max(ratios[: len(results)]):
+            draws += answer.redrawn(results)
+            if not all_within(answer.strictly(allowed, plus_a_tpu=False)):  # Otherwise the yardstick is not needed.
+                allowed = answer.strictly(allowed)
         return all_within(allowed) or all_within([*map(np.add, allowed, answer.leeway(tolerance))])
 
     def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
@@ -153,8 +155,8 @@ class Checker:
 
     def _diagnose(self, answer: Answer, values: Values, loss_scale: float) -> Finding:
         tolerance, expected = config.TOLERANCE.get(), answer.expected
-        leeway = answer.leeway(tolerance)
-        allowed = [tolerance * size + more for size, more in zip(answer.sizes(expected), leeway, strict=True)]
+        strict = answer.strictly([tolerance * size for size in answer.sizes(expected)])
+        allowed = [*map(np.add, strict, answer.leeway(tolerance))]
 
         def times(factor: float, arrays: Arrays, ops: Sequence[Op]) -> list[np.ndarray]:
             pairs = zip(arrays, ops, strict=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_npu.compiler.ir.types import F32, HALF_WHOLE
+from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_WHOLE
 
 _MANY_RESULTS = 8
 _NEAR_ZERO = 0.01  # No sample counts as smaller than this fraction of the largest sample's norm.
@@ -59,7 +59,9 @@ def worst_ratio(actual: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -
 
 def miscounts(actual: np.ndarray, expected: np.ndarray) -> bool:
     """Whether a result that is all whole numbers in f32 has lost any that are too large for f16 to count to."""
-    if expected.dtype != F32 or not (is_large := np.abs(expected) > HALF_WHOLE).any() or (expected % 1).any():
+    # Beyond f16's range, as a scaled gradient may be, an f32 is whole by chance.
+    is_large = (np.abs(expected) > HALF_WHOLE) & (np.abs(expected) <= HALF_MAX)
+    if expected.dtype != F32 or not is_large.any() or (expected != np.round(expected)).any():
         return False
     return bool((actual.reshape(expected.shape) != expected)[is_large].any())
 

@@ -14,6 +14,8 @@ from jax_npu.jax_bridge.host import HostExecutable
 from jax_npu.runtime.guard.comparison import as_samples, distances, norms, sizes, sizes_together
 
 _NOISE_IN_F16 = 2.0**16  # Half precision has 13 bits fewer than f32, and rounds at more places.
+_MOST_FROM_NEIGHBOURS = 10  # A gradient counts as at most this many times its own size.
+_FEWEST_FOR_A_YARDSTICK = 16
 _REDRAWS = 3
 _MOST_TOLERANCES_IN_TRAINING = 4  # What a training step may add to the tolerance, where a TPU is that far off too.
 
@@ -27,6 +29,7 @@ class Reference:
         self.program, self.constants, self.jumps = plan.program, plan.constants, jumps_of(region)
         self.arguments, self.results = [*region.operands, *region.weights], region.results
         self.operands, self.ends, self.is_training = region.operands, region.ends, bool(plan.backward)
+        self.gradients = [number for number, op in enumerate(region.results) if op in plan.backward]
 
     @cached_property
     def axes(self) -> list[int | None]:
@@ -48,7 +51,7 @@ class Reference:
         return HostExecutable(module, self.arguments, self.results)
 
     @cached_property
-    def tail(self) -> HostExecutable:
+    def to_ends(self) -> HostExecutable:
         """Gives the ends, from the operands and then the results."""
         arguments = [*self.operands, *self.results]
         return HostExecutable(part_module(self.program, arguments, self.ends), arguments, self.ends)
@@ -91,7 +94,12 @@ class Answer:
     def sizes(self, samples: Arrays) -> list[np.ndarray]:
         """What the error of each of these samples is measured against."""
         count = len(self.results)
-        return [*sizes_together(samples[:count]), *sizes_together(samples[count:])]
+        found = [*sizes_together(samples[:count]), *sizes_together(samples[count:])]
+        # An optimiser such as Adam makes a full step of a small gradient, so its neighbours must not hide its loss.
+        for number in self.reference.gradients:
+            if (own := sizes(samples[number])).any():
+                found[number] = np.minimum(found[number], _MOST_FROM_NEIGHBOURS * own)
+        return found
 
     def leeway(self, tolerance: float) -> list[np.ndarray]:
         """For each sample, the error beyond the tolerance that is no fault of the device.
@@ -112,13 +120,29 @@ class Answer:
             if np.linalg.norm(noise) > np.linalg.norm(norms(exact)) / 8:
                 moved += _NOISE_IN_F16 * sizes(exact)
             leeway.append(np.maximum(moved, np.sqrt(np.mean(moved**2))))
-        return list(map(np.maximum, leeway, self._error_of_a_tpu(tolerance))) if self.reference.is_training else leeway
-
-    def _error_of_a_tpu(self, tolerance: float) -> list[np.ndarray]:
-        """The loss and the gradients of a converged model go as exp(-margin), which magnifies any dot's rounding."""
-        errors = map(distances, self.samples(self.reference.yardstick(self.arguments)), self.expected)
+        if not self.reference.is_training:
+            return leeway
+        # The loss and the gradients of a converged model go as exp(-margin), which magnifies any dot's rounding.
         limits = (_MOST_TOLERANCES_IN_TRAINING * tolerance * size for size in self.sizes(self.expected))
-        return list(map(np.minimum, errors, limits))
+        return list(map(np.maximum, leeway, map(np.minimum, self._errors_of_a_tpu, limits)))
+
+    def strictly(self, allowed: Arrays, plus_a_tpu: bool = True) -> list[np.ndarray]:
+        """Cuts the error allowed to each end down to a tenth, plus a TPU's.
+
+        A logarithm makes a few per cent of a value that has lost all its digits. An end of a few values keeps its
+        allowance, since a TPU's error in it may be small by luck.
+        """
+        limits = list(allowed)
+        for number in range(len(self.results), len(limits)):
+            if self.expected[number].size >= _FEWEST_FOR_A_YARDSTICK:
+                errors = self._errors_of_a_tpu[number] if plus_a_tpu else np.zeros(1)
+                usual = np.maximum(errors, np.sqrt(np.mean(errors**2)))
+                limits[number] = np.minimum(allowed[number], allowed[number] / 10 + usual)
+        return limits
+
+    @cached_property
+    def _errors_of_a_tpu(self) -> list[np.ndarray]:
+        return list(map(distances, self.samples(self.reference.yardstick(self.arguments)), self.expected))
 
     @cached_property
     def _finite(self) -> list[np.ndarray]:
@@ -128,4 +152,4 @@ class Answer:
         if not self.reference.ends:
             return []
         typed = (x.astype(op.dtype, copy=False) for x, op in zip(results, self.reference.results, strict=True))
-        return self.reference.tail([*self.arguments[: len(self.reference.operands)], *typed])
+        return self.reference.to_ends([*self.arguments[: len(self.reference.operands)], *typed])

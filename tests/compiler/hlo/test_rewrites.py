@@ -410,6 +410,10 @@ PICKS = {  # Each, and whether the pick moves.
     "classes of a softmax": (lambda y, at: jax.nn.softmax(y)[..., :2], False),
     "rows that are reversed": (lambda y, at: jnp.tanh(y)[:, ::-1][:, at], False),
     "rows that are read again": (lambda y, at: ((z := jnp.tanh(y))[:, -1], z), False),
+    "sums that are read along another axis too": (
+        lambda y, at: ((e := jnp.exp(y @ y.mT)) / (sums := e.sum(2))[..., None] / sums[:, None])[:, :2],
+        False,
+    ),
     "a mean over the batch": (lambda y, at: (y - y.mean(0))[1], False),
 }
 

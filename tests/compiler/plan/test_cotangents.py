@@ -57,7 +57,26 @@ def test_any_weight_of_the_loss_gives_right_gradients(name, monkeypatch):
     monkeypatch.setenv("JAX_NPU_VERIFY", "off")
     body, regions = BODIES[name]
     gradient = jax.grad(lambda p, x, weight: weight * ((body(p, x) @ p["head"] - Y) ** 2).mean())
-    assert_right_on_the_device(gradient, [(X, np.float32(weight)) for weight in (1, 1e-12, 1e9)], regions=regions)
+    assert_right_on_the_device(gradient, [(X, np.float32(weight)) for weight in (1, 1e-12, 1e12)], regions=regions)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_regression_with_an_offset_keeps_its_residuals(sign):
+    def loss(p, x, y):
+        prediction = layer(p, x) @ p["head"] + 300
+        return ((prediction - y if sign > 0 else y - prediction) ** 2).mean()
+
+    assert_right_on_the_device(jax.grad(loss), [(X, 300 + Y)])
+
+
+def test_a_tiny_gradient_among_many_larger_ones_is_not_lost():
+    gradient = jax.jit(
+        jax.grad(lambda ws: sum(10.0 ** (-10 * (i == 0)) * jnp.tanh(X @ w).sum() for i, w in enumerate(ws)))
+    )
+    weights = list(normal(8, 16, 16, scale=0.25))
+    with counting() as grown:
+        actual = np.asarray(gradient(on_npu(weights))[0])
+    assert grown["region_calls"] and relative_error(actual, np.asarray(gradient(weights)[0])) < 0.02
 
 
 def test_a_cotangent_may_be_an_argument():

@@ -68,6 +68,19 @@ def test_a_value_that_a_dot_reads_too_is_computed_again_for_the_user(name):
     as_exact_as_a_tpu(model, W, X)
 
 
+def test_an_offset_is_exact_in_a_rolling_window_and_after_a_long_sum():
+    def roll(w, window, x, position):
+        window = lax.dynamic_update_slice(window, TAILS["offset"](x @ w), (position, 0))
+        return window, window @ w
+
+    def ensemble(stack, x):
+        y = TAILS["offset"](sum(x @ w for w in stack))
+        return y, y @ stack[0]
+
+    as_exact_as_a_tpu(roll, W, X, X[:8], np.int32(3))
+    as_exact_as_a_tpu(ensemble, STACK, X)
+
+
 def test_what_lies_between_two_regions_is_in_f32():
     def warp(w, x):  # The whole part of each place picks a row on the host, and its fraction must fit that choice.
         place = 500 + np.arange(64, dtype=np.float32)[:, None] + x @ w
@@ -144,7 +157,7 @@ def test_a_training_step_returns_only_logits_gradients_and_statistics():
 def test_the_rows_of_a_cache_come_as_attention_reads_them():
     def step(w, cache, x, position):
         cache = lax.dynamic_update_slice(cache, jnp.tanh(x @ w), (position, 0))
-        return x @ cache.T, cache
+        return x @ w @ cache.T, cache
 
     plan = jax_npu.explain(step, *on_npu((W, X, X[:1], 3))).to_dict()
     assert "tanh" not in {op["op"] for op in plan["host_ops"]}

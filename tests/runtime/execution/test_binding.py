@@ -9,13 +9,13 @@ from jax import lax
 import jax_npu
 from jax_npu.runtime.execution import binding
 from jax_npu.runtime.execution.builder import Builder
-from support import assert_close, counting, normal, on_cpu, on_npu, places
+from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu, places
 
 X = normal(4, 64)
 
 
 def model(params, x):
-    return jnp.tanh(x @ params["w"] + params["b"])
+    return into_a_dot(jnp.tanh(x @ params["w"] + params["b"]))
 
 
 def weights(seed=0):
@@ -33,14 +33,14 @@ def squared(params, batch):
 LAYERS = {"a": normal(64, 32, scale=0.1), "b": normal(32, 8, scale=0.1)}
 BATCH = {"x": normal(512, 64), "y": normal(512, 8)}
 ROLES = {
-    "a batch that is larger than the model": (squared, (LAYERS, BATCH), "constant constant copied copied"),
-    "the batch first": (lambda b, p: squared(p, b), (BATCH, LAYERS), "copied copied constant constant"),
+    "a batch that is larger than the model": (squared, (LAYERS, BATCH), "constant constant copied host"),
+    "the batch first": (lambda b, p: squared(p, b), (BATCH, LAYERS), "copied host constant constant"),
     "a gradient, whose dots apply the batch to activations": (jax.grad(squared), (LAYERS, BATCH), "copied " * 4),
     "weights on the left": (lambda p, x: p["b"].T @ jnp.tanh(p["a"].T @ x.T), (LAYERS, X), "constant constant copied"),
-    "a batch of one layer": (lambda w, b: (b["x"] @ w)[:, :8] * b["y"], (LAYERS["a"], BATCH), "resident copied copied"),
+    "a batch of one layer": (lambda w, b: (b["x"] @ w)[:, :8] * b["y"], (LAYERS["a"], BATCH), "resident copied host"),
     "lone arrays": (lambda a, b, x: jnp.tanh(x @ a) @ b, (*LAYERS.values(), X), "resident resident copied"),
     "one tree of weights and data": (
-        lambda t, gain: two_layers(t, t["x"]) * gain,
+        lambda t, gain: into_a_dot(two_layers(t, t["x"]) * gain),
         (LAYERS | {"x": X}, np.float32(2)),
         "resident resident copied copied",
     ),
@@ -65,7 +65,7 @@ ROLES = {
         "constant constant host copied",
     ),
     "edges that come after the first layer": (
-        lambda p, x, g: g["edges"] @ two_layers(p, x) * g["mask"],
+        lambda p, x, g: into_a_dot(g["edges"] @ two_layers(p, x) * g["mask"]),
         (LAYERS, X, {"edges": normal(4, 4), "mask": normal(4, 8)}),
         "constant constant copied resident copied",
     ),
@@ -77,7 +77,7 @@ ROLES = {
     "one layer between two trees": (
         lambda p, b: p["a"].T @ b["x"].T + p["b"][:, :1] * b["y"].sum(),
         (LAYERS, BATCH),
-        "copied copied resident copied",
+        "copied host resident host",
     ),
     "an ensemble": (
         jax.vmap(two_layers, (0, None)),
@@ -90,7 +90,7 @@ ROLES = {
         "constant constant constant copied",
     ),
     "statistics in a tree of their own": (
-        lambda p, s, x: (two_layers(p, x) - s["mean"]) * lax.rsqrt(s["var"] + 1e-5),
+        lambda p, s, x: into_a_dot((two_layers(p, x) - s["mean"]) * lax.rsqrt(s["var"] + 1e-5)),
         (LAYERS, {"mean": normal(8), "var": 1 + normal(8) ** 2}, X),
         "constant constant constant constant copied",
     ),
@@ -171,7 +171,7 @@ def test_replacing_one_leaf_after_another_costs_one_compile_in_all():
 
 def test_a_second_program_shares_matrices_and_keeps_kernels_constant():
     def network(params, x):
-        return lax.conv(x, params["kernel"], (1, 1), "SAME").mean((2, 3)) @ params["head"] + params["bias"]
+        return into_a_dot(lax.conv(x, params["kernel"], (1, 1), "SAME").mean((2, 3)) @ params["head"] + params["bias"])
 
     params = on_npu({"bias": normal(8), "head": normal(16, 8), "kernel": normal(16, 3, 3, 3)})
     jax.jit(network)(params, normal(1, 3, 8, 8))

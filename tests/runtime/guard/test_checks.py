@@ -123,6 +123,19 @@ def test_choices_and_infinities_on_the_host_fail_no_check(name):
     assert (grown["host_checks"], grown["host_fallbacks"]) == (1, 0)
 
 
+def test_rows_that_underflow_before_a_logarithm_are_checked_in_a_later_call():
+    function, w = jax.jit(lambda w, x: jnp.log((x @ w) ** 2 @ jnp.abs(w) + 1e-12)), on_npu(W)
+    quiet = X * np.array([1e-5, *[1] * 7], np.float32)[:, None]
+    counts = [call(function, w, x) for x in (X, X[::-1], quiet)]
+    assert [(grown["host_checks"], grown["host_fallbacks"]) for grown in counts] == [(1, 0), (0, 0), (1, 1)]
+
+
+def test_an_underflow_that_a_logarithm_shrinks_to_one_per_cent_is_still_a_fault():
+    function = jax.jit(lambda w, x: jnp.log(jnp.exp(-x) @ jnp.abs(w)))
+    outlier = np.where(np.arange(8)[:, None] == 0, 15 + X / 100, X)
+    assert [call(function, W, x)["host_fallbacks"] for x in (X, outlier)] == [0, 1]
+
+
 def test_counts_that_only_the_data_shows_are_exact():
     function, w = jax.jit(lambda w, x: x @ w), on_npu(np.ones((16, 16), np.float32))
     rows = [np.array([[total - 15, *[1] * 15]], np.float32) for total in (2001, 2051)]

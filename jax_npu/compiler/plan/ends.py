@@ -11,16 +11,17 @@ from jax_npu.compiler.ir.types import F16, F32, FLOATS
 from jax_npu.compiler.plan.region import Region
 
 _MOVES = (*VIEWS, *PARTS, "convert", "gather", "scatter")
+_MAGNIFYING = ("divide", "log", "log2", "power", "rsqrt", "sqrt")
 
 
 def follow_results(block: Block, steps: Sequence[Op | Region], backward: Collection[Op]) -> None:
-    """Gives each region among the block's `steps` its `ends`, and the `extras` that it takes to compute them."""
+    """Gives each region among the block's `steps` its `ends` and `magnified`, and the `extras` that the ends need."""
+    pure = {step for step in steps if isinstance(step, Op) and _is_pure(step)}
     for place, region in enumerate(steps):
         if isinstance(region, Region):
-            later = [step for step in steps[place + 1 :] if isinstance(step, Op)]
-            region.ends = _ends(region, block, steps[place + 1 :], backward)
-            rerun = {*later, *(step for step in steps[:place] if isinstance(step, Op) and _is_pure(step))}
-            region.extras += _sources(region, rerun.difference(region.operands))
+            region.ends, rerun = _ends(region, block, steps[place + 1 :], backward), pure.difference(region.operands)
+            region.magnified = _magnified(region, rerun)
+            region.extras += _sources(region, rerun)
 
 
 def _ends(region: Region, block: Block, later: Sequence[Op | Region], backward: Collection[Op]) -> list[Op]:
@@ -30,28 +31,38 @@ def _ends(region: Region, block: Block, later: Sequence[Op | Region], backward: 
     optimiser such as Adam makes a step of any sign.
     """
     followed = {op for op in region.results if op.dtype == F32}
-    beyond = set(region.results) - followed
-    read = list(block.results)
+    not_followed = set(region.results) - followed
+    used = list(block.results)
     for step in later:
         if isinstance(step, Region):
-            read += (x for op in step.inputs for x in with_sources(op))
-            beyond.update(step.results)
-        elif not _is_pure(step) or not beyond.isdisjoint(step.inputs):
+            used += (x for op in step.inputs for x in with_sources(op))
+            not_followed.update(step.results)
+        elif not _is_pure(step) or not not_followed.isdisjoint(step.inputs):
             # The arms of a choice are not judged: `where(x > 0, log(x), 0)` drops the NaNs that rounding may make.
-            read += step.inputs if step.name != "select" else ()
-            beyond.add(step)
+            used += step.inputs if step.name != "select" else ()
+            not_followed.add(step)
         elif followed.isdisjoint(step.inputs) or _tests_for_nan(step):
             continue
         elif _is_smooth(step) and (step in backward or not any(x in backward for x in followed & {*step.inputs})):
             followed.add(step)
         else:
-            read += step.inputs
-            beyond.add(step)
+            used += step.inputs
+            not_followed.add(step)
 
     # Values are judged before they are moved, so that no other data hides their error, as in a cache.
     computed = followed.difference(region.results)
-    last = walk(read, lambda op: op.inputs if op in computed and op.name in _MOVES else ())
+    last = walk(used, lambda op: op.inputs if op in computed and op.name in _MOVES else ())
     return [op for op in last if op in computed and op.name not in _MOVES and op.dtype.kind == "f"]
+
+
+def _magnified(region: Region, rerun: Collection[Op]) -> set[Op]:
+    """The results whose least values matter, since they reach a logarithm, a root or a divisor on the host."""
+    after = [op for op in walk(region.ends, lambda op: op.inputs if op in rerun else ()) if op in rerun]
+    operands = [op.inputs[op.name == "divide"] for op in after if op.name in _MAGNIFYING]
+    # An exponential makes 1 of any small value, as in a softmax.
+    return set(walk(operands, lambda op: op.inputs if op in rerun and op.name != "exponential" else ())) & {
+        *region.results
+    }
 
 
 def _sources(region: Region, rerun: Collection[Op]) -> list[Op]:
@@ -73,4 +84,4 @@ def _tests_for_nan(op: Op) -> bool:
 
 
 def _is_smooth(op: Op) -> bool:
-    return op.dtype.kind in "fc" and op.dtype != F16 and op.name not in (*JUMPS, "remainder", "round_nearest_afz")
+    return op.dtype.kind in "fc" and op.dtype != F16 and op.name not in (*JUMPS, "remainder")
