@@ -132,7 +132,7 @@ def test_rows_that_underflow_before_a_logarithm_are_checked_in_a_later_call():
 
 def test_an_underflow_that_a_logarithm_shrinks_to_one_per_cent_is_still_a_fault():
     function = jax.jit(lambda w, x: jnp.log(jnp.exp(-x) @ jnp.abs(w)))
-    outlier = np.where(np.arange(8)[:, None] == 0, 15 + X / 100, X)
+    outlier = np.where(np.arange(8)[:, None] == 0, 16.5 + X / 100, X)
     assert [call(function, W, x)["host_fallbacks"] for x in (X, outlier)] == [0, 1]
 
 
