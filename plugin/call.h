@@ -29,14 +29,21 @@ struct Call {
     ++trips[reader];
   }
 
+  // Adds `more` to the comparisons that a region has failed in this call, and returns their number.
+  int CountFailures(const void* region, int more) {
+    std::lock_guard lock(mutex);
+    return failures[region] += more;
+  }
+
   const Arrays arguments;
   const std::vector<std::shared_ptr<Region>> regions;
   Times& times;
   const uint64_t serial = NewSerial();
 
-  std::mutex mutex{};  // It guards the two maps, since XLA may run regions at the same time.
+  std::mutex mutex{};  // It guards the maps, since XLA may run regions at the same time.
   std::map<int, State> states{};
   std::map<const void*, uint64_t> trips{};  // How often each region has run.
+  std::map<const void*, int> failures{};
 };
 
 // The buffers of one run of a region.

@@ -32,6 +32,9 @@ constexpr float kLargestWhole = 2048.0f;  // Half precision rounds counts beyond
 constexpr int kMostLaunches = 4;          // Of one call, to find its loss scale.
 // One pass after a failure may be luck, so this many passes do not widen the range.
 constexpr int kPassesOwedAfterAFailure = 2;
+// After this many failed comparisons in one call, the host answers the rest of its trips. Each failure costs several
+// runs on the host, and a sampler or a solver cannot work with answers that come now from one side, now from the other.
+constexpr int kMostFailuresInACall = 64;
 
 struct Registry {
   std::mutex mutex;
@@ -112,6 +115,7 @@ void Region::Run(Call& call, const Buffers& buffers) {
     if (reason == CheckReason::kUnchecked) stopwatch.emplace(call.times.checks);
     const bool accepted = checker_(*this, call, buffers, reason, error);
     if (reason == CheckReason::kUnchecked) NoteComparison(magnitudes, accepted);
+    if (reason == CheckReason::kUnchecked && !accepted) call.CountFailures(this, 1);
     if (!accepted) return void(++counters.host_fallbacks);
   }
   ++accepted_calls;
@@ -121,6 +125,7 @@ void Region::Run(Call& call, const Buffers& buffers) {
 Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
   // Every trip counts, also one that the host answers, so that a device copy which missed it is known to be stale.
   call.CountTrip(launcher_.get());
+  if (guards_.verify && call.CountFailures(this, 0) >= kMostFailuresInACall) return CheckReason::kFailedOften;
   const std::vector<Input>& inputs = launcher_->ports.inputs;
   for (size_t i = 0; i < guards_.conditions.size(); ++i) {
     if (std::memchr(buffers.operands[inputs.size() + i], 0, guards_.conditions[i].Bytes()))

@@ -33,7 +33,15 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     bool verify;                    // Whether a call with new magnitudes is compared with the host.
   };
 
-  enum class CheckReason { kNone, kUnchecked, kUnsafeInput, kUnsafeResult, kBrokenCondition, kDeviceError };
+  enum class CheckReason {
+    kNone,
+    kUnchecked,
+    kUnsafeInput,
+    kUnsafeResult,
+    kBrokenCondition,
+    kDeviceError,
+    kFailedOften
+  };
 
   // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
   using Checker = std::function<bool(Region&, const Call&, const Buffers&, CheckReason, const std::string& error)>;

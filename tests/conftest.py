@@ -113,10 +113,10 @@ def intel_compiler():
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Prints the share of the differential test's calls that fell back to the host."""
+    """Prints the shares that the differential test records, such as that of the calls which fell back."""
     calls = defaultdict(list)
     for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
-        for kind, fell_back in (value for name, value in report.user_properties if name == "fell back"):
-            calls[kind].append(fell_back)
+        for kind, flag in (value for name, value in report.user_properties if name == "share"):
+            calls[kind].append(flag)
     for kind, flags in sorted(calls.items()):
-        terminalreporter.write_line(f"{kind}: {sum(flags)} of {len(flags)} fell back ({sum(flags) / len(flags):.1%})")
+        terminalreporter.write_line(f"{sum(flags)} of {len(flags)} {kind} ({sum(flags) / len(flags):.1%})")

@@ -138,7 +138,8 @@ void BindRegions(nb::module_& module) {
       .value("UNSAFE_INPUT", Region::CheckReason::kUnsafeInput)
       .value("UNSAFE_RESULT", Region::CheckReason::kUnsafeResult)
       .value("BROKEN_CONDITION", Region::CheckReason::kBrokenCondition)
-      .value("DEVICE_ERROR", Region::CheckReason::kDeviceError);
+      .value("DEVICE_ERROR", Region::CheckReason::kDeviceError)
+      .value("FAILED_OFTEN", Region::CheckReason::kFailedOften);
 
   nb::class_<Region>(module, "Region")
       .def_rw("name", &Region::name)

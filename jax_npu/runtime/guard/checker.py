@@ -33,7 +33,7 @@ from jax_npu.runtime.quantise.precisions import Precision
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
 _WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
-_MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged more strictly.
+_MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
 _DIFFERS = "its result differs from the host's"
 
 Arrays = Sequence[np.ndarray]
@@ -99,6 +99,8 @@ class Checker:
             return self.blame.device(reason_in(error))
         if reason == CheckReason.BROKEN_CONDITION:
             return self.blame.conditions(operands)
+        if reason == CheckReason.FAILED_OFTEN:
+            return self.findings.get(CheckReason.UNCHECKED) or self.blame.whole_region(_DIFFERS)
         quick = self.findings.get(reason)
         if reason == CheckReason.UNSAFE_INPUT:
             quick = self.blame.inputs(operands, self.device.target.input_limit)
@@ -112,35 +114,42 @@ class Checker:
         return self.findings[reason]
 
     def _accepts(self, results: Arrays, answer: Answer, values: Values) -> bool:
-        tolerance, actual, expected = config.TOLERANCE.get(), answer.samples(results), answer.expected
-        target, allowed = expected, [tolerance * size for size in answer.sizes(expected)]
+        tolerance, actual = config.TOLERANCE.get(), answer.samples(results)
         if self.quantised:
-            outputs = run_in_f32(self.quantised, self._ports(answer.arguments, self.copies, values), self.copies)
-            meant = answer.samples(
-                [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, self.units, self.results, strict=False)]
-            )
-            if self.is_calibrated:  # Rounding tips int8 activations, so only the size of their error is comparable.
-                asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
-                allowed = [
-                    np.minimum(own + np.maximum(more, more.mean()), _WORST_CALIBRATED_ERROR / tolerance * own)
-                    for own, more in zip(allowed, asked, strict=True)
-                ]
-            else:
-                self._tell_of_compression(max(map(relative_error, meant[: len(results)], expected)))
-                target, allowed = meant, [tolerance * size for size in answer.sizes(meant)]
+            draws, (target, allowed) = [actual], self._as_quantised(answer, values, tolerance)
         elif any(map(miscounts, results, answer.results)):
             return False
-        ratios = list(map(worst_ratio, actual, target, allowed))
-        draws = [actual]
+        else:
+            draws, target, allowed = [actual], answer.expected, answer.surely_allowed(tolerance)
+            errors = list(map(worst_ratio, actual, target, answer.sizes(target)))
+            if max(errors[len(results) :], default=0) > _MAGNIFIED * max(errors[: len(results)]):
+                draws += answer.redrawn(results)
 
         def all_within(limits: Arrays) -> bool:
             return all(max(map(worst_ratio, draw, target, limits)) <= 1 for draw in draws)
 
-        if not self.quantised and max(ratios[len(results) :], default=0) > _MAGNIFIED * max(ratios[: len(results)]):
-            draws += answer.redrawn(results)
-            if not all_within(answer.strictly(allowed, plus_a_tpu=False)):  # Otherwise the yardstick is not needed.
-                allowed = answer.strictly(allowed)
+        # Each wider limit costs a compile and runs on the host, so it is found only if it is needed.
+        if all_within(allowed):
+            return True
+        allowed = allowed if self.quantised else answer.allowed(tolerance)
         return all_within(allowed) or all_within([*map(np.add, allowed, answer.leeway(tolerance))])
+
+    def _as_quantised(self, answer: Answer, values: Values, tolerance: float) -> tuple[Arrays, Arrays]:
+        """The samples that a quantised region should give, and the error that each may have."""
+        expected = answer.expected
+        outputs = run_in_f32(self.quantised, self._ports(answer.arguments, self.copies, values), self.copies)
+        meant = answer.samples(
+            [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, self.units, self.results, strict=False)]
+        )
+        if not self.is_calibrated:
+            self._tell_of_compression(max(map(relative_error, meant[: len(self.results)], expected)))
+            return meant, [tolerance * size for size in answer.sizes(meant)]
+        # Rounding tips int8 activations, so only the size of their error is comparable.
+        asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
+        return expected, [
+            np.minimum(tolerance * size + np.maximum(more, more.mean()), _WORST_CALIBRATED_ERROR * size)
+            for size, more in zip(answer.sizes(expected), asked, strict=True)
+        ]
 
     def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
         """The value of each input port of a model."""
@@ -155,8 +164,7 @@ class Checker:
 
     def _diagnose(self, answer: Answer, values: Values, loss_scale: float) -> Finding:
         tolerance, expected = config.TOLERANCE.get(), answer.expected
-        strict = answer.strictly([tolerance * size for size in answer.sizes(expected)])
-        allowed = [*map(np.add, strict, answer.leeway(tolerance))]
+        allowed = [*map(np.add, answer.allowed(tolerance), answer.leeway(tolerance))]
 
         def times(factor: float, arrays: Arrays, ops: Sequence[Op]) -> list[np.ndarray]:
             pairs = zip(arrays, ops, strict=False)

@@ -17,7 +17,8 @@ _NOISE_IN_F16 = 2.0**16  # Half precision has 13 bits fewer than f32, and rounds
 _MOST_FROM_NEIGHBOURS = 10  # A gradient counts as at most this many times its own size.
 _FEWEST_FOR_A_YARDSTICK = 16
 _REDRAWS = 3
-_MOST_TOLERANCES_IN_TRAINING = 4  # What a training step may add to the tolerance, where a TPU is that far off too.
+_TOLERANCES_IN_TRAINING = 5
+_SHARE_BEYOND_A_TPU = 1 / 4
 
 Arrays = Sequence[np.ndarray]
 
@@ -120,29 +121,25 @@ class Answer:
             if np.linalg.norm(noise) > np.linalg.norm(norms(exact)) / 8:
                 moved += _NOISE_IN_F16 * sizes(exact)
             leeway.append(np.maximum(moved, np.sqrt(np.mean(moved**2))))
-        if not self.reference.is_training:
-            return leeway
-        # The loss and the gradients of a converged model go as exp(-margin), which magnifies any dot's rounding.
-        limits = (_MOST_TOLERANCES_IN_TRAINING * tolerance * size for size in self.sizes(self.expected))
-        return list(map(np.maximum, leeway, map(np.minimum, self._errors_of_a_tpu, limits)))
+        return leeway
 
-    def strictly(self, allowed: Arrays, plus_a_tpu: bool = True) -> list[np.ndarray]:
-        """Cuts the error allowed to each end down to a tenth, plus a TPU's.
+    def allowed(self, tolerance: float) -> list[np.ndarray]:
+        """For each sample, the error that it may have: a TPU's plus a small share of the tolerance, up to a limit.
 
-        A logarithm makes a few per cent of a value that has lost all its digits. An end of a few values keeps its
-        allowance, since a TPU's error in it may be small by luck.
+        The limit is higher in training, where the gradients of a converged model magnify any dot's rounding.
         """
-        limits = list(allowed)
-        for number in range(len(self.results), len(limits)):
-            if self.expected[number].size >= _FEWEST_FOR_A_YARDSTICK:
-                errors = self._errors_of_a_tpu[number] if plus_a_tpu else np.zeros(1)
-                usual = np.maximum(errors, np.sqrt(np.mean(errors**2)))
-                limits[number] = np.minimum(allowed[number], allowed[number] / 10 + usual)
-        return limits
+        tpu = map(distances, self.samples(self.reference.yardstick(self.arguments)), self.expected)
+        limit = tolerance * (_TOLERANCES_IN_TRAINING if self.reference.is_training else 1)
+        allowed = []
+        for errors, least, size in zip(tpu, self.surely_allowed(tolerance), self.sizes(self.expected), strict=True):
+            typical = np.sqrt(np.mean(errors**2))
+            allowed.append(np.minimum(least + np.maximum(errors, typical), limit * size))
+        return allowed
 
-    @cached_property
-    def _errors_of_a_tpu(self) -> list[np.ndarray]:
-        return list(map(distances, self.samples(self.reference.yardstick(self.arguments)), self.expected))
+    def surely_allowed(self, tolerance: float) -> list[np.ndarray]:
+        """What `allowed` is at least. A result of a few values gets the tolerance, as a TPU may be close by luck."""
+        shares = (_SHARE_BEYOND_A_TPU if x.size >= _FEWEST_FOR_A_YARDSTICK else 1 for x in self.expected)
+        return [share * tolerance * size for share, size in zip(shares, self.sizes(self.expected), strict=True)]
 
     @cached_property
     def _finite(self) -> list[np.ndarray]:

@@ -214,6 +214,12 @@ def test_the_trips_of_a_loop_are_one_failure():
     assert counts[-1]["device_compiles"] == 0 and counts[-1]["device_flops"]
 
 
+def test_the_host_finishes_a_long_loop_that_keeps_failing():
+    function = jax.jit(lambda w, xs: lax.map(lambda x: jnp.sin(500 * (x @ w)), xs))
+    grown = call(function, W, normal(200, 2, 16))
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (64, 200)
+
+
 def test_a_run_of_odd_inputs_does_not_cost_a_dot_that_has_worked():
     function, params = jax.jit(lambda p, x: jnp.tanh(x @ p["w"] + p["b"])), on_npu(PARAMS)
     counts = [call(function, params, X * scale) for scale in (1, *[1e6] * 6, 1)]
