@@ -128,7 +128,7 @@ TOLERANCE = Option(
     0.02,
     "a fraction between 0 and 1, such as 0.05, or a percentage, such as 5%",
     _fraction,
-    "The error that a comparison with the host allows in each sample of a result.",
+    "The most error that a [comparison](precision.md#the-rule) with the host allows in each sample of a result.",
 )
 DUMP_DIR: Option[Path | None] = Option(
     "JAX_NPU_DUMP_DIR",

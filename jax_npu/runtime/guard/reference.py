@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_npu.compiler.checks.reference_module import jumps_of, nudged_module, reference_module, yardstick_module
 from jax_npu.compiler.checks.samples import sample_axes
+from jax_npu.compiler.ir.types import F32
 from jax_npu.compiler.plan.outline import part_module
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
@@ -30,6 +31,7 @@ class Reference:
         self.program, self.constants, self.jumps = plan.program, plan.constants, jumps_of(region)
         self.arguments, self.results = [*region.operands, *region.weights], region.results
         self.operands, self.ends, self.is_training = region.operands, region.ends, bool(plan.backward)
+        self.is_f32 = all(op.dtype == F32 for op in region.ops)
         self.gradients = [number for number, op in enumerate(region.results) if op in plan.backward]
 
     @cached_property
@@ -137,8 +139,13 @@ class Answer:
         return allowed
 
     def surely_allowed(self, tolerance: float) -> list[np.ndarray]:
-        """What `allowed` is at least. A result of a few values gets the tolerance, as a TPU may be close by luck."""
-        shares = (_SHARE_BEYOND_A_TPU if x.size >= _FEWEST_FOR_A_YARDSTICK else 1 for x in self.expected)
+        """What `allowed` is at least.
+
+        It is the whole tolerance for a result of a few values, which a TPU may get close by luck, and for a program in
+        bf16 or f16, which a TPU rounds between its dots too.
+        """
+        is_strict = [self.reference.is_f32 and x.size >= _FEWEST_FOR_A_YARDSTICK for x in self.expected]
+        shares = (_SHARE_BEYOND_A_TPU if each else 1 for each in is_strict)
         return [share * tolerance * size for share, size in zip(shares, self.sizes(self.expected), strict=True)]
 
     @cached_property
