@@ -30,9 +30,8 @@ def returnable(block: Block, ops: Sequence[Op], feeding: Collection[Op], backwar
     after_a_dot = downstream(block.ops, (op for op in block.ops if op.is_dot))
     found = {op for op in ops if op.is_dot or op.waives_precision}
     found |= _gradients(ops, backward, after_a_dot) | _rounded_by_the_program(block, ops, feeding, backward)
-    found |= (_costly_to_repeat(ops) | _cached_rows(ops, after_a_dot)).intersection(feeding) - carried_ops(
-        block, backward
-    )
+    rounded_anyway = (_costly_to_repeat(ops) | _cached_rows(ops, after_a_dot)).intersection(feeding)
+    found |= rounded_anyway - carried_ops(block, backward)
 
     def is_held_exactly(x: Op) -> bool:
         return x in found or _is_half_literal(x) or (x.dtype not in FLOATS and x not in after_a_dot)

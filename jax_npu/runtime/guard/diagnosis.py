@@ -39,10 +39,7 @@ def diagnose(
     if not at_fault:
         return None
     at_fault.sort(key=lambda x: not why_unsafe(trial.largest[x]))
-    reason = (
-        why_unsafe(trial.largest[at_fault[0]])
-        or "what follows it magnifies its rounding to half precision beyond the tolerance"
-    )
+    reason = why_unsafe(trial.largest[at_fault[0]]) or "later ops magnify its rounding to half precision too much"
     ops = _ops_that_hold(at_fault, region, trial.readers)
     return Finding(ops[0], reason, ops) if ops else Blame(region).whole_region(reason)
 

@@ -116,6 +116,24 @@ def test_a_steady_step_is_one_launch_and_is_not_checked_again():
     assert [(grown["region_calls"], grown["host_checks"]) for grown in counts[1:]] == [(1, 0)] * 4
 
 
+def test_training_to_convergence_stays_on_the_device_and_is_rarely_checked():
+    adam = optax.adam(0.1)
+
+    @jax.jit
+    def step(p, state, x):
+        loss, gradients = jax.value_and_grad(lambda p: LOSSES["integer labels"](layer(p, x) @ p["head"]))(p)
+        changes, state = adam.update(gradients, state)
+        return optax.apply_updates(p, changes), state, loss
+
+    (params, state, x), counts = on_npu((PARAMS, adam.init(PARAMS), X)), []
+    for _ in range(100):
+        with counting() as grown:
+            params, state, loss = step(params, state, x)
+        counts.append(grown)
+    assert loss < 1e-3 and all(grown["device_flops"] and not grown["host_fallbacks"] for grown in counts)
+    assert sum(grown["host_checks"] for grown in counts[20:]) <= 10
+
+
 def test_a_scaled_region_comes_from_the_cache_as_it_was(cache_folder):
     gradient = jax.grad(lambda p, x: 1e-9 * (layer(p, x) @ p["head"]).sum())
     actual = assert_a_cache_hit_is_exact(gradient, *on_npu((PARAMS, X)))
