@@ -9,6 +9,7 @@ from collections import Counter
 
 import jax
 import numpy as np
+from jax.experimental.compute_on import compute_on
 
 import jax_npu
 
@@ -23,7 +24,13 @@ def normal(*shape, seed=0, scale=1.0):
 
 def into_a_dot(y):
     """Gives `y` by way of one more dot, so that the device computes it. A NaN or an infinity spreads over its row."""
-    return y @ np.eye(y.shape[-1], dtype=y.dtype)
+    return y @ jax.numpy.eye(y.shape[-1], dtype=y.dtype)
+
+
+def on_the_host(function):
+    """Asks for the function to be computed on the host."""
+    spaces = {"out_memory_spaces": jax.memory.Space.Device} if jax.__version_info__ >= (0, 12) else {}
+    return compute_on(compute_type="device_host", **spaces)(function)
 
 
 def on_npu(tree):

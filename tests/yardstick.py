@@ -6,12 +6,14 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.signature import read_signature
-from jax_npu.jax_bridge.host import HostExecutable, as_received
+from jax_npu.jax_bridge import tracing
+from jax_npu.jax_bridge.host import HostExecutable
 
 
 def like_a_tpu(function, *args):
     """Compiles the function for arguments like these. The result takes them, and gives a list of the leaves."""
-    module = as_received(jax.jit(function, keep_unused=True).lower(*args).compiler_ir())
+    module, leaves = tracing.lower(jax.jit(function, keep_unused=True), args, {})
+    closed_over = leaves[: len(leaves) - len(jax.tree.leaves(args))]  # Newer JAX passes these as arguments too.
 
     def round_operands(op):
         if op.name in ("stablehlo.dot_general", "stablehlo.convolution") and "HIGHEST" not in str(op):
@@ -27,4 +29,4 @@ def like_a_tpu(function, *args):
     module.operation.walk(round_operands)
     signature = read_signature(module)
     executable = HostExecutable(module, signature.arguments, signature.results)
-    return lambda *args: executable([np.asarray(leaf) for leaf in jax.tree.leaves(args)])
+    return lambda *args: executable([np.asarray(leaf) for leaf in jax.tree.leaves((closed_over, args))])

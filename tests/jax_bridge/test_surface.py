@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback
-from jax.experimental.compute_on import compute_on
 from jax.experimental.layout import Format, Layout, with_layout_constraint
 from jax.extend.backend import get_compile_options
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from support import assert_close, check, counting, normal, on_cpu, on_npu, run_python
+from support import assert_close, check, counting, normal, on_cpu, on_npu, on_the_host, run_python
 
 X = normal(4, 4)
 NARROW = ["int2", "uint2", "int4", "uint4", "float4_e2m1fn", "bfloat16"]
@@ -294,8 +293,7 @@ def test_layouts_never_reorder_a_result(step):
 
 
 def test_a_dot_that_asks_for_the_host_stays_there():
-    spaces = {"out_memory_spaces": jax.memory.Space.Device} if jax.__version_info__ >= (0, 12) else {}
-    check(compute_on(compute_type="device_host", **spaces)(lambda x: x @ x), X, regions=0)
+    check(on_the_host(lambda x: x @ x), X, regions=0)
 
 
 def test_a_complex_convolution_stays_on_the_host():

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental.compute_on import compute_on
 
 from jax_npu.compiler.hlo.dots import asks_for_highest
 from jax_npu.compiler.hlo.program import downstream
@@ -18,7 +17,7 @@ from jax_npu.compiler.plan.outline import Writer, _module
 from jax_npu.compiler.plan.planner import prepare
 from jax_npu.jax_bridge import tracing
 from jax_npu.jax_bridge.host import HostExecutable
-from support import assert_close, normal
+from support import assert_close, normal, on_the_host
 
 
 @pytest.fixture
@@ -78,7 +77,7 @@ LOOPS = {  # Each function, and how many dots it has afterwards.
     "past the sign bit": (layers(np.uint32(2**31 - 2), lambda i: i < np.uint32(2**31 + 2)), 4),
     "a uint8 above 127": (layers(np.uint8(126), lambda i: i < 130), 4),
     "random": (with_noise, 3),
-    "on the host": (compute_on("device_host")(jax.jit(layers(np.int32(0), lambda i: i < 3))), 0),
+    "on the host": (on_the_host(jax.jit(layers(np.int32(0), lambda i: i < 3))), 0),
     "no trip": (layers(np.int32(3), lambda i: i < -1), 1),
     "inclusive": (layers(np.int32(0), lambda i: i <= 2), 1),
     "until it wraps": (layers(np.int8(125), lambda i: i > 0), 1),
@@ -281,7 +280,7 @@ def test_an_int8_dot_before_a_decision_stays_exact(case):
 KEPT = {
     "mapped, then ranked": lambda a, b: lax.map(lambda row: int_dot(row, b) / 30, a).argmax(1),
     "highest": lambda a, b: int_dot(a, b, precision="highest") / 30,
-    "on the host": compute_on("device_host")(jax.jit(lambda a, b: int_dot(a, b) / 30)),
+    "on the host": on_the_host(jax.jit(lambda a, b: int_dot(a, b) / 30)),
     "wrapping": lambda a, b: lax.dot(a * 100, b) / 30,
     "overflowing f16": lambda a, b: int_dot(a * 127, b * 127).astype(np.float16) / 30,
 }

@@ -119,7 +119,7 @@ LABELS = np.arange(5000) % 3 // 2
 COUNTS = {
     "one-hot": lambda ids: jax.nn.one_hot(ids, 4).T @ jax.nn.one_hot(ids, 4),
     "masks": lambda ids: jnp.where(ids[None] == 0, 1.0, 0.0) @ (1 - (ids[:, None] > 0).astype(jnp.float32)),
-    "signs": lambda ids: jnp.sign(ids[None] - 2.5) @ np.ones((5000, 2), np.float32),
+    "signs": lambda ids: jnp.sign(ids[None] - 2.5) @ jnp.ones((5000, 2)),
     "looked up": lambda ids: jax.nn.one_hot(ids, 2) @ (ids[:4].reshape(2, 2) + 30001).astype(jnp.float32),
     "paths": lambda ids: jnp.linalg.matrix_power((ids[:3481].reshape(59, 59) == 0).astype(jnp.float32), 3),
 }
