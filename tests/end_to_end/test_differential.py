@@ -114,6 +114,8 @@ def test_a_random_model(seed, monkeypatch, caplog, record_property):
                 record_property(
                     "share", (f"{calls} were further off than a TPU, untold", bool(ours > theirs + F32_NOISE))
                 )
-                assert not ours > theirs + (F32_NOISE if is_ordinary else UNDETECTED), (
+                # In bf16 the host's part rounds as much as a TPU, so either may be a little further off.
+                is_strict = is_ordinary and model.dtype == "float32"
+                assert not ours > theirs + (F32_NOISE if is_strict else UNDETECTED), (
                     f"{ours:.1e} against {theirs:.1e}: {case}"
                 )
