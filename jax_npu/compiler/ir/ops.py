@@ -486,7 +486,6 @@ class Matmul(Layer):
 
     traits = Trait.KEEPS_NAN
     swapped: tuple[bool, bool] = (False, False)  # Whether it swaps the last two axes of each operand first.
-    is_enlarged: bool = False  # True if the rows of x have been scaled up, so that they do not underflow.
 
     def infer_shape(self) -> Shape:
         rows, columns = self.x.shape[-1 if self.swapped[0] else -2], self.y.shape[-2 if self.swapped[1] else -1]
