@@ -1,27 +1,22 @@
 """Runs Intel's compiler in another process, because it can crash, hang, or take all the memory there is."""
 
+import atexit
 import hashlib
 import json
 import math
-import os
 import signal
-import subprocess
 import sys
-import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 import psutil
 
 from jax_npu import config
 from jax_npu.runtime.device.messages import DEVICE_LOST_CODE, is_temporary, reason_in
+from jax_npu.runtime.device.worker_process import OutOfMemory, OutOfTime, Worker
 
-_SCRIPT = Path(__file__).with_name("worker_main.py")
-_POLL_SECONDS = 0.05
-_OUTPUT_BYTES = 1 << 20
+_MOST_IDLE_BYTES = 1 << 30  # A worker that has grown beyond this is ended, so that its memory is free again.
 _DAY = 24 * 3600.0
 # SIGHUP, SIGINT, SIGKILL and SIGTERM, as Python and as a shell report them, and Ctrl-C on Windows.
 _KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)} | {0xC000013A}
@@ -30,6 +25,8 @@ _DRIVER_FIX = "install " + (
     if sys.platform == "win32"
     else "intel-driver-compiler-npu, of the same release as the driver"
 )
+
+_idle: list[Worker] = []
 
 
 class CompilerError(RuntimeError):
@@ -58,9 +55,8 @@ def compile_blob(
     """
     answer = blob.with_suffix(".json")
     python = config.COMPILER.get() or (sys.executable,)
-    paths = [str(path.absolute()) for path in (_SCRIPT, xml, blob, answer)]
-    command = [*python, *paths, *(f"{name}={value}" for name, value in properties.items())]
-    status, output = _run(command, through_driver, seconds)
+    job = [*(str(path.absolute()) for path in (xml, blob, answer)), *map("=".join, properties.items())]
+    status, output = _run(python, job, through_driver, min(seconds, limits()[0]))
     if status in _KILLED:
         raise CompilerError(f"Intel's compiler was killed ({_ending(status)})")
     is_the_drivers = through_driver and not config.COMPILER.get()
@@ -96,74 +92,54 @@ def compile_blob(
     raise CompilerError(f"Intel's compiler {what}: {reason_in(output) or 'it printed nothing'}", lasts)
 
 
-def _run(command: Sequence[str], through_driver: bool = False, seconds: float = math.inf) -> tuple[int, str]:
-    # This acts as -P for any command. It keeps the script's folder off sys.path, where its files could hide modules.
-    environment = os.environ | {"PYTHONSAFEPATH": "1"}
+@atexit.register
+def end_idle_workers() -> None:
+    while worker := _take_idle():
+        worker.end()
+
+
+def _take_idle() -> Worker | None:
+    with suppress(IndexError):
+        return _idle.pop()
+    return None
+
+
+def _run(python: tuple[str, ...], job: Sequence[str], through_driver: bool, seconds: float) -> tuple[int, str]:
+    """Has a worker do the job. Returns its exit status, which is 0 if it did not end by itself, and what it printed.
+
+    A worker that JAX_NPU_COMPILER starts is kept for the next job, since Wine takes longer to start than most compiles.
+    """
+    kept = _take_idle()
+    if kept and (kept.python != python or through_driver):
+        kept.end()
+        kept = None
     try:
-        # The streams are pipes, because Windows Python under Wine cannot start if they are files.
-        process = subprocess.Popen(
-            command, bufsize=0, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
+        worker = kept or Worker(python, job)
     except OSError as error:
-        raise _unavailable(command[0], error.strerror or str(error)) from error
-    assert process.stdin and process.stdout
-    output = bytearray()
-    reader = threading.Thread(target=_keep_tail, args=(process.stdout, output), daemon=True)
+        raise _unavailable(python[0], error.strerror or str(error)) from error
+    is_ready = False
     try:
-        reader.start()
-        _watch(process, through_driver, min(seconds, limits()[0]))
+        if kept:
+            kept.give(job)
+        is_ready = worker.wait(seconds, limits()[1])
+    except OutOfTime as late:
+        reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
+        if through_driver and late.idle_seconds > seconds / 10:  # An idle compiler is no fault of the region.
+            raise CompilerError(f"{reason}. It had stopped computing, so the driver may have hung") from None
+        raise CompilerError(reason, _DAY) from None  # Remember it only for a day: the machine may have been busy.
+    except OutOfMemory:
+        if not kept:
+            reason = f"Intel's compiler took more than {limits()[1]:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
+            raise CompilerError(reason, math.inf) from None
     finally:
-        family = _family(process)
-        for member in family:
-            with suppress(psutil.Error):
-                member.kill()
-        process.stdin.close()
-        process.wait()
-    reader.join(2)  # A daemon that the command started, such as Wine's server, may keep the pipe open.
-    return process.returncode, output.decode(errors="replace")
-
-
-def _watch(process: subprocess.Popen[bytes], through_driver: bool, seconds: float) -> None:
-    megabytes = limits()[1]
-    start = last_busy = time.monotonic()
-    work = 0.0
-    while process.poll() is None:
-        now, usage = time.monotonic(), [_usage(member) for member in _family(process)]
-        if abs((total := sum(cpu_seconds for cpu_seconds, _ in usage)) - work) > _POLL_SECONDS:
-            work, last_busy = total, now
-        if now > start + seconds:
-            reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
-            if through_driver and now - last_busy > seconds / 10:  # An idle compiler is no fault of the region.
-                raise CompilerError(f"{reason}. It had stopped computing, so the driver may have hung")
-            raise CompilerError(reason, _DAY)  # Remember it only for a day: the machine may have been busy.
-        if sum(resident for _, resident in usage) > megabytes * 2**20:
-            reason = f"Intel's compiler took more than {megabytes:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
-            raise CompilerError(reason, math.inf)
-        time.sleep(_POLL_SECONDS)
-
-
-def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    """The process and its descendants, since a script or a Windows venv's launcher may start the real worker."""
-    if process.returncode is None:
-        with suppress(psutil.Error):
-            root = psutil.Process(process.pid)
-            return [root, *root.children(recursive=True)]
-    return []
-
-
-def _usage(process: psutil.Process) -> tuple[float, int]:
-    """The process's seconds of CPU time, and its resident bytes."""
-    try:
-        return sum(process.cpu_times()[:2]), process.memory_info().rss
-    except psutil.Error:
-        return 0, 0
-
-
-def _keep_tail(stream: IO[bytes], output: bytearray) -> None:
-    with stream:
-        while chunk := stream.read(1 << 16):
-            output += chunk
-            del output[:-_OUTPUT_BYTES]
+        stays = is_ready and bool(config.COMPILER.get()) and not through_driver and worker.usage()[1] < _MOST_IDLE_BYTES
+        status = 0 if stays else worker.end()
+    if kept and not is_ready:  # What earlier jobs left behind may be the cause, so only a new worker blames the model.
+        return _run(python, job, through_driver, seconds)
+    output = worker.output
+    if stays:
+        _idle.append(worker)
+    return 0 if is_ready else status, output
 
 
 def _sha256(path: Path) -> str:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
 
 PRELUDE = """
 import os, pathlib, runpy, signal, subprocess, sys, time
-from unittest.mock import MagicMock
+from unittest.mock import DEFAULT, MagicMock
 script, xml, blob, answer = sys.argv[1:5]
 
 def note(pid):
@@ -33,13 +33,16 @@ def hang(*args):
     note(subprocess.Popen([sys.executable, "-c", "input()"]).pid)
     time.sleep(600)
 
-def work(compile_model=None):
-    "Runs the real worker on a mock of OpenVINO."
+def work(compile_model=None, stays=False):
+    "Runs the real worker on a mock of OpenVINO, for one job unless it stays."
     ov = sys.modules["openvino"] = sys.modules["openvino.opset13"] = MagicMock()
     ov.Core().compile_model().export_model().getvalue.return_value = b"blob"
     ov.Core().compile_model.side_effect = compile_model
-    sys.argv.pop(0)
-    runpy.run_path(script, run_name="__main__")
+    worker = runpy.run_path(script)
+    if stays:
+        worker["main"](sys.argv[2:])
+    worker["listen"]()
+    worker["do"](*sys.argv[2:])
 
 note(os.getpid())
 """
@@ -64,10 +67,12 @@ FAULTS = {
 @pytest.fixture
 def compiler(cache_folder, monkeypatch, tmp_path):
     def install(code, name="fake compiler.py"):
+        worker.end_idle_workers()
         (tmp_path / name).write_text(PRELUDE + code)
         monkeypatch.setenv("JAX_NPU_COMPILER", shlex.join([sys.executable, str(tmp_path / name)]))
 
-    return install
+    yield install
+    worker.end_idle_workers()
 
 
 def layer(w, x):
@@ -124,6 +129,22 @@ def test_one_refusal_does_not_compile_the_other_regions_again(compiler, monkeypa
         actual = jax.block_until_ready(jax.jit(two_regions)(*on_npu(args)))
     assert (grown["device_compiles"], grown["region_calls"]) == (2, 1)
     assert_close(actual, on_cpu(two_regions, *args))
+
+
+def test_one_process_serves_many_compiles_and_each_gets_its_own_output(compiler, tmp_path):
+    compiler("work(lambda xml, *_: print(xml) or DEFAULT, stays=True)")
+    for name in "abc":
+        assert worker.compile_blob(tmp_path / name, tmp_path / "blob", {}).split() == [str(tmp_path / name)]
+    assert len(started(tmp_path)) == 1
+
+
+def test_a_kept_worker_that_dies_is_no_fault_of_the_next_model(compiler, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_NPU_CACHE_MB", "0")
+    compiler("work([DEFAULT, SystemExit(3)], stays=True)")
+    assert [run(), run()] == [(1, "device")] * 2
+    os.kill(started(tmp_path)[-1], signal.SIGKILL)
+    assert run() == (1, "device")
+    assert len(started(tmp_path)) == 3
 
 
 def test_a_command_that_does_not_exist(monkeypatch, caplog, tmp_path):
