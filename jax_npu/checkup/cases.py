@@ -1,5 +1,6 @@
-"""A case or more for every lowering rule, as data. The tests run them, and so does Intel's compiler."""
+"""Cases for every lowering rule, and for what an NPU may get wrong. The tests and Intel's compiler run them."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,12 +17,13 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Case:
-    op: str  # The rule that it exercises.
+    op: str  # The rule or the pattern that it exercises.
     variant: str
     function: Callable[..., Any]  # It takes (weights, x).
     weights: Shape
     x: Shape
     since: tuple[int, ...] = ()  # The first JAX version that has the op. Older ones may spell it out.
+    falls_back: bool = False  # It makes a NaN or an infinity, so the host should answer after the device has run.
 
     @property
     def name(self) -> str:
@@ -169,6 +171,64 @@ CASES = [
     _pool("max-three-axes", -np.inf, lax.max, (1, 1, 2, 2, 2), (1, 1, 2, 2, 2), "VALID"),
     _pool("min", np.inf, lax.min, (1, 1, 1, 2), (1, 1, 1, 2), "VALID"),
     _pool("sum", 0.0, lax.add, (1, 1, 3, 3), (1, 1, 1, 1), "SAME"),
+]
+
+
+def _rotate_halves(q: Any) -> Any:
+    return jnp.concatenate([-q[..., 8:], q[..., :8]], -1)
+
+
+def _rotate_pairs(q: Any) -> Any:
+    return jnp.stack([-q[..., 1::2], q[..., ::2]], -1).reshape(q.shape)
+
+
+def _rotary(layout: str, cos_first: bool, sin_first: bool, rotated_first: bool) -> Case:
+    """`q * cos + rotate(q) * sin` in one order of its operands, which the name spells: `cq+rs` has cos first."""
+
+    def function(w: Any, x: Any) -> Any:
+        # The angles are data, since a constant factor always comes second in the device's model.
+        q, angles = x @ w, x[:, :1, :, :8]
+        rotated = _rotate_halves(q) if layout == "halves" else _rotate_pairs(q)
+        angles = jnp.tile(angles, 2) if layout == "halves" else jnp.repeat(angles, 2, -1)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        straight, turned = cos * q if cos_first else q * cos, sin * rotated if sin_first else rotated * sin
+        return (turned + straight if rotated_first else straight + turned) @ w
+
+    terms = ["cq" if cos_first else "qc", "sr" if sin_first else "rs"]
+    order = "+".join(terms[::-1] if rotated_first else terms)
+    # It has 32 tokens, since the embedding of a few becomes one matmul.
+    return Case("rotary", f"{layout}-{order}", function, (16, 16), (1, 4, 32, 16))
+
+
+def _max_pool_after_zeros(w: Any, x: Any) -> Any:
+    """All values are negative, so the zeros win each window that holds one."""
+    padded = jnp.pad(-jnp.abs(lax.conv(x, w, (1, 1), "SAME")) - 1, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    pooled = lax.reduce_window(padded, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "VALID")
+    return lax.conv(pooled, w.swapaxes(0, 1), (1, 1), "SAME")
+
+
+def _not_finite(variant: str, function: Callable[[Any], Any]) -> Case:
+    """A case whose result is finite, and is right only if the device reports what `function` has made."""
+    return replace(
+        _after_dot("is_finite", lambda y: jnp.where(jnp.isfinite(function(y)), y, 0), variant), falls_back=True
+    )
+
+
+# Forms whose meaning Intel's compiler or the NPU may change. No emulator can show that.
+PITFALLS = [
+    # The compiler clamps a computed divisor to [0.0001, 65504].
+    _after_dot("divide", lambda y: jnp.tanh(y) / 64 / (-1 - y * y), "negative"),
+    _after_dot("divide", lambda y: jnp.tanh(y) / 256 / (jnp.abs(y / 2**16) + 2**-15), "tiny"),
+    # It takes `x ** -2.0` for x. JAX spells the same with an integer exponent as a quotient, here by under 0.0001.
+    _after_dot("power", lambda y: (y * y + 0.5) ** -2.0, "negative"),
+    _after_dot("divide", lambda y: (jnp.abs(y) / 1024 + 1 / 160) ** -2 / 1024, "negative-power"),
+    # It takes zeros before a max pool for the pool's own padding, which never wins.
+    Case("pad", "before-max-pool", _max_pool_after_zeros, (16, 4, 3, 3), (1, 4, 9, 9)),
+    # It fuses what looks like a rotary embedding, and does not test which factor is the cosine.
+    *itertools.starmap(_rotary, itertools.product(("halves", "pairs"), *[(False, True)] * 3)),
+    # The NPU's fast array clamps its results to 65504, which may hide these from a NaN check.
+    _not_finite("nan", jnp.sqrt),
+    _not_finite("infinity", lambda y: jnp.log(jax.nn.relu(y))),
 ]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_npu import config, explain, freeze, stats
 from jax_npu.checkup import measurements
-from jax_npu.checkup.cases import CASES, Case
+from jax_npu.checkup.cases import CASES, PITFALLS, Case
 from jax_npu.checkup.doctor import Findings
 from jax_npu.checkup.forcing import forced, last_warning, one_line
 from jax_npu.checkup.networks import NETWORKS
@@ -31,7 +31,7 @@ class Outcome:
 
 
 def choose(ops: Sequence[str]) -> list[Case]:
-    cases = [*CASES, *NETWORKS]
+    cases = [*CASES, *PITFALLS, *NETWORKS]
     valid = sorted({case.op for case in cases})
     if unknown := [op for op in ops if op not in valid]:
         raise config.OptionError(f"there is no case for {', '.join(map(repr, unknown))}: use {', '.join(valid)}")
@@ -92,19 +92,26 @@ def compare(case: Case, tolerance: float) -> Outcome:
         before, start = stats(), time.perf_counter()
         actual = np.asarray(function(*on_device))
         first = time.perf_counter() - start
-        later = measurements.seconds(function, *on_device, calls=_CALLS)
-    flops = stats()["device_flops"] - before["device_flops"]
-    if not flops or flops != (1 + _CALLS) * plan["total_flops"] or stats()["host_fallbacks"] > before["host_fallbacks"]:
+        # A case that falls back is not timed: the host answers it, and after three calls keeps its op.
+        later = None if case.falls_back else measurements.seconds(function, *on_device, calls=_CALLS)
+    grown = {name: count - before[name] for name, count in stats().items()}
+    if case.falls_back:
+        has_run = grown["region_calls"] > 0 and "the device failed" not in last_warning(warnings)
+    else:
+        has_run = grown["device_flops"] == (1 + _CALLS) * plan["total_flops"] > 0 and not grown["host_fallbacks"]
+    if not has_run:
         return Outcome(f"it did not run on the device: {last_warning(warnings)}")
     for op in plan["host_ops"]:
         # A case may have a second op of its kind that only prepares an input.
         if op["op"] == case.op and "exact on the host" not in op["reason"]:
             return Outcome(f"its {case.op} did not run on the device: {op['reason']}")
+    if len(plan["regions"]) > 1:
+        return Outcome("an op between its dots did not run on the device")
 
     expected = np.asarray(function(*on_cpu))
     error = relative_error(actual, expected, 0 if actual.ndim > 1 else None)
     cpu = measurements.seconds(function, *on_cpu, calls=_CALLS)
-    figures = f"{error:.1e}", f"{first * 1e3:.0f}", f"{later * 1e6:.0f}", f"{cpu * 1e6:.0f}"
+    figures = f"{error:.1e}", f"{first * 1e3:.0f}", "-" if later is None else f"{later * 1e6:.0f}", f"{cpu * 1e6:.0f}"
     return Outcome("" if error <= tolerance else "the result is wrong", figures)
 
 

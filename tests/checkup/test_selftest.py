@@ -1,11 +1,12 @@
 import getpass
 import platform
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from jax_npu import _plugin, cli, explain, freeze
-from jax_npu.checkup import doctor, measurements, selftest
+from jax_npu.checkup import cases, doctor, measurements, selftest
 from jax_npu.checkup.link import Link
 from jax_npu.checkup.privacy import anonymous
 from jax_npu.compiler.ir.graph import Unsupported
@@ -13,6 +14,7 @@ from jax_npu.runtime.device import loading
 
 pytestmark = pytest.mark.emulator
 DOT = selftest.choose(["dot_general"])[0]
+PITFALLS = {case.name: case for case in cases.PITFALLS}
 
 
 @pytest.fixture
@@ -63,10 +65,41 @@ def test_a_wrong_result_is_not_repaired(monkeypatch):
     assert selftest.compare(DOT, 0.02).fault == "the result is wrong"
 
 
+# Two rotary cases stand for all: between them they have each layout, and each order of each product and of the sum.
+@pytest.mark.parametrize(
+    "name",
+    [*(case.name for case in PITFALLS.values() if case.op != "rotary"), "rotary-halves-cq+rs", "rotary-pairs-sr+qc"],
+)
+def test_a_device_that_keeps_the_meaning_passes(name, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    assert selftest.compare(PITFALLS[name], 0.02).fault == ""
+
+
+@pytest.mark.parametrize("name", ["is_finite-nan", "is_finite-infinity"])
+def test_a_device_that_loses_what_is_not_finite_fails(name, monkeypatch):
+    round_to_half, opset = loading.round_to_half, loading.ov.opset13
+
+    def spoil(model, saturate):
+        round_to_half(model, saturate)
+        for result in model.get_results():
+            value, zero = result.input_value(0), opset.constant(0, result.get_element_type())
+            result.input(0).replace_source_output(opset.select(opset.is_finite(value), value, zero).output(0))
+
+    monkeypatch.setattr(loading, "round_to_half", spoil)
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    assert selftest.compare(PITFALLS[name], 0.02).fault == "the result is wrong"
+
+
+def test_an_op_between_two_regions_is_no_pass():
+    case = replace(PITFALLS["rotary-halves-cq+rs"], function=lambda w, x: (x @ w).sort() @ w)
+    assert selftest.compare(case, 0.02).fault == "an op between its dots did not run on the device"
+
+
 @pytest.mark.parametrize("case", selftest.choose(["network"]), ids=lambda case: case.name)
 def test_the_networks_are_wholly_for_the_device(case):
     weights, x = case.arguments()
-    assert explain(case.function, freeze(weights), x).to_dict()["offloaded_flops_fraction"] == 1
+    plan = explain(case.function, freeze(weights), x).to_dict()
+    assert plan["offloaded_flops_fraction"] == 1 and len(plan["regions"]) == 1
 
 
 @pytest.mark.parametrize("name, outcome", [("emulator-fp16", "infinity"), ("emulator-fp16-saturating", "saturates")])
