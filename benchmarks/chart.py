@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-COLOURS = {"3720": "#e69f00", "4000": "#0072b2", "5010": "#009e73"}  # told apart by colour-blind readers too
+# Colour-blind readers can tell these apart too.
+COLOURS = {"3720": "#e69f00", "4000": "#0072b2", "5010": "#009e73", "5020": "#cc79a7", "6010": "#56b4e9"}
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 600, 100, 90, 72, 14, 10
 
 Ratios = Mapping[tuple[str, str], float]

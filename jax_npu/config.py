@@ -164,7 +164,7 @@ PROPERTIES: Option[dict[str, str]] = Option(
     {},
     "NAME=VALUE pairs with commas between them",
     _properties,
-    "OpenVINO's properties for the NPU and its compiler, such as `NPU_TURBO=YES`. An emulator does not check them.",
+    "OpenVINO's properties for the NPU and its compiler, such as `NPU_TILES=2`. An emulator does not check them.",
 )
 COMPILE_SECONDS: Option[float] = Option(
     "JAX_NPU_COMPILE_SECONDS",

@@ -1,15 +1,28 @@
 """What the compiler knows of the NPU that it plans for."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-PLATFORMS = ("3720", "4000", "5010")
-DEFAULT_TILES = 4  # What Intel's compiler takes on platform 4000 if it is not told.
+
+class Tiles(NamedTuple):
+    default: int  # What Intel's compiler takes if it is not told.
+    most: int  # What the platform's largest chip has.
+
+
+TILES = {
+    "3720": Tiles(2, 2),  # Meteor Lake and Arrow Lake
+    "4000": Tiles(4, 6),  # Lunar Lake
+    "5010": Tiles(3, 3),  # Panther Lake
+    "5020": Tiles(1, 1),  # Wildcat Lake
+    "6010": Tiles(3, 4),  # Nova Lake
+}
+PLATFORMS = tuple(TILES)
 
 
 @dataclass(frozen=True)
 class Target:
     platform: str = "4000"  # Its name for Intel's compiler.
-    tiles: int = 6  # The most that a model may use. Only platform 4000 has a choice, and some of its chips have fewer.
+    tiles: int = 6  # A model may use no more than this, which a real chip reports, nor than its platform has.
     lanes: int = 16  # The array that multiplies reads this many channels at once, however few there are.
     widest_window: int = 11  # The NPU convolves with windows up to this size.
     input_limit: float = 65504.0  # Values from this magnitude up may not cross to or from the device.

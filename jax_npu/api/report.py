@@ -65,7 +65,8 @@ class Report:
     def estimate(self, platform: str | int = "4000") -> dict[str, float]:
         """Intel's compiler's estimate of one call of each region, in microseconds, by name. It is not a timing.
 
-        `platform` is "3720" (Meteor and Arrow Lake), "4000" (Lunar Lake) or "5010" (Panther Lake).
+        `platform` is "3720" (Meteor and Arrow Lake), "4000" (Lunar Lake), "5010" (Panther Lake), "5020" (Wildcat Lake)
+        or "6010" (Nova Lake).
         """
         platform = str(platform).strip()
         intel_compiler.properties_for(platform)  # Checks the name, even if there is no region.

@@ -13,6 +13,7 @@ import pytest
 from jax_npu import cli
 from jax_npu.checkup import doctor, linux, trial, windows
 from jax_npu.runtime.device import hardware, opening
+from jax_npu.target import PLATFORMS
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the fake machines have symbolic links")
 
@@ -79,6 +80,21 @@ def test_a_whole_machine(machine, examine):
     status, report = examine("npu", "--require-npu")
     assert (status, report["runs_on"], missing(report)) == (0, "npu", [])
     assert hardware.device_kind() == "Intel NPU 4000 (Lunar Lake)"
+
+
+@pytest.mark.parametrize(
+    "number, name, firmware",
+    [("0xfd3e", "5020 (Wildcat Lake)", "vpu_50xx"), ("0xd71d", "6010 (Nova Lake)", "vpu_60xx")],
+)
+def test_the_newest_npus_and_their_firmware(number, name, firmware, machine, examine):
+    (machine / PCI / "device").write_text(number)
+    create(machine, f"lib/firmware/intel/vpu/{firmware}_v1.bin")
+    details = {link["name"]: link["detail"] for link in examine("npu")[1]["links"]}
+    assert details["PCI device"] == f"Intel NPU {name}" and firmware in details["firmware"]
+
+
+def test_each_platform_has_a_pci_id():
+    assert {npu.platform for npu in hardware.NPUS.values()} == set(PLATFORMS)
 
 
 @pytest.mark.parametrize("link", ["PCI device", "device node", "Level Zero", "user-mode driver"])

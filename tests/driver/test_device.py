@@ -15,6 +15,7 @@ import pytest
 import jax_npu
 import stand_in
 from jax_npu import _plugin, cli
+from jax_npu.target import TILES
 from programs import batch, region, weights
 from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu, run_python, warnings_of
 
@@ -33,12 +34,18 @@ EVERY_KIND_OF_PORT = """
 IMPORT_PATH = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
 
 
-@pytest.mark.parametrize(("platform", "extensions"), [("3720", 0), ("3720", 1), ("4000", 0), ("5010", 0), ("5010", 1)])
+@pytest.mark.parametrize(
+    ("platform", "extensions"), [("3720", 0), ("3720", 1), ("4000", 0), ("5010", 0), ("5020", 1), ("6010", 1)]
+)
 def test_each_platform_with_one_context(platform, extensions):
-    result = run_python(
-        EVERY_KIND_OF_PORT, STAND_IN_PLATFORM=platform, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH
-    )
-    assert (result.stdout, warnings_of(result)) == ("Intel NPU [768.0, 512.0] 1 1\n", [])
+    """OpenVINO names the platform by the stand-in's PCI id."""
+    code = f"""{EVERY_KIND_OF_PORT}
+    from jax_npu.runtime.device.opening import current_device
+    print(current_device().target.platform, current_device().target.tiles)
+    """
+    result = run_python(code, STAND_IN_PLATFORM=platform, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH)
+    expected = f"Intel NPU [768.0, 512.0] 1 1\n{platform} {TILES[platform].most}\n"
+    assert (result.stdout, warnings_of(result)) == (expected, [])
 
 
 def test_auto_finds_an_npu_that_the_pci_bus_does_not_show_and_only_when_it_is_used():
@@ -86,6 +93,7 @@ def test_a_large_region_gets_the_tiles_that_the_chip_has(tmp_path):
     [
         ("NPU_TURBOO=YES", "NPU_TURBOO.*lists.*NPU_TURBO"),
         ("NPU_TURBO=maybe", "not a valid BOOL"),
+        ("NPU_MAX_TILES=4", "NPU_MAX_TILES=4, which the NPU does not take"),
         ("NPU_TURBO", "NAME=VALUE"),
     ],
 )

@@ -40,9 +40,9 @@ NPUS = {
     0xAD1D: Npu("Arrow Lake", "3720", "37xx"),
     0x643E: Npu("Lunar Lake", "4000", "40xx"),
     0xB03E: Npu("Panther Lake", "5010", "50xx"),
+    0xFD3E: Npu("Wildcat Lake", "5020", "50xx"),
+    0xD71D: Npu("Nova Lake", "6010", "60xx"),
 }
-# The further NPUs here are recognised too, but no test compiles for them.
-_KNOWN = NPUS | {0xFD3E: Npu("Wildcat Lake", generation="50xx"), 0xD71D: Npu("Nova Lake", generation="60xx")}
 
 
 def find_npu() -> Npu | None:
@@ -51,14 +51,14 @@ def find_npu() -> Npu | None:
     for device in PCI_DEVICES.glob("*"):
         with suppress(OSError, ValueError):
             vendor, number = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
-            if vendor == _INTEL and (number in _KNOWN or has_driver(device.name)):
-                return replace(_KNOWN.get(number, Npu(f"device {number:#06x}")), location=device.name)
+            if vendor == _INTEL and (number in NPUS or has_driver(device.name)):
+                return replace(NPUS.get(number, Npu(f"device {number:#06x}")), location=device.name)
     return None
 
 
 def _find_on_windows() -> Npu | None:
     for name in _registry_keys(WINDOWS_PCI):
-        for number, npu in _KNOWN.items():
+        for number, npu in NPUS.items():
             if f"VEN_{_INTEL:X}&DEV_{number:X}" in name.upper():
                 for instance in _registry_keys(rf"{WINDOWS_PCI}\{name}"):
                     if (problem := _problem_of(rf"PCI\{name}\{instance}")) is not None:

@@ -11,7 +11,7 @@ from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.log import logger, warn_once
 from jax_npu.runtime.device import hardware
 from jax_npu.runtime.device.messages import reason_in
-from jax_npu.target import DEFAULT_TILES, Target
+from jax_npu.target import Target
 
 CPU_PROPERTIES = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -56,7 +56,7 @@ class Device:
         platform = self.facts.get("DEVICE_ARCHITECTURE") if self.is_npu else None
         target = Target(platform or config.PLATFORM.get())
         if self.is_npu:  # A blob for more tiles than the chip has does not load.
-            target = replace(target, tiles=int(self.facts.get("NPU_MAX_TILES") or DEFAULT_TILES))
+            target = replace(target, tiles=int(self.facts.get("NPU_MAX_TILES") or 1))
         return target if self.is_half else replace(target, input_limit=_EMULATOR_LIMIT)
 
     def lose(self, error: str) -> None:
@@ -118,7 +118,7 @@ def _open_npu(properties: dict[str, str]) -> Device | None:
     npu = _plugin.Device(_c_library(), "NPU")
     if not _facts(npu, ("AVAILABLE_DEVICES",)).get("AVAILABLE_DEVICES"):
         return None
-    with suppress(RuntimeError):  # OpenVINO 2026.0 lacks this, and takes one of about 127 queues for each region.
+    with suppress(RuntimeError):  # OpenVINO 2026.0 and 2026.1 lack this, and give each region one of 127 queues.
         npu.set("NPU_SHARED_COMMON_QUEUE", "YES")
     for name, value in properties.items():
         try:

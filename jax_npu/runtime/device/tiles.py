@@ -1,4 +1,4 @@
-"""Chooses how many of Lunar Lake's tiles share each layer of a model. Earlier and later platforms use all of theirs.
+"""Chooses how many tiles share each layer of a model, on the platforms where Intel's compiler leaves some unused.
 
 Each further tile speeds up the arithmetic, and adds transfers of its own to every layer. So large layers gain by more
 tiles, and small ones by fewer. docs/performance.md has the estimates that the bounds come from.
@@ -9,25 +9,26 @@ from statistics import mean
 from typing import Any
 
 from jax_npu import config
-from jax_npu.target import DEFAULT_TILES, Target
+from jax_npu.target import TILES, Target
 
 _FEW_TILES = 2
 _FEW_RESULTS, _MANY_RESULTS = 40_000, 100_000
 _FEW_WEIGHT_BYTES = 2e6
 _SMALLEST_LAYER = 100_000  # A matmul with fewer weights, such as a rotary embedding's, says nothing of the model.
-_USERS_CHOICES = {"NPU_TILES", "NPU_MAX_TILES", "NPU_DPU_GROUPS", "PERFORMANCE_HINT"}  # Each decides the tiles.
+_USERS_CHOICES = {"NPU_TILES", "NPU_DPU_GROUPS", "PERFORMANCE_HINT"}  # Each decides the tiles.
 
 
 def tiles_for(model: Any, target: Target, bytes_per_weight: int) -> int | None:
     """The number of tiles, by the size of the model's average layer. None leaves it to the compiler or the user."""
-    if target.platform != "4000" or _USERS_CHOICES & config.PROPERTIES.get().keys():
+    default, most = TILES.get(target.platform, (0, 0))  # A newer chip than we know is left to the compiler.
+    if default == most or _USERS_CHOICES & config.PROPERTIES.get().keys():
         return None
     layers = [(op, results) for op in model.get_ops() if (results := _results_of(op))]
     if not layers:
         return None
     average = mean(results for _, results in layers)
-    if average >= _MANY_RESULTS and target.tiles > DEFAULT_TILES:
-        return target.tiles
+    if average >= _MANY_RESULTS and target.tiles > default:
+        return min(target.tiles, most)
     if average > _FEW_RESULTS or any("Convolution" in op.get_type_name() for op, _ in layers):
         return None
     sizes = (math.prod(op.get_input_shape(1)) for op, _ in layers if op.get_type_name() == "MatMul")

@@ -3,7 +3,7 @@
 `make stand-in` builds it. Put its folder on LD_LIBRARY_PATH, and OpenVINO's NPU plugin takes it for an NPU.
 It reads these environment variables, the first three when it starts and the others on every use:
 
-STAND_IN_PLATFORM      3720, 4000 (the default) or 5010
+STAND_IN_PLATFORM      3720, 4000 (the default), 5010, 5020 or 6010
 STAND_IN_TILES         how many tiles the chip has, by default as many as its platform can have
 STAND_IN_EXTENSIONS    0 turns off the optional ones: queue options, mutable command lists and importing memory
 STAND_IN_QUEUES        how many command queues may exist, by default 127

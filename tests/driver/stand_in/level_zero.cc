@@ -136,8 +136,11 @@ ze_result_t zeDeviceGetStatus(ze_device_handle_t) {
 }
 
 ze_result_t zeDeviceGetProperties(ze_device_handle_t, ze_device_properties_t* properties) {
-  const std::map<std::string, Platform> platforms = {
-      {"3720", {0x7d1d, 2}}, {"4000", {0x643e, 6}}, {"5010", {0xb03e, 3}}};
+  const std::map<std::string, Platform> platforms = {{"3720", {0x7d1d, 2}},
+                                                     {"4000", {0x643e, 6}},
+                                                     {"5010", {0xb03e, 3}},
+                                                     {"5020", {0xfd3e, 1}},
+                                                     {"6010", {0xd71d, 4}}};
   const Platform platform = platforms.at(Setting("PLATFORM", "4000"));
   properties->type = ZE_DEVICE_TYPE_VPU;
   properties->vendorId = 0x8086;

@@ -74,7 +74,7 @@ def test_a_chip_that_reports_nothing_gets_no_more_than_the_default():
     assert tiles_of(dense(512, 512, 512), tiles=opening.Device("npu", None, {}).target.tiles) is None
 
 
-@pytest.mark.parametrize("choice", ["NPU_TILES=3", "NPU_MAX_TILES=4", "PERFORMANCE_HINT=THROUGHPUT"])
+@pytest.mark.parametrize("choice", ["NPU_TILES=3", "PERFORMANCE_HINT=THROUGHPUT"])
 def test_the_users_choice_is_left_alone(choice, monkeypatch):
     monkeypatch.setenv("JAX_NPU_PROPERTIES", choice)
     assert tiles_of(dense(512, 512, 512)) is None
