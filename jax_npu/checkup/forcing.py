@@ -19,17 +19,18 @@ _FORCED = {
 
 
 @contextmanager
-def forced() -> Iterator[list[logging.LogRecord]]:
+def forced(**options: str) -> Iterator[list[logging.LogRecord]]:
     """Runs all that it can on the device, unchecked. Yields a list that collects the warnings, unprinted."""
-    before, handler = {name: os.environ[name] for name in _FORCED if name in os.environ}, BufferingHandler(sys.maxsize)
-    os.environ.update(_FORCED)
+    options = _FORCED | options
+    before, handler = {name: os.environ[name] for name in options if name in os.environ}, BufferingHandler(sys.maxsize)
+    os.environ.update(options)
     warn_once.cache_clear()
     logger.addHandler(handler)
     try:
         yield handler.buffer
     finally:
         logger.removeHandler(handler)
-        for name in _FORCED:
+        for name in options:
             del os.environ[name]
         os.environ.update(before)
 

@@ -78,6 +78,8 @@ def _run_all(cases: Sequence[Case], say: Callable[..., None]) -> int:
     for name, rows in measurements.CALLS.items():
         say(f"On the {where}, a call with {name} {_measured(measurements.call_cost, rows)}")
     say(f"On the {where}, a wake from suspend {_measured(measurements.wake_cost, measurements.SUSPENDS_AFTER)}")
+    for name, sizes in measurements.PERCEPTRONS.items() if device.is_npu else ():  # An emulator has no such settings.
+        say(f"On the NPU, {name} {_measured(measurements.settings_cost, sizes)}")
     say(f"\n{len(cases) - failures} of {len(cases)} cases passed on the {where}, to an error of {tolerance:g}.")
     return failures
 

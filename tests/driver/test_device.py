@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ import pytest
 import jax_npu
 import stand_in
 from jax_npu import _plugin, cli
+from jax_npu.checkup import measurements
+from jax_npu.runtime.device import worker
 from jax_npu.target import TILES
 from programs import batch, region, weights
 from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu, run_python, warnings_of
@@ -58,12 +61,22 @@ def test_auto_finds_an_npu_that_the_pci_bus_does_not_show_and_only_when_it_is_us
     assert result.stdout.endswith("[768.0, 512.0] 1 1\n") and not warnings_of(result)
 
 
-def test_the_selftest(tmp_path, capsys):
+def test_the_selftest(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(measurements, "PERCEPTRONS", {"tiny layers": (4, 32, 2)})
+    compiled, compile_blob = set(), worker.compile_blob
+
+    def note(xml, blob, properties, **options):
+        compiled.update(f"{name}={value}" for name, value in properties.items())
+        return compile_blob(xml, blob, properties, **options)
+
+    monkeypatch.setattr(worker, "compile_blob", note)
     before = stand_in.count("launches")
     assert cli.main(["selftest", "reverse", "--report", str(tmp_path / "report.txt")]) == 0
     printed = capsys.readouterr().out
     assert "will run on the NPU" in printed and printed.count("the cost model assumes") == 3
     assert "wake from suspend takes" in printed and stand_in.count("launches") > before
+    times = re.findall(r"\d+ us with (\w+=\w+)", printed.split("tiny layers take")[1])
+    assert times == ["NPU_TILES=2", "NPU_TILES=4", "NPU_TILES=6", "NPU_TURBO=YES"] and compiled >= set(times)
 
 
 def test_properties_reach_the_driver_and_the_caches_key(cache_folder, monkeypatch):

@@ -11,31 +11,38 @@ from typing import Any
 from jax_npu import config
 from jax_npu.target import TILES, Target
 
-_FEW_TILES = 2
+_FEW_TILES, _SOME_TILES = 2, 4
 _FEW_RESULTS, _MANY_RESULTS = 40_000, 100_000
 _FEW_WEIGHT_BYTES = 2e6
 _SMALLEST_LAYER = 100_000  # A matmul with fewer weights, such as a rotary embedding's, says nothing of the model.
 _USERS_CHOICES = {"NPU_TILES", "NPU_DPU_GROUPS", "PERFORMANCE_HINT"}  # Each decides the tiles.
 
 
+def choices_of(target: Target) -> list[int]:
+    """The numbers of tiles for small, medium and large layers, such as 2, 4 and 6. Empty if there is no choice."""
+    default, most = TILES.get(target.platform, (0, 0))  # A chip that is newer than this table is left to the compiler.
+    return [min(tiles, target.tiles) for tiles in (_FEW_TILES, _SOME_TILES, most)] if default < most else []
+
+
 def tiles_for(model: Any, target: Target, bytes_per_weight: int) -> int | None:
     """The number of tiles, by the size of the model's average layer. None leaves it to the compiler or the user."""
-    default, most = TILES.get(target.platform, (0, 0))  # A newer chip than we know is left to the compiler.
-    if default == most or _USERS_CHOICES & config.PROPERTIES.get().keys():
+    if not (choices := choices_of(target)) or _USERS_CHOICES & config.PROPERTIES.get().keys():
         return None
-    layers = [(op, results) for op in model.get_ops() if (results := _results_of(op))]
-    if not layers:
+    if not (layers := {op: results for op in model.get_ops() if (results := _results_of(op))}):
         return None
-    average = mean(results for _, results in layers)
-    if average >= _MANY_RESULTS and target.tiles > default:
-        return min(target.tiles, most)
-    if average > _FEW_RESULTS or any("Convolution" in op.get_type_name() for op, _ in layers):
-        return None
-    sizes = (math.prod(op.get_input_shape(1)) for op, _ in layers if op.get_type_name() == "MatMul")
+    (few, some, many), average = choices, mean(layers.values())
+    is_small = average <= _FEW_RESULTS and _has_few_weights([*layers], bytes_per_weight)
+    tiles = few if is_small else many if average >= _MANY_RESULTS else some
+    return None if tiles == min(TILES[target.platform].default, target.tiles) else tiles
+
+
+def _has_few_weights(layers: list[Any], bytes_per_weight: int) -> bool:
+    if any("Convolution" in op.get_type_name() for op in layers):
+        return False
+    sizes = (math.prod(op.get_input_shape(1)) for op in layers if op.get_type_name() == "MatMul")
     weights = sorted(size for size in sizes if size >= _SMALLEST_LAYER)
     # The largest layer is left out, since it is usually the one that scores the vocabulary.
-    is_light = weights and bytes_per_weight * mean(weights[:-1] or weights) <= _FEW_WEIGHT_BYTES
-    return _FEW_TILES if is_light and target.tiles >= _FEW_TILES else None
+    return bool(weights) and bytes_per_weight * mean(weights[:-1] or weights) <= _FEW_WEIGHT_BYTES
 
 
 def _results_of(op: Any) -> int:

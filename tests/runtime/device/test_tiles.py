@@ -59,8 +59,18 @@ CASES = {
 
 
 @pytest.mark.parametrize(("model", "tiles"), CASES.values(), ids=CASES)
-def test_larger_layers_get_more_tiles_on_lunar_lake_alone(model, tiles):
-    assert [tiles_of(model(), platform=platform) for platform in ("3720", "4000", "5010")] == [None, tiles, None]
+def test_larger_layers_get_more_tiles_on_lunar_lake(model, tiles):
+    assert tiles_of(model(), platform="4000") == tiles
+
+
+@pytest.mark.parametrize("platform", ["3720", "5010", "5020", "9999"])
+def test_a_platform_that_uses_all_its_tiles_or_is_unknown_is_left_alone(platform):
+    assert {tiles_of(dense(rows, 512, 512), platform=platform) for rows in (16, 128, 512)} == {None}
+
+
+@pytest.mark.parametrize(("chip", "tiles"), [({}, ["2", "4", "4"]), ({"tiles": 3}, ["2", None, None])])
+def test_nova_lake_gets_its_fourth_tile_for_all_but_small_layers(chip, tiles):
+    assert [tiles_of(dense(rows, 512, 512), platform="6010", **chip) for rows in (16, 128, 512)] == tiles
 
 
 @pytest.mark.parametrize(("reported", "many", "few"), [("5", "5", "2"), ("4", None, "2"), ("1", None, None)])
