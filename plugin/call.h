@@ -1,6 +1,7 @@
 // One call of a function, as its regions see it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -29,10 +30,17 @@ struct Call {
     ++trips[reader];
   }
 
-  // Adds `more` to the comparisons that a region has failed in this call, and returns their number.
-  int CountFailures(const void* region, int more) {
+  void CountFailure(const void* region) {
     std::lock_guard lock(mutex);
-    return failures[region] += more;
+    ++failures[region];
+    has_failures = true;
+  }
+
+  // The comparisons that a region has failed in this call.
+  int FailuresOf(const void* region) {
+    if (!has_failures) return 0;
+    std::lock_guard lock(mutex);
+    return failures[region];
   }
 
   const Arrays arguments;
@@ -44,6 +52,7 @@ struct Call {
   std::map<int, State> states{};
   std::map<const void*, uint64_t> trips{};  // How often each region has run.
   std::map<const void*, int> failures{};
+  std::atomic<bool> has_failures{false};  // It spares a healthy call the lock.
 };
 
 // The buffers of one run of a region.

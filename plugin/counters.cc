@@ -1,5 +1,6 @@
 #include "counters.h"
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -35,9 +36,21 @@ std::map<std::string, std::vector<uint64_t>> AllTimes() {
   std::map<std::string, std::vector<uint64_t>> all;
   std::lock_guard lock(ledger.mutex);
   for (const auto& [name, each] : ledger.times) {
-    all[name] = {each.calls, each.launches, each.total, each.device, each.copies, each.checks, each.compiles};
+    all[name] = {each.calls,  each.launches, each.total,    each.device.nanoseconds,
+                 each.copies, each.checks,   each.compiles, each.host_instead};
   }
   return all;
+}
+
+Stopwatch::Stopwatch(LaunchTimes& launches)
+    : nanoseconds_(launches.nanoseconds), is_launch_(true), is_first_in_line_(LaunchTimes::under_way++ == 0) {}
+
+Stopwatch::~Stopwatch() {
+  const auto elapsed = std::chrono::steady_clock::now() - start_;
+  nanoseconds_ += elapsed / std::chrono::nanoseconds(1);
+  if (!is_launch_) return;
+  --LaunchTimes::under_way;
+  LaunchTimes::latest_seconds = is_first_in_line_ ? std::chrono::duration<double>(elapsed).count() : 0;
 }
 
 }  // namespace jax_npu

@@ -21,9 +21,21 @@ inline Counters counters;
 // The same memory, which counts in `device_bytes` for as long as the result is held.
 std::shared_ptr<std::byte> Counted(std::shared_ptr<std::byte> memory, size_t size);
 
+// The nanoseconds of launches. A Stopwatch on them also tells its own thread how long its launch took.
+struct LaunchTimes {
+  std::atomic<uint64_t> nanoseconds{0};
+
+  static inline std::atomic<int> under_way{0};  // In all functions.
+  // The seconds of this thread's latest launch, or 0 if it may have queued behind another thread's.
+  static inline thread_local double latest_seconds = 0;
+};
+
 // The calls of all functions of one name, and their nanoseconds. The rest of `total` was spent on the host.
 struct Times {
-  std::atomic<uint64_t> calls{0}, launches{0}, total{0}, device{0}, copies{0}, checks{0}, compiles{0};
+  std::atomic<uint64_t> calls{0}, launches{0}, total{0};
+  LaunchTimes device;
+  std::atomic<uint64_t> copies{0}, checks{0}, compiles{0};
+  std::atomic<uint64_t> host_instead{0};  // What the host would have taken for the launches. It is no part of `total`.
 };
 Times& TimesOf(const std::string& name);
 // For each name, the fields of its Times in their order.
@@ -33,11 +45,13 @@ std::map<std::string, std::vector<uint64_t>> AllTimes();
 class Stopwatch {
  public:
   explicit Stopwatch(std::atomic<uint64_t>& nanoseconds) : nanoseconds_(nanoseconds) {}
+  explicit Stopwatch(LaunchTimes& launches);
   Stopwatch(const Stopwatch&) = delete;
-  ~Stopwatch() { nanoseconds_ += (std::chrono::steady_clock::now() - start_) / std::chrono::nanoseconds(1); }
+  ~Stopwatch();
 
  private:
   std::atomic<uint64_t>& nanoseconds_;
+  const bool is_launch_ = false, is_first_in_line_ = false;
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "counters.h"
 #include "error.h"
 #include "staging.h"
 
@@ -97,42 +98,59 @@ void Region::UnloadAll(const openvino::Core& core) {
 
 void Region::Run(Call& call, const Buffers& buffers) {
   const std::shared_ptr<void> span = tracing ? open_span(name) : nullptr;
-  std::vector<float> magnitudes;
-  std::string error;
-  CheckReason reason;
-  try {
-    reason = Launch(call, buffers, magnitudes);
-  } catch (const Interrupted&) {
-    throw;
-  } catch (const std::exception&) {
-    reason = CheckReason::kDeviceError;
-    error = DescribeCurrentException().message;
+  // Every trip counts, also one that the host answers, so that a device copy which missed it is known to be stale.
+  call.CountTrip(launcher_.get());
+  Attempt attempt = Try(call, buffers);
+  CheckReason& reason = attempt.reason;
+  if (reason == CheckReason::kNone && !retired && pace.KeepsCrawling(attempt.seconds)) {
+    attempt = Try(call, buffers);
+    if (reason == CheckReason::kNone && pace.Confirm(attempt.seconds)) {
+      Attempt slow = attempt;
+      slow.reason = CheckReason::kSlow;
+      checker_(*this, call, buffers, slow);
+    }
   }
-  if (reason == CheckReason::kNone && guards_.verify && !WasChecked(magnitudes)) reason = CheckReason::kUnchecked;
+  if (reason == CheckReason::kNone && guards_.verify && !WasChecked(attempt.magnitudes))
+    reason = CheckReason::kUnchecked;
 
   if (reason != CheckReason::kNone) {
     std::optional<Stopwatch> stopwatch;
     if (reason == CheckReason::kUnchecked) stopwatch.emplace(call.times.checks);
-    const bool accepted = checker_(*this, call, buffers, reason, error);
-    if (reason == CheckReason::kUnchecked) NoteComparison(magnitudes, accepted);
-    if (reason == CheckReason::kUnchecked && !accepted) call.CountFailures(this, 1);
+    const bool accepted = checker_(*this, call, buffers, attempt);
+    if (reason == CheckReason::kUnchecked) NoteComparison(attempt.magnitudes, accepted);
+    if (reason == CheckReason::kUnchecked && !accepted) call.CountFailure(this);
     if (!accepted) return void(++counters.host_fallbacks);
   }
   ++accepted_calls;
   counters.device_flops += flops_;
+  call.times.host_instead += static_cast<uint64_t>(pace.host_seconds() * 1e9);
 }
 
-Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
-  // Every trip counts, also one that the host answers, so that a device copy which missed it is known to be stale.
-  call.CountTrip(launcher_.get());
-  if (guards_.verify && call.CountFailures(this, 0) >= kMostFailuresInACall) return CheckReason::kFailedOften;
+Region::Attempt Region::Try(Call& call, const Buffers& buffers) {
+  Attempt attempt;
+  LaunchTimes::latest_seconds = 0;
+  try {
+    attempt.reason = Launch(call, buffers, attempt);
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception&) {
+    attempt.reason = CheckReason::kDeviceError;
+    attempt.error = DescribeCurrentException().message;
+  }
+  attempt.seconds = LaunchTimes::latest_seconds;
+  return attempt;
+}
+
+Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, Attempt& attempt) {
+  if (call.FailuresOf(this) >= kMostFailuresInACall) return CheckReason::kFailedOften;
+  std::vector<float>& magnitudes = attempt.magnitudes;
   const std::vector<Input>& inputs = launcher_->ports.inputs;
   for (size_t i = 0; i < guards_.conditions.size(); ++i) {
     if (std::memchr(buffers.operands[inputs.size() + i], 0, guards_.conditions[i].Bytes()))
       return CheckReason::kBrokenCondition;
   }
   const Launcher::Outcome outcome =
-      has_gradients_ ? LaunchScaled(call, buffers, magnitudes) : launcher_->Launch(call, buffers, 1, magnitudes);
+      has_gradients_ ? LaunchScaled(call, buffers, attempt) : launcher_->Launch(call, buffers, 1, magnitudes);
   if (outcome == Launcher::Outcome::kUnsafeInput) return CheckReason::kUnsafeInput;
   if (outcome == Launcher::Outcome::kUnsafeResult) return CheckReason::kUnsafeResult;
   for (size_t i = 0; guards_.verify && i < inputs.size(); ++i) {
@@ -141,14 +159,15 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, std::vect
   for (size_t i = 0; guards_.verify && i < guards_.magnified.size(); ++i) {
     const size_t result = guards_.magnified[i];
     const Launcher::Ports& ports = launcher_->ports;
-    const float unit = ports.units[result] / (ports.gradients[result] ? loss_scale.load() : 1);
+    const float unit = ports.units[result] / (ports.gradients[result] ? attempt.loss_scale : 1);
     magnitudes.push_back(UnderflowsOf(ports.results[result], buffers.results[result], unit));
   }
   return CheckReason::kNone;
 }
 
 // Launches a backward pass, and again with another loss scale for as long as that suits its gradients better.
-Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, std::vector<float>& magnitudes) {
+Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, Attempt& attempt) {
+  std::vector<float>& magnitudes = attempt.magnitudes;
   const Launcher::Ports& ports = launcher_->ports;
   float largest_seed = 0;
   for (size_t i = 0; i < ports.inputs.size(); ++i) {
@@ -157,7 +176,7 @@ Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, std::
   GainSearch search{gain_};
   for (int launches = 1;; ++launches) {
     magnitudes.clear();
-    const float scale = loss_scale = LossScaleFor(search.gain, largest_seed);
+    const float scale = attempt.loss_scale = LossScaleFor(search.gain, largest_seed);
     const Launcher::Outcome outcome = launcher_->Launch(call, buffers, scale, magnitudes);
     if (outcome == Launcher::Outcome::kUnsafeInput) return outcome;
     const float* results = &magnitudes[magnitudes.size() - ports.results.size()];

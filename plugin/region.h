@@ -15,6 +15,7 @@
 #include "launcher.h"
 #include "loss_scale.h"
 #include "openvino.h"
+#include "pace.h"
 #include "shape.h"
 
 namespace jax_npu {
@@ -41,11 +42,21 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     kUnsafeResult,
     kBrokenCondition,
     kDeviceError,
-    kFailedOften
+    kFailedOften,
+    kSlow  // The results are not in doubt, but the region should leave the device.
+  };
+
+  // One try to run the region on the device.
+  struct Attempt {
+    CheckReason reason = CheckReason::kNone;
+    std::string error;
+    float loss_scale = 1;
+    double seconds = 0;             // Of its last launch, without copies, or 0 if they are unknown.
+    std::vector<float> magnitudes;  // One for each of `checked_`.
   };
 
   // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
-  using Checker = std::function<bool(Region&, const Call&, const Buffers&, CheckReason, const std::string& error)>;
+  using Checker = std::function<bool(Region&, const Call&, const Buffers&, const Attempt&)>;
 
   static std::shared_ptr<Region> Create(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops,
                                         Checker checker);
@@ -63,7 +74,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   std::atomic<uint64_t> accepted_calls{0};
   // Calls of the function that the region belongs to. In a loop, one of them calls the region many times.
   std::atomic<uint64_t> function_calls{0};
-  std::atomic<float> loss_scale{1};  // That of the latest launch, for a diagnosis.
+  Pace pace;  // The result checker tells it the host's time.
 
  private:
   // The values that one measure, such as a tensor's largest magnitude, had in the calls that were compared.
@@ -76,8 +87,9 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   };
 
   Region(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops, Checker checker);
-  CheckReason Launch(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
-  Launcher::Outcome LaunchScaled(Call& call, const Buffers& buffers, std::vector<float>& magnitudes);
+  Attempt Try(Call& call, const Buffers& buffers);
+  CheckReason Launch(Call& call, const Buffers& buffers, Attempt& attempt);
+  Launcher::Outcome LaunchScaled(Call& call, const Buffers& buffers, Attempt& attempt);
   bool WasChecked(const std::vector<float>& magnitudes);
   void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 

@@ -26,11 +26,13 @@ class Profile:
         functions: list[dict[str, Any]] = []
         for name, now in (_plugin.times() if self._end is None else self._end).items():
             before = self._start.get(name, [0] * len(now))
-            calls, launches, total, device, copies, checks, compiles = (a - b for a, b in zip(now, before, strict=True))
+            grown = (a - b for a, b in zip(now, before, strict=True))
+            calls, launches, total, device, copies, checks, compiles, host_instead = grown
             times = device, copies, checks, max(0, total - device - copies - checks - compiles), compiles
             if calls or compiles:
                 reason = None if launches else reasons.get(name, "it has no dot or convolution")
                 seconds = {f"{place}_seconds": time / 1e9 for place, time in zip(_PLACES, times, strict=True)}
+                seconds["host_instead_seconds"] = host_instead / 1e9
                 functions.append({"name": name, "calls": calls, "launches": launches, **seconds, "reason": reason})
         functions.sort(key=lambda row: (not row["launches"], -sum(row[f"{place}_seconds"] for place in _PLACES)))
         return {"summary": _summary(functions), "functions": functions}
@@ -43,6 +45,7 @@ class Profile:
             "Calls",
             "Launches",
             *(f"{place.capitalize()}, ms" for place in _PLACES),
+            "Host instead, ms",
             "On the host because",
         )
         rows = [_row(row["name"], [row], row["reason"] or "") for row in shown]
@@ -69,7 +72,8 @@ def print_to_stderr(measured: Profile) -> None:
 def _row(name: str, functions: list[dict[str, Any]], reason: str) -> tuple[object, ...]:
     counts = (sum(row[key] for row in functions) for key in ("calls", "launches"))
     times = (f"{1e3 * sum(row[f'{place}_seconds'] for row in functions):.1f}" for place in _PLACES)
-    return name, *counts, *times, reason
+    instead = sum(row["host_instead_seconds"] for row in functions)
+    return name, *counts, *times, f"{1e3 * instead:.1f}" if instead else "", reason
 
 
 def _summary(functions: list[dict[str, Any]]) -> str:

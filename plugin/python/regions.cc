@@ -2,6 +2,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <string>
@@ -85,10 +86,10 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
     });
   };
   const auto ask = [checker = Share(checker)](Region& region, const Call& call, const Buffers& buffers,
-                                              Region::CheckReason reason, const std::string& error) {
+                                              const Region::Attempt& attempt) {
     return WithGil([&] {
       const std::vector<ArrayHandle> arguments(call.arguments.begin(), call.arguments.end());
-      return nb::cast<bool>(nb::handle(checker.get())(region.shared_from_this(), reason, error, arguments,
+      return nb::cast<bool>(nb::handle(checker.get())(region.shared_from_this(), Region::Attempt(attempt), arguments,
                                                       Addresses(buffers.operands), Addresses(buffers.results)));
     });
   };
@@ -96,6 +97,22 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                         {ShapesOf(signature.attr("conditions")), Get<std::vector<bool>>(signature, "wide_margins"),
                          Get<std::vector<size_t>>(signature, "magnified"), verify},
                         Get<uint64_t>(signature, "flops"), ask);
+}
+
+// Runs a model once, outside any region. Each value is the bytes of a port.
+std::vector<nb::bytes> RunOnce(const openvino::CompiledModel& model, const std::vector<nb::bytes>& inputs) {
+  const openvino::Request request = model.NewRequest(std::vector<openvino::Port>(inputs.size()));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (request.inputs[i].size != inputs[i].size()) throw openvino::WrongPorts();
+    std::memcpy(request.inputs[i].data.get(), inputs[i].c_str(), inputs[i].size());
+  }
+  {
+    nb::gil_scoped_release release;
+    request.Infer();
+  }
+  std::vector<nb::bytes> outputs;
+  for (const openvino::Port& port : request.outputs) outputs.emplace_back(port.data.get(), port.size);
+  return outputs;
 }
 
 std::shared_ptr<void> OpenSpan(const std::string& name) {
@@ -113,7 +130,7 @@ void BindRegions(nb::module_& module) {
   using openvino::CompiledModel;
   using openvino::Device;
 
-  nb::class_<CompiledModel>(module, "CompiledModel");
+  nb::class_<CompiledModel>(module, "CompiledModel").def("run", &RunOnce);
 
   // The slow methods work on a copy of the device, since another thread may close it while they lack the GIL.
   nb::class_<Device>(module, "Device")
@@ -139,13 +156,21 @@ void BindRegions(nb::module_& module) {
       .value("UNSAFE_RESULT", Region::CheckReason::kUnsafeResult)
       .value("BROKEN_CONDITION", Region::CheckReason::kBrokenCondition)
       .value("DEVICE_ERROR", Region::CheckReason::kDeviceError)
-      .value("FAILED_OFTEN", Region::CheckReason::kFailedOften);
+      .value("FAILED_OFTEN", Region::CheckReason::kFailedOften)
+      .value("SLOW", Region::CheckReason::kSlow);
+
+  nb::class_<Region::Attempt>(module, "Attempt")
+      .def_ro("reason", &Region::Attempt::reason)
+      .def_ro("error", &Region::Attempt::error)
+      .def_ro("loss_scale", &Region::Attempt::loss_scale)
+      .def_ro("seconds", &Region::Attempt::seconds);
 
   nb::class_<Region>(module, "Region")
       .def_rw("name", &Region::name)
       .def_prop_ro("accepted_calls", [](const Region& self) { return self.accepted_calls.load(); })
       .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
-      .def_prop_ro("loss_scale", [](const Region& self) { return self.loss_scale.load(); })
+      .def_prop_ro("host_seconds", [](const Region& self) { return self.pace.host_seconds(); })
+      .def("note_host", [](Region& self, double seconds, bool is_binding) { self.pace.NoteHost(seconds, is_binding); })
       .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 

@@ -1,5 +1,6 @@
 """Names the ops that must move to the host so that the device no longer holds some value."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,12 +14,18 @@ from jax_npu.compiler.ir.types import FLOATS, HALF_MAX, HALF_TINY
 from jax_npu.compiler.plan.region import Region
 
 
+class Cause(enum.Enum):
+    PROGRAM = enum.auto()  # Its values do not suit half precision. Other weights or data may.
+    DEVICE = enum.auto()  # The device failed, which may soon pass.
+    UNFIT = enum.auto()  # The device computes the ops wrongly or too slowly, and will with any weights.
+
+
 @dataclass(frozen=True)
 class Finding:
     where: Op
     reason: str
     ops: tuple[Op, ...]  # The ops to move to the host if the failure keeps happening.
-    is_device_fault: bool = False  # True if the device failed, not the program. The cause may soon pass.
+    cause: Cause = Cause.PROGRAM
 
     @property
     def blames_a_dot(self) -> bool:
@@ -52,11 +59,8 @@ class Blame:
             for x in walk(op.inputs, lambda x: () if x in given else x.inputs):
                 self.readers[x].append(op)
 
-    def whole_region(self, reason: str) -> Finding:
-        return Finding(self.dots[0], reason, tuple(self.dots))
-
-    def device(self, reason: str) -> Finding:
-        return Finding(self.dots[0], f"the device failed: {reason}", tuple(self.dots), is_device_fault=True)
+    def whole_region(self, reason: str, cause: Cause = Cause.PROGRAM) -> Finding:
+        return Finding(self.dots[0], reason, tuple(self.dots), cause)
 
     def conditions(self, operands: Mapping[Op, np.ndarray]) -> Finding:
         return self.values((op for op in self.assumed if not operands[op].all()), "an index is out of range")

@@ -1,6 +1,7 @@
 """Cuts parts out of a region, so that each can be compiled alone, and traces their nodes back to the program."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 from jax_npu.compiler.checks.blame import twin_key
@@ -21,21 +22,44 @@ def kind_of(node: Node) -> Hashable:
     return node.name, tuple(x.shape for x in node.inputs), node.shape, node.origin and twin_key(node.origin)
 
 
+def by_kind(nodes: list[Node]) -> dict[Hashable, list[Node]]:
+    kinds = defaultdict(list)
+    for node in nodes:
+        kinds[kind_of(node)].append(node)
+    return kinds
+
+
 def part_of(region: Region, nodes: list[Node]) -> Region:
     """A region of these nodes, and of the movements of their operands, which a refusal often depends on."""
+    read = set(_past_movements(x for node in nodes for x in node.inputs))
+    return _part(region, nodes, [node for node in nodes if node not in read])
+
+
+def part_within(region: Region, nodes: list[Node]) -> tuple[Region, list[Node]]:
+    """Like `part_of`, but it gives all that the rest of the region reads. Also returns the node of each output."""
+    chosen = set(nodes)
+    operands = (x for node in steps_of(region) if node not in chosen for x in node.inputs)
+    outputs = [node for node in _past_movements([*region.outputs, *operands]) if node in chosen]
+    return _part(region, nodes, outputs), outputs
+
+
+def _past_movements(nodes: Iterable[Node]) -> list[Node]:
+    return walk(nodes, lambda node: node.inputs if isinstance(node, Movement) else ())
+
+
+def _part(region: Region, nodes: list[Node], outputs: list[Node]) -> Region:
     chosen = set(nodes)
 
     def is_kept(node: Node) -> bool:
         return node in chosen or isinstance(node, Input | Stored | Movement)
 
     copies: dict[Node, Node] = {}
-    for node in walk(nodes, lambda node: node.inputs if is_kept(node) else ()):
-        # A dropped node becomes an input. It serves as its own source, since a port needs only a shape and a dtype.
-        copies[node] = (
-            node.on(*map(copies.__getitem__, node.inputs)) if is_kept(node) else Input(node.shape, node, node.dtype)
-        )
-    read = {x for node in copies if is_kept(node) for x in node.inputs}
-    return replace(region, outputs=[copies[node] for node in nodes if node not in read])
+    for node in walk(outputs, lambda node: node.inputs if is_kept(node) else ()):
+        if is_kept(node):
+            copies[node] = node.on(*map(copies.__getitem__, node.inputs)) if node.inputs else node
+        else:  # A dropped node becomes an input. It is its own source, since a port needs only a shape and a dtype.
+            copies[node] = Input(node.shape, node, node.dtype)
+    return replace(region, outputs=[copies[node] for node in outputs])
 
 
 def ops_of(nodes: list[Node], region: Region) -> list[Op]:

@@ -26,6 +26,7 @@ from jax_npu.runtime.device.opening import Device, unfused_cpu
 from jax_npu.runtime.device.scratch import scratch_folder
 
 _BLOB_FORMAT = 3  # Part of the cache's key, so that a blob in an older format is never found.
+_SHARE_OF_THE_CACHE = 1 / 100  # A larger part is not cached, so that a search's parts do not push out regions.
 
 Load = Callable[[bytes], _plugin.CompiledModel]
 Loaded = tuple[_plugin.CompiledModel, cache.Blob]
@@ -55,17 +56,53 @@ def load_blob(device: Device, blob: cache.Blob) -> _plugin.CompiledModel | None:
 def compiles(device: Device, model: Any, seconds: float) -> bool:
     """Whether Intel's compiler takes a model, which it changes, in time. Raises Unsupported if it cannot tell now."""
     with _scratch_on(device) as folder:
-        properties = _model_properties(device, model) | _compiler_properties(device)
-        convert_to_half(model)
-        _serialize(model, xml := folder / "part.xml")
-        counts["device_compiles"] += 1
+        return _compile_part(device, *_write_part(device, model, folder), seconds) is not None
+
+
+def load_part(device: Device, model: Any, seconds: float) -> _plugin.CompiledModel:
+    """Loads a model, which it changes, on the NPU for `run_part`. Raises Unsupported if that fails or is late."""
+    with _scratch_on(device) as folder:
+        xml, properties = _write_part(device, model, folder)
+        key = cache.key_of("part", setting_of(device), xml, xml.with_suffix(".bin")) if cache.capacity() else ""
+        if not (blob := key and cache.read(key)):
+            if not (blob_file := _compile_part(device, xml, properties, seconds)):
+                raise Unsupported("Intel's compiler failed on a part of its region")
+            if len(blob := blob_file.read_bytes()) < _SHARE_OF_THE_CACHE * cache.capacity():
+                cache.write(key, blob)
         try:
-            worker.compile_blob(xml, xml.with_suffix(".blob"), properties, device.is_npu, seconds)
-        except worker.CompilerError as error:
-            if error.lasts:
-                return False
-            raise _temporary_failure(device, error) from error
-    return True
+            return _import(device, folder, blob)
+        except RuntimeError as error:
+            raise _load_failure(device, str(error)) from error
+
+
+def run_part(device: Device, model: _plugin.CompiledModel, inputs: list[bytes]) -> list[bytes]:
+    """Takes and gives the bytes of each port. Raises Unsupported if the device fails."""
+    try:
+        return model.run(inputs)
+    except RuntimeError as error:
+        if messages.spoils_the_context(str(error)):
+            device.lose(str(error))
+        raise Unsupported(messages.reason_in(str(error)), is_temporary=True) from error
+
+
+def _write_part(device: Device, model: Any, folder: Path) -> tuple[Path, dict[str, str]]:
+    """Returns the model's file, and the properties to compile it with."""
+    properties = _model_properties(device, model) | _compiler_properties(device)
+    convert_to_half(model)
+    _serialize(model, xml := folder / "part.xml")
+    return xml, properties
+
+
+def _compile_part(device: Device, xml: Path, properties: dict[str, str], seconds: float) -> Path | None:
+    """Returns the blob's file, or None if the compiler fails on the model and would do so again."""
+    counts["device_compiles"] += 1
+    try:
+        worker.compile_blob(xml, blob := xml.with_suffix(".blob"), properties, device.is_npu, seconds)
+    except worker.CompilerError as error:
+        if error.lasts:
+            return None
+        raise _temporary_failure(device, error) from error
+    return blob
 
 
 def setting_of(device: Device) -> str:
@@ -97,7 +134,7 @@ def _load(device: Device, model: Any, copies: list[Copy], region: Region, progra
     own_xml = xml if device.is_npu else xml.with_stem("emulated")
     if not device.is_npu:
         if device.emulates_half:
-            round_to_half(model, saturate=device.emulates_saturation)
+            round_to_half(model, saturate=device.saturates)
         fit_weight_ports(model, copies)
         _serialize(model, own_xml)
 

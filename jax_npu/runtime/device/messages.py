@@ -4,6 +4,7 @@ import re
 
 LOST_MESSAGE = "the NPU's device was lost"
 DEVICE_LOST_CODE = "ZE_RESULT_ERROR_DEVICE_LOST"
+JOB_LIMIT_SECONDS = 2.0  # The default of `intel_vpu.tdr_timeout_ms`, in Linux's drivers/accel/ivpu.
 
 _SHORTAGE = re.compile(r"OUT_OF_(HOST|DEVICE)_MEMORY|ERROR_NOT_AVAILABLE|zeCommandQueueCreate|bad.alloc|MemoryError")
 _FAILED_JOB = re.compile(r"zeCommandQueueExecuteCommandLists|HostSynchronize")
@@ -20,6 +21,11 @@ def is_temporary(error: str) -> bool:
 def spoils_the_context(error: str) -> bool:
     """Whether the NPU must be opened again. After a job has failed, the kernel takes no more from its context."""
     return DEVICE_LOST_CODE in error or bool(_FAILED_JOB.search(error) and not _SHORTAGE.search(error))
+
+
+def ran_out_of_time(error: str, seconds: float) -> bool:
+    """Whether the kernel ended a job for its length. Only its time can tell: any aborted job gives DEVICE_LOST."""
+    return seconds >= JOB_LIMIT_SECONDS and spoils_the_context(error)
 
 
 def reason_in(text: str) -> str:

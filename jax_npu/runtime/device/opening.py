@@ -44,8 +44,9 @@ class Device:
         return self.name.startswith("emulator-fp16")
 
     @property
-    def emulates_saturation(self) -> bool:
-        return self.name.endswith("saturating")
+    def saturates(self) -> bool:
+        """Whether an overflow gives the largest f16, as it does on the NPU's array, and not infinity."""
+        return self.is_npu or self.name.endswith("saturating")
 
     @property
     def is_half(self) -> bool:
@@ -59,15 +60,18 @@ class Device:
             target = replace(target, tiles=int(self.facts.get("NPU_MAX_TILES") or 1))
         return target if self.is_half else replace(target, input_limit=_EMULATOR_LIMIT)
 
-    def lose(self, error: str) -> None:
-        """Unloads every region, since OpenVINO makes a new context only once nothing holds the one that faulted."""
+    def lose(self, error: str | None) -> None:
+        """Unloads every region, since OpenVINO makes a new context only once nothing holds the one that faulted.
+
+        It warns of the error. With None, the caller has its own warning.
+        """
         with _opened.lock:
             if self.handle.is_closed:
                 return  # Another thread saw the same loss, and the NPU may be open again by now.
             for device in _opened.devices.values():
                 if device.is_npu:
                     device.handle.close()
-            if _opened.work_at_last_loss != (work := _plugin.counters()["device_flops"]):
+            if error is not None and _opened.work_at_last_loss != (work := _plugin.counters()["device_flops"]):
                 _opened.work_at_last_loss = work
                 logger.warning(
                     "jax-npu: the NPU's device was lost, so the host answers until it can be opened again: %s",

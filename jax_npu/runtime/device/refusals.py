@@ -1,10 +1,12 @@
-"""Remembers, in the cache, the regions on which Intel's compiler failed, so that the next run does not wait again."""
+"""Remembers, in the cache, the regions that Intel's compiler failed on or that reset the NPU, to spare later runs."""
 
 import json
 import time
 from typing import Any
 
 from jax_npu.runtime.device import cache, worker
+
+_DAY = 24 * 3600.0
 
 
 def remember(key: str, error: worker.CompilerError) -> None:
@@ -13,6 +15,14 @@ def remember(key: str, error: worker.CompilerError) -> None:
         _write(
             key, {"reason": str(error), "seconds": seconds, "megabytes": megabytes, "until": time.time() + error.lasts}
         )
+
+
+def remember_long_job(key: str, reason: str) -> None:
+    """Replaces a blob by a refusal, since its job resets the NPU. It lasts a day, as the NPU may have been busy."""
+    if key:
+        cache.write(key, b"")
+        remember(key, worker.CompilerError(reason, _DAY))
+        remember_nodes_at_fault(key, [])  # The compiler takes every part, so a search would find nothing.
 
 
 def recall(key: str) -> str | None:

@@ -23,7 +23,7 @@ from jax_npu.profiler import profile
 from jax_npu.profiler.counters import counts
 from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.arrays.tags import is_calibration, is_quantised
-from jax_npu.runtime.device import cache, loading, opening
+from jax_npu.runtime.device import cache, loading, opening, refusals
 from jax_npu.runtime.execution import bundle
 from jax_npu.runtime.execution.binding import Handles, Ranges
 from jax_npu.runtime.execution.bundle import Bundle, Interface
@@ -93,7 +93,7 @@ class Builder:
         for number, (interface, blob) in enumerate(zip(found.regions, found.blobs, strict=True)):
             if not (model := loading.load_blob(self.device, blob)):
                 return None
-            regions.append(self._region(interface, model, partial(self._late_checker, number, interface)))
+            regions.append(self._region(interface, model, partial(self._late_checker, number, interface, blob)))
         counts["cache_hits"] += len(regions)
         return Built(found, regions, self.exclusions.after_planning())
 
@@ -119,8 +119,8 @@ class Builder:
             precisions, blobs = [precision for precision, _, _ in loaded], [blob for _, _, blob in loaded]
             made = replace(bundle.bundle_of(plan, self.offload.signature, precisions, blobs), ranges=ranges)
             regions = []
-            for number, (precision, model, _) in enumerate(loaded):
-                checker = self._checker(plan, precision, number)
+            for number, (precision, model, blob) in enumerate(loaded):
+                checker = self._checker(plan, precision, number, blob)
                 regions.append(self._region(made.regions[number], model, checker))
             if not (regions and self.device.handle.is_closed):
                 return Built(made, regions, self.exclusions.after_planning(), digest)
@@ -173,8 +173,7 @@ class Builder:
 
         def check(
             region: _plugin.Region,
-            reason: _plugin.CheckReason,
-            error: str,
+            attempt: _plugin.Attempt,
             arguments: list[_plugin.Array],
             *buffers: list[int],
         ) -> bool:
@@ -182,7 +181,7 @@ class Builder:
             values = Values(dict(enumerate(arguments)), signature)
             if not isinstance(checker, Checker):
                 checker = checker(values)
-            return checker(region, reason, error, values, *buffers)
+            return checker(region, attempt, values, *buffers)
 
         device, signature = self.device, self.offload.signature
         verify = {"auto": device.is_half or interface.is_quantised, "on": True, "off": False}[config.VERIFY.get()]
@@ -193,18 +192,19 @@ class Builder:
         region.name = f"{signature.name}/{interface.name}"
         return region
 
-    def _checker(self, plan: Plan, precision: Precision, number: int) -> Checker:
+    def _checker(self, plan: Plan, precision: Precision, number: int, blob: cache.Blob) -> Checker:
         tell, exclude = partial(self.offload.tell, self.device), partial(self.offload.exclude, self.binding)
-        listener = Listener(tell, exclude, lambda values: self._plan_again(values).regions[number])
+        ban = partial(refusals.remember_long_job, blob.key)
+        listener = Listener(tell, exclude, ban, lambda values: self._plan_again(values).regions[number])
         return Checker(plan, plan.regions[number], precision, self.device, listener)
 
-    def _late_checker(self, number: int, interface: Interface, values: Values) -> Checker:
+    def _late_checker(self, number: int, interface: Interface, blob: cache.Blob, values: Values) -> Checker:
         plan = self._plan_again(values)
         region = plan.regions[number]
         # The checker reads raw memory by these types.
         if [bundle.Value.of(op) for op in region.operands + region.results] != interface.buffers:
             raise RuntimeError("a cached plan differs from a new one: run `jax-npu cache clear`, and please report it")
-        return self._checker(plan, next(self.offload.precisions(self.binding, values, plan, region)), number)
+        return self._checker(plan, next(self.offload.precisions(self.binding, values, plan, region)), number, blob)
 
     def _plan_again(self, values: Mapping[int, np.ndarray]) -> Plan:
         return self.offload.planner(self.binding, values, self.device.target).plan(self.excluded)

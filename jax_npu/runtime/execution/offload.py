@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from jax_npu import config
-from jax_npu.compiler.checks.blame import Finding
+from jax_npu.compiler.checks.blame import Cause, Finding
 from jax_npu.compiler.hlo.fingerprint import fingerprint
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op, Program
@@ -43,8 +43,9 @@ class Offload:
         self.program, self.signature = program, signature
         self.binder, self.copier = Binder(program, signature), Copier(signature)
         self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
-        self._warned_of: set[str] = set()
+        self._warned_of: set[Cause] = set()
         self._exclusions: dict[Serials, Exclusions] = {}
+        self._unfit: dict[Op, str] = {}  # The ops that are excluded for all weights, and why.
         self._blamed: dict[Op, Serials] = {}  # The weights with which each op first kept failing.
         # The ops that were spared once, since other magnitudes may have been the cause.
         self._replanned: set[Op] = set()
@@ -70,7 +71,7 @@ class Offload:
         key = key if key in self._exclusions else serials_of(binding.constants, handles)
         if len(self._exclusions) >= _SETS_OF_EXCLUSIONS and key not in self._exclusions:
             self._exclusions.pop(next(iter(self._exclusions)))
-        return self._exclusions.setdefault(key, Exclusions()), key
+        return self._exclusions.setdefault(key, Exclusions(self._unfit)), key
 
     def planner(self, binding: Binding, values: Mapping[int, np.ndarray], target: Target) -> Planner:
         constants, min_flops = {index: values[index] for index in binding.constants}, config.MIN_REGION_FLOPS.get()
@@ -85,10 +86,9 @@ class Offload:
     def tell(self, device: "Device", finding: Finding) -> None:
         """Tells the user of a call that fell back to the host."""
         strict = config.STRICT.get()
-        # Only the first fault of the program and the first of the device get a warning. A lost device has its own.
-        culprit = "device" if finding.is_device_fault else "program"
-        if strict or not (culprit in self._warned_of or device.handle.is_closed):
-            self._warned_of.add(culprit)
+        # Only the first fault of each cause gets a warning. A lost device has its own, and so has an op that is unfit.
+        if strict or not (finding.cause in {*self._warned_of, Cause.UNFIT} or device.handle.is_closed):
+            self._warned_of.add(finding.cause)
             cause = f"{finding.where.name} at {source_line(finding.where)}: {finding.reason}"
             if strict:
                 raise RuntimeError(f"JAX_NPU_STRICT is set, and the host had to answer for {cause}")
@@ -99,8 +99,16 @@ class Offload:
 
     def exclude(self, binding: Binding, finding: Finding, has_worked: bool, values: Values) -> None:
         """Keeps the ops that a finding blames on the host in the next plan."""
+        if finding.cause == Cause.UNFIT:
+            self._unfit = self._unfit | dict.fromkeys(finding.ops, finding.reason)
+            for exclusions in list(self._exclusions.values()):
+                exclusions.add(finding.ops, finding.reason)
+            profile.reasons[self.signature.name] = finding.reason
+            return warn_once(
+                f"{finding.where.name} at {source_line(finding.where)} moves to the host: {finding.reason}"
+            )
         exclusions, key = self.exclusions_for(binding, values.handles)
-        if finding.is_device_fault:
+        if finding.cause == Cause.DEVICE:
             exclusions.add(finding.ops, finding.reason, RETRY_THE_DEVICE)
             if has_worked:
                 exclusions.forget_retries()

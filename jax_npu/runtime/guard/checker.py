@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax_npu import _plugin, config
-from jax_npu._plugin import CheckReason
-from jax_npu.compiler.checks.blame import Blame, Finding
+from jax_npu._plugin import Attempt, CheckReason
+from jax_npu.compiler.checks.blame import Blame, Cause, Finding
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
@@ -21,7 +21,7 @@ from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import Values
-from jax_npu.runtime.device.messages import reason_in, spoils_the_context
+from jax_npu.runtime.device.messages import ran_out_of_time, reason_in, spoils_the_context
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.guard.comparison import distances, miscounts, relative_error, worst_ratio
 from jax_npu.runtime.guard.diagnosis import diagnose
@@ -34,7 +34,12 @@ _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move op
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
 _WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
 _MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
+_QUICK_RUN_SECONDS = 0.1  # A first run on the host that is this short may be mostly start-up, so another is timed.
 _DIFFERS = "its result differs from the host's"
+_TOO_LONG = (
+    "the kernel ended its region's job after {:.1f} s, and reset the NPU. "
+    "A job may take only so long (on Linux, intel_vpu.tdr_timeout_ms, 2 s by default), so try a smaller batch"
+)
 
 Arrays = Sequence[np.ndarray]
 
@@ -46,6 +51,7 @@ class Listener:
     tell: Callable[[Finding], None]  # It is told of every call that falls back to the host.
     # It is told of ops that keep failing, and whether the region ever worked.
     exclude: Callable[[Finding, bool, Values], None]
+    ban: Callable[[str], None]  # It is told why later processes must not launch the region either.
     # Gives the region from a call's arguments. The checker keeps no region, whose graph holds copies of the weights.
     plan_again: Callable[[Values], Region]
 
@@ -63,40 +69,67 @@ class Checker:
         self.findings: dict[CheckReason, Finding] = {}  # The latest for each reason, for the warning and the report.
 
     def __call__(
-        self,
-        region: _plugin.Region,
-        reason: CheckReason,
-        error: str,
-        values: Values,
-        operands: list[int],
-        results: list[int],
+        self, region: _plugin.Region, attempt: Attempt, values: Values, operands: list[int], results: list[int]
     ) -> bool:
         """Returns True to accept the device's results. Otherwise it overwrites them."""
-        arguments = [*map(_copy_from, operands, self.operands), *(values[op.index] for op in self.weights)]
-        answer = Answer(self.reference, arguments)
-        if reason == CheckReason.UNCHECKED and self._accepts([*map(_copy_from, results, self.results)], answer, values):
+        if attempt.reason == CheckReason.SLOW:
+            times = f"{1e3 * attempt.seconds:.3g} ms against {1e3 * region.host_seconds:.3g} ms"
+            reason = f"its region was slower on the NPU than on the host: {times}"
+            self._move(region, self.blame.whole_region(reason, Cause.UNFIT), values)
             return True
+        arguments = [*map(_copy_from, operands, self.operands), *(values[op.index] for op in self.weights)]
+        answer, actual = Answer(self.reference, arguments), None
+        if attempt.reason == CheckReason.UNCHECKED:
+            self._time_the_host(region, answer)
+            if self._accepts(actual := [*map(_copy_from, results, self.results)], answer, values):
+                return True
         for address, value in zip(results, answer.results, strict=True):
             ctypes.memmove(address, value.tobytes(), value.nbytes)
 
         self.failures.add(region)
-        finding = self._explain(reason, error, answer, values, region.loss_scale)
         was_retired = region.retired
-        # After an error, OpenVINO's NPU plugin may keep a model half loaded, so the region is loaded anew.
-        must_reload = self.device.is_npu and reason == CheckReason.DEVICE_ERROR
-        if must_reload and spoils_the_context(error):
-            self.device.lose(error)
+        if attempt.reason == CheckReason.DEVICE_ERROR:
+            finding = self._recover(region, attempt)
+        else:
+            finding = self._explain(attempt, actual, answer, values)
+        if finding.cause == Cause.UNFIT and not was_retired:  # It moves even if JAX_NPU_STRICT makes `tell` raise.
+            self._move(region, finding, values)
         self.listener.tell(finding)
-        if not was_retired and (must_reload or self.failures.justify_moving(finding)):
-            self.listener.exclude(finding, region.accepted_calls > 0, values)
-            region.retire()
+        # After an error, OpenVINO's NPU plugin may keep a model half loaded, so the region is loaded anew.
+        must_reload = self.device.is_npu and finding.cause == Cause.DEVICE
+        if finding.cause != Cause.UNFIT and not was_retired and (must_reload or self.failures.justify_moving(finding)):
+            self._move(region, finding, values)
         return False
 
-    def _explain(self, reason: CheckReason, error: str, answer: Answer, values: Values, loss_scale: float) -> Finding:
-        """Finds why a call failed. It skips the slow diagnosis if there is a quick answer and no op is to move."""
-        operands = dict(zip([*self.operands, *self.weights], answer.arguments, strict=True))
-        if reason == CheckReason.DEVICE_ERROR:
-            return self.blame.device(reason_in(error))
+    def _move(self, region: _plugin.Region, finding: Finding, values: Values) -> None:
+        self.listener.exclude(finding, region.accepted_calls > 0, values)
+        region.retire()
+
+    def _time_the_host(self, region: _plugin.Region, answer: Answer) -> None:
+        """Tells the plugin the host's time. Only a real NPU must keep up with it, and not if the host is ruled out."""
+        is_binding, seconds = self.device.is_npu and not config.STRICT.get(), answer.seconds
+        if is_binding and not region.host_seconds and seconds < _QUICK_RUN_SECONDS:
+            seconds = min(seconds, Answer(self.reference, answer.arguments).seconds)
+        region.note_host(seconds, is_binding)
+
+    def _recover(self, region: _plugin.Region, attempt: Attempt) -> Finding:
+        """Gives up the NPU's context if the device's error has spoilt it, and says what happened."""
+        if self.device.is_npu and ran_out_of_time(attempt.error, attempt.seconds):
+            self.device.lose(None)
+            reason = _TOO_LONG.format(attempt.seconds)
+            if not region.accepted_calls:  # A job that has been quick before may have waited for another process's.
+                self.listener.ban(reason)
+            return self.blame.whole_region(reason, Cause.UNFIT)
+        if self.device.is_npu and spoils_the_context(attempt.error):
+            self.device.lose(attempt.error)
+        return self.blame.whole_region(f"the device failed: {reason_in(attempt.error)}", Cause.DEVICE)
+
+    def _explain(self, attempt: Attempt, actual: Arrays | None, answer: Answer, values: Values) -> Finding:
+        """Finds why a call failed. It skips the slow diagnosis if there is a quick answer and no op is to move.
+
+        `actual` has the device's results, if a comparison is what failed.
+        """
+        reason, operands = attempt.reason, dict(zip([*self.operands, *self.weights], answer.arguments, strict=True))
         if reason == CheckReason.BROKEN_CONDITION:
             return self.blame.conditions(operands)
         if reason == CheckReason.FAILED_OFTEN:
@@ -109,7 +142,7 @@ class Checker:
         if quick and not (self.failures.persist and quick.ops):
             return quick
         self.failures.diagnosis = self.findings[reason] = self.failures.diagnosis or self._diagnose(
-            answer, values, loss_scale
+            actual, answer, values, attempt.loss_scale
         )
         return self.findings[reason]
 
@@ -121,7 +154,7 @@ class Checker:
             return False
         else:
             draws, target, allowed = [actual], answer.expected, answer.surely_allowed(tolerance)
-            errors = list(map(worst_ratio, actual, target, answer.sizes(target)))
+            errors = list(map(worst_ratio, actual, target, answer.expected_sizes))
             if max(errors[len(results) :], default=0) > _MAGNIFIED * max(errors[: len(results)]):
                 draws += answer.redrawn(results)
 
@@ -148,7 +181,7 @@ class Checker:
         asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
         return expected, [
             np.minimum(tolerance * size + np.maximum(more, more.mean()), _WORST_CALIBRATED_ERROR * size)
-            for size, more in zip(answer.sizes(expected), asked, strict=True)
+            for size, more in zip(answer.expected_sizes, asked, strict=True)
         ]
 
     def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
@@ -162,7 +195,7 @@ class Checker:
                 f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
-    def _diagnose(self, answer: Answer, values: Values, loss_scale: float) -> Finding:
+    def _diagnose(self, actual: Arrays | None, answer: Answer, values: Values, loss_scale: float) -> Finding:
         tolerance, expected = config.TOLERANCE.get(), answer.expected
         allowed = [*map(np.add, answer.allowed(tolerance), answer.leeway(tolerance))]
 
@@ -170,16 +203,18 @@ class Checker:
             pairs = zip(arrays, ops, strict=False)
             return [x.astype(F32) * F32.type(factor) if op in self.scaled else x for x, op in pairs]
 
-        def error_of(outputs: Arrays) -> float:
-            results = times(1 / loss_scale, [*map(np.multiply, outputs, self.units)], self.results)
+        def error_in(results: Arrays) -> float:
             if any(map(miscounts, results, answer.results)):
                 return math.inf
             return max(map(worst_ratio, answer.samples(results), expected, allowed))
 
+        def error_of(outputs: Arrays) -> float:
+            return error_in(times(1 / loss_scale, [*map(np.multiply, outputs, self.units)], self.results))
+
         with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failed diagnosis must not fail it.
             region = self.listener.plan_again(values)
             ports = self._ports(times(loss_scale, answer.arguments, self.operands), Precision(region).copies, values)
-            if found := diagnose(region, ports, error_of, self.device):
+            if found := diagnose(region, ports, error_of, error_in(actual) if actual else math.inf, self.device):
                 return found
         return self.blame.whole_region(_DIFFERS)
 

@@ -3,6 +3,7 @@
 The region's graph runs on the CPU many times, with some of its values rounded to half precision. The values at fault
 are the fewest that must stay unrounded for the results to be right. So a harmless value, such as a mask's -1e9 or a
 sound twin in another layer, is never blamed, and moving the blamed ops cannot leave the error behind on the device.
+If rounding does not explain the failure, wrong_ops.py asks the NPU itself.
 """
 
 from collections import defaultdict
@@ -10,7 +11,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jax_npu.compiler.checks.blame import Blame, Finding, twin_key, why_unsafe
+from jax_npu.compiler.checks.blame import Blame, Cause, Finding, twin_key, why_unsafe
+from jax_npu.compiler.checks.parts import ops_of
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
@@ -19,22 +21,40 @@ from jax_npu.compiler.ir.types import HALF_TINY
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.device.opening import Device
+from jax_npu.runtime.guard.search import needed
 from jax_npu.runtime.guard.trial import Trial, unmoved
+from jax_npu.runtime.guard.wrong_ops import wrong_nodes
 
 _DOTS = (Layer, Attention)
 _RUNS_TO_SPARE_TWINS = 96  # The most runs of the region to spend on telling faulty values from their sound twins.
+_BEYOND_ROUNDING = 2  # The NPU is suspected if its error is this many times what rounding gives.
+_HOW_TO_REPORT = (
+    "Please report it in the project's issues, with the file that `jax-npu selftest` writes and, "
+    "if you can share your weights, the files that JAX_NPU_DUMP_DIR gets"
+)
+
+# Gives the ratio of the error of a model's outputs to the allowed error.
+ErrorOf = Callable[[Sequence[np.ndarray]], float]
 
 
 def diagnose(
-    region: Region, inputs: Sequence[np.ndarray], error_of: Callable[[Sequence[np.ndarray]], float], device: Device
+    region: Region, inputs: Sequence[np.ndarray], error_of: ErrorOf, device_error: float, device: Device
 ) -> Finding | None:
-    """Finds the ops at fault, or returns None. `error_of` gives the ratio of the results' error to the allowed one."""
+    """Finds the ops at fault, or returns None. `device_error` is the failed call's error, as `error_of` measures it."""
     with progress(f"looking for the op at fault in {region.name}"):
-        trial = Trial(region, inputs, device.emulates_saturation)
+        trial = Trial(region, inputs, device.saturates)
         ports = [x for x in trial.values if isinstance(x, Input | Resident)] + [unmoved(x) for x in region.outputs]
         at_fault = _not_finite(trial) or [x for x in ports if trial.largest.get(x, 0) >= device.target.input_limit]
         if device.is_half:
-            at_fault += _fewest_unrounded(trial, error_of, at_fault)
+            rounding = error_of(trial.results(at_fault))
+            if device.is_npu and not at_fault and rounding < min(1, device_error / _BEYOND_ROUNDING):
+                # The limit has a margin on both sides: rounding stays below it, and the next input does not fail.
+                nodes = wrong_nodes(region, trial, lambda outputs: error_of(outputs) <= (1 + rounding) / 2, device)
+                if ops := tuple(ops_of(nodes, region)):
+                    names = " and ".join(dict.fromkeys(node.name for node in nodes))
+                    reason = f"the NPU computes {names} wrongly. {_HOW_TO_REPORT}"
+                    return Finding((ops_of(nodes[:1], region) or ops)[0], reason, ops, Cause.UNFIT)
+            at_fault += _fewest_unrounded(trial, error_of, at_fault, rounding)
     at_fault = at_fault or [x for x in ports if 0 < trial.largest.get(x, 0) < HALF_TINY]
     if not at_fault:
         return None
@@ -56,8 +76,9 @@ def _not_finite(trial: Trial) -> list[Node]:
     return [x for x in trial.values if not np.isfinite(trial.largest[x]) and x not in spread]
 
 
-def _fewest_unrounded(trial: Trial, error_of: Callable[[Sequence[np.ndarray]], float], known: list[Node]) -> list[Node]:
-    errors: dict[frozenset[Node], float] = {}  # A bisection often asks again what it has asked before.
+def _fewest_unrounded(trial: Trial, error_of: ErrorOf, known: list[Node], before: float) -> list[Node]:
+    """`before` is the error with only the `known` values unrounded."""
+    errors = {frozenset(known): before}  # A bisection often asks again what it has asked before.
 
     def error(groups: list[list[Node]]) -> float:
         if (unrounded := frozenset(known).union(*groups)) not in errors:
@@ -67,7 +88,7 @@ def _fewest_unrounded(trial: Trial, error_of: Callable[[Sequence[np.ndarray]], f
     def touches_a_dot(x: Node) -> bool:
         return any(isinstance(node, _DOTS) for node in (x, *trial.readers[x]))
 
-    if (before := error([])) < 0.25:  # Rounding does not explain the failure.
+    if before < 0.25:  # Rounding does not explain the failure.
         return []
     goal = min(0.75, before / 2)  # The goal has a margin, so that the next input does not fail again.
     twins: dict[object, list[Node]] = defaultdict(list)
@@ -80,30 +101,13 @@ def _fewest_unrounded(trial: Trial, error_of: Callable[[Sequence[np.ndarray]], f
     if not error(groups) <= goal:
         return []
     # Twins are tried together at first, so that this step takes no more runs for a deep model than for one layer.
-    groups = _needed(groups, lambda kept: error(kept) <= goal, runs=4 * len(groups))
+    groups = needed(groups, lambda kept: error(kept) <= goal, runs=4 * len(groups))
 
     # Faulty twins mostly have extreme magnitudes, so this order puts them side by side.
     singles = sorted((x for group in groups for x in group), key=lambda x: (not touches_a_dot(x), trial.largest[x]))
-    groups = _needed([[x] for x in singles], lambda kept: error(kept) <= goal, _RUNS_TO_SPARE_TWINS)
-    needed = {x for group in groups for x in group}
-    return [x for x in trial.values if x in needed and x not in known]
-
-
-def _needed(groups: list[list[Node]], suffices: Callable[[list[list[Node]]], bool], runs: int) -> list[list[Node]]:
-    """The groups that are needed for `suffices`. It bisects for at most `runs` runs, and drops early groups first."""
-    kept: list[list[Node]] = []
-    undecided = [groups] if groups else []
-    for _ in range(runs):
-        if not undecided:
-            break
-        part = undecided.pop(0)
-        if suffices([*kept, *(group for rest in undecided for group in rest)]):
-            continue
-        if len(part) == 1:
-            kept += part
-        else:
-            undecided[:0] = part[: len(part) // 2], part[len(part) // 2 :]
-    return [*kept, *(group for rest in undecided for group in rest)]
+    groups = needed([[x] for x in singles], lambda kept: error(kept) <= goal, _RUNS_TO_SPARE_TWINS)
+    unrounded = {x for group in groups for x in group}
+    return [x for x in trial.values if x in unrounded and x not in known]
 
 
 def _ops_that_hold(values: list[Node], region: Region, readers: dict[Node, list[Node]]) -> tuple[Op, ...]:

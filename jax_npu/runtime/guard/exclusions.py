@@ -1,6 +1,6 @@
 """The ops that failures have moved to the host, and when to try them on the device again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from jax_npu.compiler.hlo.program import Op
 
@@ -11,8 +11,9 @@ _MOST_BACK_OFFS = 5
 class Exclusions:
     """The ops excluded for one function and one set of weights. Other weights start afresh."""
 
-    def __init__(self) -> None:
-        self.reasons: dict[Op, str] = {}
+    def __init__(self, reasons: Mapping[Op, str]) -> None:
+        """It starts with these ops excluded for good."""
+        self.reasons = dict(reasons)
         self._waits: dict[Op, int] = {}  # For the ops whose cause may pass: the calls until their first retry.
         self._retries = 0
         self._is_planned = True

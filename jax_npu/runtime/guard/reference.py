@@ -1,5 +1,6 @@
 """Computes what a region should give, and how far from that the device may be."""
 
+import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -65,18 +66,23 @@ class Answer:
 
     def __init__(self, reference: Reference, arguments: Arrays) -> None:
         self.reference, self.arguments = reference, arguments
-        self.results = reference.plain(arguments)
+        host = reference.plain  # Its compile must not be timed.
+        start = time.perf_counter()
+        self.results = host(arguments)
+        self.seconds = time.perf_counter() - start
 
     @cached_property
     def expected(self) -> list[np.ndarray]:
-        return self.samples(self.results)
+        return self._samples(self.results, self._exact_ends)
+
+    @cached_property
+    def expected_sizes(self) -> list[np.ndarray]:
+        return self.sizes(self.expected)
 
     def samples(self, outputs: Arrays) -> list[np.ndarray]:
         """Each result of a model, and then each end that the host makes of them, with a row for each sample."""
         results = [x.reshape(op.shape) for x, op in zip(outputs, self.reference.results, strict=False)]
-        # An end may rightly be infinite or NaN, as masked logits are. It is judged where the host's is finite.
-        ends = (np.where(is_finite, x, 0) for x, is_finite in zip(self._ends(results), self._finite, strict=True))
-        return list(map(as_samples, [*results, *ends], self.reference.axes))
+        return self._samples(results, self._ends(results))
 
     def redrawn(self, results: Arrays) -> Iterator[list[np.ndarray]]:
         """The samples as they would be if the errors of these results had other signs.
@@ -133,7 +139,7 @@ class Answer:
         tpu = map(distances, self.samples(self.reference.yardstick(self.arguments)), self.expected)
         limit = tolerance * (_TOLERANCES_IN_TRAINING if self.reference.is_training else 1)
         allowed = []
-        for errors, least, size in zip(tpu, self.surely_allowed(tolerance), self.sizes(self.expected), strict=True):
+        for errors, least, size in zip(tpu, self.surely_allowed(tolerance), self.expected_sizes, strict=True):
             typical = np.sqrt(np.mean(errors**2))
             allowed.append(np.minimum(least + np.maximum(errors, typical), limit * size))
         return allowed
@@ -146,11 +152,16 @@ class Answer:
         """
         is_strict = [self.reference.is_f32 and x.size >= _FEWEST_FOR_A_YARDSTICK for x in self.expected]
         shares = (_SHARE_BEYOND_A_TPU if each else 1 for each in is_strict)
-        return [share * tolerance * size for share, size in zip(shares, self.sizes(self.expected), strict=True)]
+        return [share * tolerance * size for share, size in zip(shares, self.expected_sizes, strict=True)]
+
+    def _samples(self, results: Arrays, ends: Arrays) -> list[np.ndarray]:
+        # An end may rightly be infinite or NaN, as masked logits are. It is judged where the host's is finite.
+        judged = (np.where(np.isfinite(exact), x, 0) for x, exact in zip(ends, self._exact_ends, strict=True))
+        return list(map(as_samples, [*results, *judged], self.reference.axes))
 
     @cached_property
-    def _finite(self) -> list[np.ndarray]:
-        return list(map(np.isfinite, self._ends(self.results)))
+    def _exact_ends(self) -> list[np.ndarray]:
+        return self._ends(self.results)
 
     def _ends(self, results: Arrays) -> list[np.ndarray]:
         if not self.reference.ends:

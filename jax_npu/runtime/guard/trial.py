@@ -4,8 +4,8 @@ It runs one node at a time, in NumPy or else in OpenVINO. Layers repeat, so few 
 One model with a rounding switch on each value would have twenty times the region's ops, and take seconds to compile.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_ops import as_type, emit
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Constant, Input, Movement, Reshape, Resident, Transpose
 from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL
@@ -33,7 +34,7 @@ class Trial:
             for x in node.inputs:
                 self.readers[unmoved(x)].append(node)
         self._last_reader = {x: node for node in self._nodes for x in node.inputs}
-        self._ports = dict(zip([*region.orders, *region.residents], inputs, strict=True))
+        self.ports: dict[Any, np.ndarray] = dict(zip([*region.orders, *region.residents], inputs, strict=True))
         self._rounded_leaves: dict[Node, np.ndarray] = {}
 
         self._core, self._requests = ov.Core(), dict[object, Any]()
@@ -51,7 +52,25 @@ class Trial:
     def results(self, unrounded: Container[Node]) -> list[np.ndarray]:
         """The results with all values but these rounded. They are all NaN if one of the region's NaN checks fails."""
         wanted, rounded = {*self._results, *self._nan_checks}, {x for x in self.values if x not in unrounded}
-        found = {node: value for node, value in self._run(rounded) if node in wanted}
+        return self._checked({node: value for node, value in self._run(rounded) if node in wanted})
+
+    def results_from(self, given: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
+        """Like `results`, but some nodes have the given values, and no other is rounded."""
+        return self._checked(self.values_of([*self._results, *self._nan_checks], given))
+
+    def values_of(self, wanted: Sequence[Node], given: Mapping[Node, np.ndarray]) -> dict[Node, np.ndarray]:
+        """The values that follow, in f32, from the ports and from the given values of some nodes."""
+        nodes = [node for node in walk(wanted, lambda x: () if x in given else x.inputs) if node not in given]
+        values, reads = dict(given), Counter([*wanted, *(x for node in nodes for x in node.inputs)])
+        for node in nodes:
+            values[node] = self._compute(node, [values[x] for x in node.inputs]) if node.inputs else self._leaf(node)
+            for x in node.inputs:
+                reads[x] -= 1
+                if not reads[x]:
+                    del values[x]
+        return {node: values[node] for node in wanted}
+
+    def _checked(self, found: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
         is_finite = all(np.isfinite(found[x]).all() for x in self._nan_checks)
         return [found[x] if is_finite else np.full_like(found[x], np.nan) for x in self._results]
 
@@ -93,9 +112,9 @@ class Trial:
             case Constant(value):
                 pass
             case Input(source=source):
-                value = self._ports[source]
+                value = self.ports[source]
             case Resident(source=source):
-                value = self._ports[node]
+                value = self.ports[node]
                 if source.dtype.name.endswith("int4"):  # Its port has two values in each byte.
                     value = np.stack([value & 15, value >> 4], -1).reshape(-1)[: node.size]
                 value = value if node.has_floats else value.view(source.dtype)

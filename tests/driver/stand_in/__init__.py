@@ -11,6 +11,11 @@ STAND_IN_BLOB_VERSION  one character; a blob that was compiled under another is 
 STAND_IN_REPORT        if set, the launches are printed at exit
 STAND_IN_FAULT         "no compiler", "refusal", "compiler hangs", "compiler out of memory", "out of memory", "lost",
                        "job hangs" or "narrow ports"
+STAND_IN_WRONG_OP      a type of OpenVINO's ops, such as "Tanh": in a model loaded now, each gives y + |y| for y.
+                       "Multiply after Tanh" is a wrong fusion: it needs an operand of that type with no other reader
+STAND_IN_WRONG_FROM    only as much of |y| as is beyond this is added, by default 0
+STAND_IN_LAUNCH_MS     each launch takes this much longer. From 2000, it is ended after 2 s, as the kernel would end it
+STAND_IN_WAKE_MS       a launch after 10 ms without one takes this much longer
 """
 
 import ctypes
@@ -26,7 +31,10 @@ def is_in_use():
 
 
 def count(name):
-    """Alive now: "allocations", "bytes", "graphs" and "queues". So far: "contexts", "imports", "launches", "loads"."""
+    """Alive now: "allocations", "bytes", "graphs" and "queues".
+
+    So far: "contexts", "imports", "launches", "loads" and "timeouts".
+    """
     function = ctypes.CDLL(LIBRARY).stand_in_count
     function.restype = ctypes.c_long
     return function(name.encode())

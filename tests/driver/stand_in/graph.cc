@@ -2,9 +2,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <string_view>
+#include <thread>
 
 #include "extensions.h"
 #include "openvino/c/openvino.h"
@@ -104,7 +106,8 @@ std::string_view TakeSection(std::string_view& rest) {
 
 void ReadModel(Graph& graph) {
   std::string_view rest = std::string_view(graph.blob).substr(8);  // After the compiler's version and the number 2.
-  const std::string_view xml = TakeSection(rest), bin = TakeSection(rest);
+  const std::string xml = WithWrongOps(std::string(TakeSection(rest)));
+  const std::string_view bin = TakeSection(rest);
   int64_t size = bin.size();
   const auto weights = Own(ov_tensor_free, ov_tensor_create, U8, ov_shape_t{1, &size});
   void* data = nullptr;
@@ -235,9 +238,25 @@ ze_result_t AppendExecute(CommandList* list, Graph* graph) {
   return ZE_RESULT_SUCCESS;
 }
 
+std::atomic<std::chrono::steady_clock::time_point> last_launch{};
+
+// Waits for as long as the settings ask. Returns false if the kernel would have ended the job.
+bool PlayDelays() {
+  using std::chrono::milliseconds;
+  constexpr milliseconds kIdle{10}, kLimit{2000};
+  const bool was_idle = std::chrono::steady_clock::now() - last_launch.load() > kIdle;
+  const milliseconds delay{std::stol(Setting("LAUNCH_MS", "0")) + (was_idle ? std::stol(Setting("WAKE_MS", "0")) : 0)};
+  std::this_thread::sleep_for(std::min(delay, kLimit));
+  return delay < kLimit;
+}
+
 }  // namespace
 
 ze_result_t Execute(const Command& command) try {
+  if (!PlayDelays()) {
+    Count("timeouts");
+    return ZE_RESULT_ERROR_DEVICE_LOST;
+  }
   Graph& graph = *command.graph;
   std::lock_guard lock(graph.running);
   for (size_t i = 0; i < graph.ports.size(); ++i) {
@@ -253,6 +272,7 @@ ze_result_t Execute(const Command& command) try {
   }
   Check(ov_infer_request_infer(graph.request.get()));
   Count("launches");
+  last_launch = std::chrono::steady_clock::now();
   return ZE_RESULT_SUCCESS;
 } catch (const Refusal&) {
   return ZE_RESULT_ERROR_UNKNOWN;

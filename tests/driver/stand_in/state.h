@@ -37,6 +37,9 @@ struct Command {
 };
 using CommandList = std::vector<Command>;
 
+// A model's XML, with the fault that STAND_IN_WRONG_OP asks for.
+std::string WithWrongOps(std::string xml);
+
 ze_result_t Execute(const Command& command);
 void* GraphExtension();
 

@@ -12,6 +12,7 @@ import pytest
 import jax_npu
 from jax_npu.runtime.device import worker
 from jax_npu.runtime.execution import culprits
+from jax_npu.runtime.guard import search
 from support import assert_close, counting, normal, on_cpu, on_npu
 
 pytestmark = pytest.mark.emulator
@@ -99,7 +100,7 @@ def test_a_region_that_is_only_too_large_is_split(compiler):
 
 
 def test_the_compiles_are_bounded_and_the_next_process_does_not_go_on(compiler, monkeypatch):
-    monkeypatch.setattr(culprits, "_MOST_COMPILES", 1)
+    monkeypatch.setattr(search, "_MOST_COMPILES", 1)
     compiler(refusing("Tanh"))
     assert [run()[:2], run()[:2]] == [(2, 0), (0, 0)]
 
@@ -114,7 +115,7 @@ def test_a_search_that_had_no_budget_is_left_to_the_next_process(compiler, monke
 
 def test_the_time_is_bounded(compiler, monkeypatch):
     def slow(names):
-        monkeypatch.setattr(culprits.time, "monotonic", lambda now=time.monotonic: now() + 90)
+        monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 90)
         return refusing("Tanh")(names)
 
     monkeypatch.setenv("JAX_NPU_COMPILE_SECONDS", "100")
