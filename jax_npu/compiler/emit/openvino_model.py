@@ -11,7 +11,7 @@ from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32, FLOATS, Shape
+from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, Shape
 from jax_npu.compiler.plan.copies import Compression, copies_of
 from jax_npu.compiler.plan.region import Region
 
@@ -30,10 +30,7 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
     """
     rank = region.target.port_rank
     ports = {
-        op: opset.parameter(
-            _port_shape(tuple(op.shape[axis] for axis in order), rank), F32 if op.dtype in FLOATS else op.dtype
-        )
-        for op, order in region.orders.items()
+        op: _data_port(tuple(op.shape[axis] for axis in order), op.dtype, rank) for op, order in region.orders.items()
     }
     parameters, values = list(ports.values()), dict[Node, Value]()
     for weights in region.residents:
@@ -47,8 +44,19 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
 
     outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
     model = ov.Model([opset.result(output) for output in outputs], parameters, "region")
+    model.set_rt_info(str(len(ports)), "data_ports")  # The other ports take weights.
     renumber(model)
     return model, {node: value.get_friendly_name() for node, value in values.items()}
+
+
+def _data_port(shape: Shape, dtype: Any, rank: int) -> Value:
+    """A port for bytes has another shape than their array, so that a Reshape follows their conversion to floats.
+
+    Intel's compiler would take `Multiply(Convert(port), scale)` for a quantised tensor, and choose other layers for it.
+    """
+    if dtype.name in NARROW:
+        shape = (1, *shape) if len(shape) < 3 else (1, 1, math.prod(shape[:-2]), math.prod(shape[-2:]))
+    return opset.parameter(_port_shape(shape, rank), F32 if dtype in FLOATS else dtype)
 
 
 def _resident(node: ops.Resident, compression: Compression | None, rank: int) -> tuple[Value, list[Value]]:
