@@ -1,7 +1,7 @@
 #include "device_copy.h"
 
 #include <algorithm>
-#include <cmath>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -42,10 +42,8 @@ void Spread(const std::vector<std::byte>& elements, std::byte* to, size_t stride
 
 }  // namespace
 
-DeviceCopy::DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const Shape& shape, const void* values)
-    : key(std::move(key)), memory(model.NewMemory({this->key.type, shape.dims})) {
-  Fill(shape, values);
-}
+DeviceCopy::DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const Shape& shape)
+    : key(std::move(key)), memory(model.NewMemory({this->key.type, shape.dims})) {}
 
 DeviceCopy::DeviceCopy(CopyKey key, const Shape& shape, Bytes values)
     : key(std::move(key)),
@@ -65,6 +63,12 @@ void DeviceCopy::Fill(const Shape& shape, const void* values) {
   stale_rows.clear();
 }
 
+void DeviceCopy::Fill(const Layout& layout, Array& array) {
+  const PJRT_Buffer_Type type = IsReal(memory.type) ? array.shape.type : memory.type;  // Integers are only bytes.
+  largest = layout.Write(type, array.Data().get(), memory.type, memory.data.get());
+  counters.bytes_copied += memory.size;
+}
+
 void DeviceCopy::Patch(const Shape& shape, const void* values) {
   const size_t count = shape.Elements();
   for (const auto& [axis, row] : stale_rows) {
@@ -78,9 +82,8 @@ void DeviceCopy::Patch(const Shape& shape, const void* values) {
 void DeviceCopy::Write(const Shape& shape, const void* values, size_t first, size_t count) {
   const size_t from_bytes = shape.ElementBytes(), to_bytes = Shape{memory.type, {}}.ElementBytes();
   const auto convert = [&](size_t at, size_t length, std::byte* to) {
-    const float magnitude =
-        Stage(length, shape.type, static_cast<const std::byte*>(values) + at * from_bytes, memory.type, to);
-    if (std::isnan(magnitude) || magnitude > largest) largest = magnitude;
+    const std::byte* from = static_cast<const std::byte*>(values) + at * from_bytes;
+    largest = LargerOf(largest, Stage(length, shape.type, from, memory.type, to));
   };
   if (std::is_sorted(key.order.begin(), key.order.end()))
     return convert(first, count, memory.data.get() + first * to_bytes);
@@ -125,6 +128,16 @@ std::shared_ptr<DeviceCopy> GiveCopy(uint64_t array, std::shared_ptr<DeviceCopy>
   std::lock_guard lock(store.mutex);
   const auto found = store.Find(array, copy->key);
   return (found == store.copies.end() ? store.copies.emplace(array, copy) : found)->second;
+}
+
+bool TakeBackCopy(uint64_t array, const std::shared_ptr<DeviceCopy>& copy) {
+  std::lock_guard lock(store.mutex);  // A launch gets its reference under this lock, and holds it until it has ended.
+  const auto found = store.Find(array, copy->key);
+  const bool is_stored = found != store.copies.end() && found->second == copy;
+  if (copy.use_count() > 1 + is_stored) return false;
+  std::atomic_thread_fence(std::memory_order_acquire);  // `use_count` alone would not order us after the last reader.
+  if (is_stored) store.copies.erase(found);
+  return true;
 }
 
 void DropCopiesOf(uint64_t array) {

@@ -1,6 +1,7 @@
 // An array's value as regions want it, in memory that the device reads in place.
 //
-// A device copy belongs to its array, so every function shares it, and it is freed with the array.
+// A device copy belongs to its array, so every function shares it, and it is freed with the array, unless it is
+// only lent to it (see lender.h).
 #pragma once
 
 #include <cstddef>
@@ -14,6 +15,7 @@
 
 #include "array.h"
 #include "census.h"
+#include "layout.h"
 #include "openvino.h"
 #include "shape.h"
 
@@ -35,14 +37,16 @@ struct CopyKey {
 
 class DeviceCopy : Census<DeviceCopy> {
  public:
-  // Converts `values`, which have this shape, to the key's type.
-  DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const Shape& shape, const void* values);
+  // Allocates room for this shape in the key's type. It must be filled before it is read.
+  DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const Shape& shape);
   // Shares `values`, which the device can read as they are, and which never change.
   DeviceCopy(CopyKey key, const Shape& shape, Bytes values);
   // Drops the requests that point into its memory.
   ~DeviceCopy();
 
+  // Converts `values`, which have this shape, to the key's type.
   void Fill(const Shape& shape, const void* values);
+  void Fill(const Layout& layout, Array& array);
   // Copies only the stale rows of `values`.
   void Patch(const Shape& shape, const void* values);
   void AddReader(const std::shared_ptr<Launcher>& launcher);
@@ -66,6 +70,9 @@ std::shared_ptr<DeviceCopy> FindCopy(uint64_t array, const CopyKey& key);
 std::shared_ptr<DeviceCopy> TakeCopy(uint64_t array, const CopyKey& key);
 // Returns the array's copy with that key, which is an earlier one if another thread was quicker.
 std::shared_ptr<DeviceCopy> GiveCopy(uint64_t array, std::shared_ptr<DeviceCopy> copy);
+// Returns whether the caller's reference is now the only one, so that it may overwrite the copy. The array, which may
+// be gone, loses the copy only then.
+bool TakeBackCopy(uint64_t array, const std::shared_ptr<DeviceCopy>& copy);
 void DropCopiesOf(uint64_t array);
 void DropCopiesIn(const ov_core_t* driver);
 

@@ -39,13 +39,19 @@ Launcher::Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange)
     : ports(std::move(ports)),
       arrange_(std::move(arrange)),
       has_driver_(model.has_driver),
-      model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {}
+      lender_(this->ports.weights.size()),
+      model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {
+  for (const Weight& weight : this->ports.weights) layouts_.push_back(Layout::Named(weight.layout));
+}
 
 bool Launcher::IsSafe(float magnitude) const {
   return magnitude == 0 || (ports.floor <= magnitude && magnitude < ports.limit);
 }
 
-PJRT_Buffer_Type Launcher::PortType(const Shape& shape) const { return IsReal(shape.type) ? ports.real : shape.type; }
+PJRT_Buffer_Type Launcher::PortType(const Shape& shape) const {
+  if (shape.type == PJRT_Buffer_Type_PRED) return PJRT_Buffer_Type_U8;
+  return IsReal(shape.type) ? ports.real : shape.type;
+}
 
 // The emulator reads and writes any memory, so a value that has its port's type needs no copy there.
 bool Launcher::IsInPlace(const Shape& shape) const {
@@ -86,7 +92,10 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
   const bool is_loaded = model_ != nullptr;
   if (is_loaded) idle_.push_back(std::move(slot));
   lock.unlock();
-  if (!is_loaded) DropCopiesIn(model->core.get());  // This launch may have made one since the device was lost.
+  if (!is_loaded) {  // This launch may have made a copy since the device was lost.
+    lender_.GiveUp();
+    DropCopiesIn(model->core.get());
+  }
   return outcome;
 }
 
@@ -107,7 +116,8 @@ void Launcher::AddStates(const openvino::CompiledModel& model, Call& call, const
         // An unsafe value may have been overwritten since it was seen.
         if (!IsSafe(state.copy->largest)) state.copy->Fill(input.shape, buffers.operands[i]);
       } else {
-        state.copy = std::make_shared<DeviceCopy>(model, key, input.shape, buffers.operands[i]);
+        state.copy = std::make_shared<DeviceCopy>(model, key, input.shape);
+        state.copy->Fill(input.shape, buffers.operands[i]);
       }
       for (const auto& [axis, rows, count] : input.writes) {
         const auto* positions = static_cast<const int32_t*>(buffers.operands[rows]);
@@ -119,18 +129,39 @@ void Launcher::AddStates(const openvino::CompiledModel& model, Call& call, const
   }
 }
 
-void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const {
+void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) {
+  const auto key_of = [&](size_t i) {
+    return CopyKey{ports.weights[i].layout, {}, ports.weights[i].port, model.Driver()};
+  };
+  const auto allocate = [&](size_t i) {
+    return std::make_shared<DeviceCopy>(model, key_of(i), ports.weights[i].shape);
+  };
+  std::shared_ptr<DeviceCopy>* const found = copies.data() + ports.inputs.size();
+  std::vector<uint64_t> lacking;
   for (size_t i = 0; i < ports.weights.size(); ++i) {
+    const uint64_t array = call.arguments[ports.weights[i].argument]->serial;
+    found[i] = FindCopy(array, key_of(i));
+    lacking.push_back(found[i] ? 0 : array);
+  }
+
+  Copies lent = lender_.Lend(call.serial, lacking, allocate);
+  for (size_t i = 0; i < ports.weights.size(); ++i) {
+    // An earlier port with the same array, or another thread, may have made the copy by now.
+    if (found[i] || (found[i] = FindCopy(lacking[i], key_of(i)))) continue;
     const Weight& weight = ports.weights[i];
     const auto& array = call.arguments[weight.argument];
-    const CopyKey key{weight.layout, {}, weight.port, model.Driver()};
-    auto& copy = copies[ports.inputs.size() + i] = FindCopy(array->serial, key);
-    if (copy) continue;
-    const Bytes values = arrange_(i, array);
-    // The emulator reads any memory, so an array that is laid out right already can serve as its own copy.
-    const bool is_ready = !key.driver && key.type == weight.shape.type && values == array->Data();
-    copy = GiveCopy(array->serial, is_ready ? std::make_shared<DeviceCopy>(key, weight.shape, array->Data())
-                                            : std::make_shared<DeviceCopy>(model, key, weight.shape, values.get()));
+    std::shared_ptr<DeviceCopy> copy = std::move(lent[i]);
+    if (copy && layouts_[i]) {
+      copy->Fill(*layouts_[i], *array);
+    } else if (const Bytes values = arrange_(i, array);
+               !copy && !has_driver_ && weight.port == weight.shape.type && values == array->Data()) {
+      // The emulator reads any memory, so an array that is laid out right already can serve as its own copy.
+      copy = std::make_shared<DeviceCopy>(key_of(i), weight.shape, array->Data());
+    } else {
+      if (!copy) copy = allocate(i);
+      copy->Fill(weight.shape, values.get());
+    }
+    found[i] = GiveCopy(array->serial, std::move(copy));
   }
 }
 
@@ -218,10 +249,12 @@ void Launcher::Forget(uint64_t copy) {
 }
 
 bool Launcher::Unload(const openvino::Core& core) {
-  std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!model_ || model_->core != core) return false;
   idle_.clear();
   model_.reset();
+  lock.unlock();  // The destructors of copies take it.
+  lender_.GiveUp();
   return true;
 }
 

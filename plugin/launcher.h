@@ -6,12 +6,15 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "array.h"
 #include "call.h"
 #include "device_copy.h"
+#include "layout.h"
+#include "lender.h"
 #include "openvino.h"
 #include "shape.h"
 
@@ -37,7 +40,7 @@ struct Input {
 struct Weight {
   Shape shape;  // Of the values that `Arrange` gives.
   size_t argument;
-  std::string layout;
+  std::string layout;     // See Layout::Named.
   PJRT_Buffer_Type port;  // The type of its port.
 };
 
@@ -92,7 +95,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   bool IsInPlace(const Shape& shape) const;
   bool IsWrittenInPlace(size_t result) const;
   void AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers, Copies& copies) const;
-  void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) const;
+  void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies);
   Slot SlotFor(const openvino::CompiledModel& model, const Copies& copies);
   bool StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers, float loss_scale,
                std::vector<float>& magnitudes) const;
@@ -101,6 +104,8 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
 
   const Arrange arrange_;
   const bool has_driver_;
+  std::vector<std::optional<Layout>> layouts_;  // For each weight.
+  Lender lender_;
   std::mutex mutex_;
   std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
   std::vector<Slot> idle_;                                // The one used last is at the end.

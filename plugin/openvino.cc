@@ -88,8 +88,9 @@ PJRT_Buffer_Type BufferType(ov_element_type_e type) {
   if (type == F16) return PJRT_Buffer_Type_F16;
   if (type == BF16) return PJRT_Buffer_Type_BF16;
   if (type == I32) return PJRT_Buffer_Type_S32;
+  if (type == I8) return PJRT_Buffer_Type_S8;
   // The NPU's driver has no boolean ports, and reports them as bytes.
-  return type == BOOLEAN || type == U8 ? PJRT_Buffer_Type_PRED : PJRT_Buffer_Type_INVALID;
+  return type == BOOLEAN || type == U8 ? PJRT_Buffer_Type_U8 : PJRT_Buffer_Type_INVALID;
 }
 
 using GetTensor = decltype(Functions::infer_request_get_input_tensor_by_index);

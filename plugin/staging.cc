@@ -95,6 +95,31 @@ float ConvertFrom(size_t count, const void* from, PJRT_Buffer_Type to_type, void
   return largest * factor >= kOverflowsHalf ? INFINITY : largest;
 }
 
+template <typename Byte>
+float LargestByte(size_t count, const void* values) {
+  Byte least = 0, most = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Byte value = static_cast<const Byte*>(values)[i];
+    least = std::min(least, value), most = std::max(most, value);
+  }
+  return static_cast<float>(std::max<int>(-least, most));
+}
+
+float LargestInteger(PJRT_Buffer_Type type, size_t count, const void* values) {
+  if (type == PJRT_Buffer_Type_U8) return LargestByte<uint8_t>(count, values);
+  return type == PJRT_Buffer_Type_S8 ? LargestByte<int8_t>(count, values) : 1;
+}
+
+template <typename Element>
+float SmallestSampled(size_t count, const void* values, float largest) {
+  constexpr size_t kSamples = 256;
+  float smallest = largest;
+  for (size_t i = 0; i < count; i += count / kSamples | 1) {
+    smallest = std::min(smallest, std::abs(static_cast<float>(static_cast<const Element*>(values)[i])));
+  }
+  return smallest;
+}
+
 }  // namespace
 
 bool IsReal(PJRT_Buffer_Type type) {
@@ -107,7 +132,7 @@ float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buf
   if (from_type == PJRT_Buffer_Type_BF16) return ConvertFrom<Brain>(count, from, to_type, to, factor);
   if (from_type == PJRT_Buffer_Type_F16) return ConvertFrom<Half>(count, from, to_type, to, factor);
   std::memcpy(to, from, count * Shape{from_type, {}}.ElementBytes());
-  return 1;
+  return LargestInteger(from_type, count, from);
 }
 
 // SSE2 has no maximum of integers. The loader picks the clone that the processor can run.
@@ -117,17 +142,18 @@ float Stage(size_t count, PJRT_Buffer_Type from_type, const void* from, PJRT_Buf
 float LargestOf(const Shape& shape, const void* values) {
   if (shape.type == PJRT_Buffer_Type_F32) return Convert<Single, Nowhere>(shape.Elements(), values, nullptr);
   if (shape.type == PJRT_Buffer_Type_BF16) return Convert<Brain, Nowhere>(shape.Elements(), values, nullptr);
-  return shape.type == PJRT_Buffer_Type_F16 ? Convert<Half, Nowhere>(shape.Elements(), values, nullptr) : 1;
+  if (shape.type == PJRT_Buffer_Type_F16) return Convert<Half, Nowhere>(shape.Elements(), values, nullptr);
+  return LargestInteger(shape.type, shape.Elements(), values);
 }
 
+float LargerOf(float a, float b) { return std::isnan(b) || b > a ? b : a; }
+
 float OffsetOf(const Shape& shape, const void* values, float largest) {
-  constexpr size_t kSamples = 256;
   constexpr float kNoOffset = 2;
-  if (shape.type != PJRT_Buffer_Type_F32) return kNoOffset;
   float smallest = largest;
-  for (size_t i = 0, count = shape.Elements(); i < count; i += count / kSamples | 1) {
-    smallest = std::min(smallest, std::abs(static_cast<const float*>(values)[i]));
-  }
+  if (shape.type == PJRT_Buffer_Type_F32) smallest = SmallestSampled<float>(shape.Elements(), values, largest);
+  if (shape.type == PJRT_Buffer_Type_U8) smallest = SmallestSampled<uint8_t>(shape.Elements(), values, largest);
+  if (shape.type == PJRT_Buffer_Type_S8) smallest = SmallestSampled<int8_t>(shape.Elements(), values, largest);
   return smallest == largest ? kNoOffset : std::max(kNoOffset, largest / (largest - smallest));
 }
 

@@ -38,8 +38,12 @@ class Copy:
 
     @property
     def name(self) -> str:
-        """What tells it from other copies of the same array."""
-        return repr((self.dims, self.strides, self.offset, self.scale, self.compression, self.is_scales))
+        """What tells it from other copies of the same array. plugin/layout.h reads those that start with "view"."""
+        axes = (number for axis in zip(self.dims, self.strides, strict=True) for number in axis)
+        view = " ".join(map(str, ("view", float(self.scale), self.offset, *axes)))
+        if self.compression:
+            return f"{'scales' if self.is_scales else 'integers'} by {self.compression} of {view}"
+        return f"packed {view}" if self.stored.endswith("int4") else view
 
     @property
     def integers(self) -> str | None:

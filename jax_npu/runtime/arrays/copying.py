@@ -1,4 +1,7 @@
-"""Answers the plugin when a weight has no device copy yet."""
+"""Answers the plugin when a weight has no device copy yet.
+
+The plugin lays out weights that keep changing by itself, unless they must be compressed or packed.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import value_of
 
-_REPEATS_WORTH_A_WARNING = 2
+_REPEATS_WORTH_A_WARNING = 2  # The plugin asks for only the first four of a weight's changing arrays.
 
 
 class Copier:

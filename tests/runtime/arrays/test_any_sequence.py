@@ -69,6 +69,12 @@ def test_any_sequence_agrees_with_the_cpu():
             plain = {"w": normal(WIDTH, WIDTH, seed=seed, scale=0.3), "b": normal(WIDTH, seed=seed)}
             self.models.append((on_npu(plain), plain))
 
+        @rule(request=CALLS, seeds=st.lists(SEEDS, min_size=3, max_size=3))
+        def call_with_changing_weights(self, request, seeds):
+            for seed in seeds:
+                self.new_weights(seed)
+                self.call((request[0], 0, *request[2:]))
+
         @rule(seed=SEEDS)
         def new_cache(self, seed):
             self.caches.append((on_npu(plain := normal(POSITIONS, WIDTH, seed=seed)), plain))

@@ -68,6 +68,21 @@ def test_a_weight_is_copied_once_in_any_layout(name):
         assert_close(actual, on_cpu(network, first, w, X))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, jnp.float32) for name in LAYOUTS), ("strided", jnp.bfloat16), ("scaled", jnp.float16)]
+)
+def test_the_plugin_lays_out_a_changing_weight_as_python_does(name, dtype, monkeypatch):
+    shape, layer = LAYOUTS[name]
+    function, first = jax.jit(lambda first, w, x: layer(w, jnp.tanh(x @ first))), on_npu(normal(64, 64, scale=0.1))
+    weights = [normal(*shape, seed=seed, scale=0.1).astype(dtype) for seed in range(5)]
+    expected = [function(first, on_npu(w), X) for w in weights][:2]
+    monkeypatch.delattr("jax_npu.runtime.arrays.copying.arranged")
+    with counting() as grown:
+        actual = [function(first, on_npu(w), X) for w in weights[:2]]
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (2, 0)
+    assert_close(actual, expected, 0)
+
+
 @pytest.mark.parametrize("device", [None, "emulator-fp16"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
 def test_every_kind_of_value_crosses_a_port_as_numpy_rounds_it(dtype, device, monkeypatch):
