@@ -33,6 +33,7 @@ from jax_npu.compiler.plan.cotangents import with_scaled_cotangents
 from jax_npu.compiler.plan.ends import follow_results
 from jax_npu.compiler.plan.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
 from jax_npu.compiler.plan.fold import Evaluate, constant_ops, decided_by, fold, resident_views
+from jax_npu.compiler.plan.frames import frame_steps, widenings
 from jax_npu.compiler.plan.inputs import described
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.plan.pipeline import optimise
@@ -151,10 +152,11 @@ class Planner:
         steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
         known = fold(program, [*wanted, *(x for s in steps.values() for x in integers.needed_by(s))], weights, evaluate)
         operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()}, views)
+        self.backward = backward_ops(list(program.main.all_ops()))
         self.states = states_of(program.main, operands)
+        self.widened = widenings((op for op in varying if op not in self.backward), known, self.constants)
         self.lowered: dict[Op, Lowered] = {}
         self.unsupported = exact_dots(program)
-        self.backward = backward_ops(list(program.main.all_ops()))
         for op in varying:
             try:
                 self.lowered[op] = lower(op, operands)
@@ -186,7 +188,8 @@ class Planner:
         while True:
             lowered = {op: self.lowered[op] for op in varying if op not in plan.reasons}
             parts = partition(block, lowered, captures, views, self.backward)
-            regions, rejected = self._regions(parts, states)
+            frames = frame_steps({op: self.widened[op] for op in varying if op in self.widened}, lowered)
+            regions, rejected = self._regions(parts, states, frames)
             if not rejected:
                 break
             plan.reasons |= rejected
@@ -204,7 +207,9 @@ class Planner:
         own = set(parts.order)
         return [op for op in on_host if op not in own and not op.build]
 
-    def _regions(self, parts: Partition, states: Mapping[Op, State]) -> tuple[dict[int, Region], dict[Op, str]]:
+    def _regions(
+        self, parts: Partition, states: Mapping[Op, State], frames: Mapping[Op, Lowered]
+    ) -> tuple[dict[int, Region], dict[Op, str]]:
         """The region of each stage, or else ops to send back to the host."""
         members = defaultdict(list)
         for op in parts.order:
@@ -215,28 +220,41 @@ class Planner:
             try:
                 results = [op for op in ops if parts.needed_by[op] - {stage} and not parts.is_on_host(op)]
                 tail = [op for op, own in parts.recomputed.items() if own == stage and op not in parts.members]
-                regions[stage] = self._region(ops, results, tail, parts.repeated, states)
+                regions[stage] = self._region(ops, results, tail, parts.repeated, states, frames)
             except Unsupported as reason:
-                known = {op: why for op, why in reason.culprits.items() if op in parts.members or op in parts.repeated}
+                movable = {*parts.members, *parts.repeated, *(frames.keys() - self.widened.keys())}
+                known = {op: why for op, why in reason.culprits.items() if op in movable}
                 dots = [op for op in ops if op.is_dot]
                 rejected.update(known or dict.fromkeys(dots or ops, str(reason)))
         return regions, rejected
 
     def _region(
-        self, ops: list[Op], results: list[Op], tail: list[Op], repeated: set[Op], states: Mapping[Op, State]
+        self,
+        ops: list[Op],
+        results: list[Op],
+        tail: list[Op],
+        repeated: set[Op],
+        states: Mapping[Op, State],
+        frames: Mapping[Op, Lowered],
     ) -> Region:
-        """`tail` has the ops that follow the region's last dots, on the host."""
+        """`tail` has the ops that follow the region's last dots, on the host. `frames` is from `frame_steps`."""
         inside = repeated.union(ops)
         outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside, states)
         flops = sum(flops_of(op) for op in ops if op.is_dot)
-        self._require_worth(flops, nodes_of(outputs), results, ops, tail)
+        crossing = [op for op in _back_to_frames(outputs, frames) if op not in frames]
+        self._require_worth(flops, nodes_of(outputs), crossing, results, ops, tail)
+        # Seeds are chosen first, since they cross times the loss scale, which bytes cannot.
         outputs, is_scaled = with_scaled_cotangents(outputs, self.backward)
+        if steps := [op for op in _back_to_frames(outputs, frames) if op in frames]:
+            outputs, _ = _join(outputs, frames, set(steps), states)
+            ops = [*steps, *ops]
+            inside.update(steps, *(frames[op].covers for op in steps))
         before_norms = set(walk(filter(normalises, tail), lambda op: () if op in results or op.is_dot else op.inputs))
         outputs, history = optimise(outputs, self.target, [i for i, op in enumerate(results) if op in before_norms])
         units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[: len(results)]]
         outputs = [x.x if isinstance(x, InUnits) else x for x in outputs]
         inputs = _inputs_of(outputs)
-        inside.update(x for op in ops for x in self.lowered[op].covers if x not in inputs)
+        inside.update(x for op in ops if op not in steps for x in self.lowered[op].covers if x not in inputs)
         original = walk(results, lambda op: op.inputs if op in inside or op in self.constants else ())
         given = {*inside, *self.constants, *inputs, *conditions}
         extras = [op for op in original if op not in given]
@@ -261,8 +279,9 @@ class Planner:
             history,
         )
 
-    def _require_worth(self, flops: int, nodes: list[Node], results: list[Op], ops: list[Op], tail: list[Op]) -> None:
-        inputs = [node.source for node in nodes if isinstance(node, Input)]
+    def _require_worth(
+        self, flops: int, nodes: list[Node], inputs: list[Op], results: list[Op], ops: list[Op], tail: list[Op]
+    ) -> None:
         if not flops or not any(isinstance(node, Input | Resident) for node in nodes):
             raise Unsupported(OUTSIDE_REGIONS)
         # A region is weighed together with its tail. What the tail reduces is written and read wherever the dots run.
@@ -299,6 +318,11 @@ def _join(
 
 def _inputs_of(outputs: list[Node]) -> list[Op]:
     return [node.source for node in nodes_of(outputs) if isinstance(node, Input)]
+
+
+def _back_to_frames(outputs: list[Node], frames: Mapping[Op, Lowered]) -> list[Op]:
+    """The graph's inputs. One that is made of a frame comes after that frame, and after the steps between."""
+    return walk(_inputs_of(outputs), lambda op: frames[op].reads if op in frames else ())
 
 
 def _live_on_host(

@@ -22,7 +22,9 @@ def properties_for(platform: str) -> dict[str, str]:
 
 def properties_of(model: Any, target: Target) -> dict[str, str]:
     """The properties that suit a model."""
-    has_integers = any(port.element_type.get_type_name() in ("i4", "u4", "i8", "u8") for port in model.inputs)
+    # The ports for weights follow those for data, which may be integers too, as a uint8 image is.
+    weights = model.inputs[model.get_rt_info("data_ports").astype(int) if model.has_rt_info("data_ports") else 0 :]
+    has_integers = any(port.element_type.get_type_name() in ("i4", "u4", "i8", "u8") for port in weights)
     # Without this property, the compiler widens the integer weights that a model takes as inputs.
     properties = {"NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES"} if has_integers else {}
     if tiles := tiles_for(model, target, bytes_per_weight=1 if has_integers else 2):
