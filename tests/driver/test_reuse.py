@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
 
-from support import run_python, warnings_of
+import stand_in
+from support import assert_close, counting, normal, on_npu, run_python, warnings_of
 
 IMPORT_PATH = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
 
@@ -34,3 +36,19 @@ TRAINING = """
 def test_a_step_allocates_nothing_with_or_without_mutable_command_lists(platform, extensions):
     result = run_python(TRAINING, STAND_IN_PLATFORM=platform, STAND_IN_EXTENSIONS=extensions, PYTHONPATH=IMPORT_PATH)
     assert (result.stdout, warnings_of(result)) == ("0 20\n", [])
+
+
+def test_a_lost_device_takes_the_reused_copies_with_it(cache_folder, monkeypatch):
+    function, x = jax.jit(lambda x, w: x @ w), normal(4, 64)
+
+    def is_on_the_device(seed):
+        with counting() as grown:
+            assert_close(function(x, on_npu(w := normal(64, 64, seed=seed))), x @ w)
+        return bool(grown["device_flops"])
+
+    assert all(map(is_on_the_device, range(7)))
+    contexts = stand_in.count("contexts")
+    with monkeypatch.context() as playing:
+        playing.setenv("STAND_IN_FAULT", "lost")
+        assert not is_on_the_device(7)
+    assert [*map(is_on_the_device, range(20))][-1] and stand_in.count("contexts") > contexts
