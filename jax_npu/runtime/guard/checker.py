@@ -34,7 +34,8 @@ _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move op
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
 _WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
 _MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
-_QUICK_RUN_SECONDS = 0.1  # A first run on the host that is this short may be mostly start-up, so another is timed.
+# A first run on the host may be mostly start-up or noise, so it is repeated this often, while that takes this long.
+_MOST_TIMINGS, _SECONDS_OF_TIMING = 5, 0.1
 _DIFFERS = "its result differs from the host's"
 _TOO_LONG = (
     "the kernel ended its region's job after {:.1f} s, and reset the NPU. "
@@ -107,10 +108,10 @@ class Checker:
 
     def _time_the_host(self, region: _plugin.Region, answer: Answer) -> None:
         """Tells the plugin the host's time. Only a real NPU must keep up with it, and not if the host is ruled out."""
-        is_binding, seconds = self.device.is_npu and not config.STRICT.get(), answer.seconds
-        if is_binding and not region.host_seconds and seconds < _QUICK_RUN_SECONDS:
-            seconds = min(seconds, Answer(self.reference, answer.arguments).seconds)
-        region.note_host(seconds, is_binding)
+        is_binding, times = self.device.is_npu and not config.STRICT.get(), [answer.seconds]
+        while is_binding and not region.host_seconds and len(times) < _MOST_TIMINGS and sum(times) < _SECONDS_OF_TIMING:
+            times.append(Answer(self.reference, answer.arguments).seconds)
+        region.note_host(min(times), is_binding)
 
     def _recover(self, region: _plugin.Region, attempt: Attempt) -> Finding:
         """Gives up the NPU's context if the device's error has spoilt it, and says what happened."""
