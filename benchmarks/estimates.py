@@ -55,14 +55,16 @@ def tiles_of(report: Report, platform: str) -> str | None:
 def their_estimates(xml: Path, platform: str, tiles: str | None, name: str) -> list[float | None]:
     """Those of Intel's route as it comes, and with our tiles, which anyone can set."""
     plain = attempt(partial(estimate_ir, xml), platform, what := f"{name} by Intel's route")
-    return [plain, attempt(partial(estimate_ir, xml, own={"NPU_TILES": tiles}), platform, what) if tiles else plain]
+    if not (plain and tiles):  # A compile that has failed may have taken until its deadline.
+        return [plain, plain]
+    return [plain, attempt(partial(estimate_ir, xml, own={"NPU_TILES": tiles}), platform, what)]
 
 
 def measure(name: str, workload: Workload, twin: Twin, platforms: list[str]) -> Iterator[Estimates]:
     placed = OnDevice(workload, jax.devices("npu")[0])
     report = jax_npu.explain(placed.function, *placed.arguments)
     with tempfile.TemporaryDirectory() as folder:
-        intel_route.save_ir(intel_route.convert(twin.module, twin.inputs), xml := Path(folder, "model.xml"))
+        intel_route.save_for_estimates(intel_route.convert(twin.module, twin.inputs), xml := Path(folder, "model.xml"))
         for platform in platforms:
             tiles, ours = tiles_of(report, platform), attempt(partial(over_all_calls, report), platform, name)
             yield Estimates(platform, tiles, ours, *their_estimates(xml, platform, tiles, name))

@@ -46,7 +46,7 @@ def by_intels_route(workload: Workload, tiles: str | None) -> list[float | None]
     if not relative_error(intel_route.on_cpu(model, twin.inputs)(), expected) < 1e-3:
         raise SystemExit(f"{twin.name} differs from the JAX network, so their estimates cannot be compared")
     with tempfile.TemporaryDirectory() as folder:
-        intel_route.save_ir(model, xml := Path(folder, "model.xml"))
+        intel_route.save_for_estimates(model, xml := Path(folder, "model.xml"))
         return their_estimates(xml, PLATFORM, tiles, twin.name)
 
 

@@ -9,6 +9,8 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # read when OpenVINO is imported
 
 import numpy as np
 import openvino as ov
+from openvino import opset13
+from openvino.preprocess import PrePostProcessor
 
 
 def convert(module: Any, inputs: Sequence[np.ndarray]) -> ov.Model:
@@ -29,6 +31,41 @@ def on_cpu(model: ov.Model, inputs: Sequence[np.ndarray]) -> Callable[[], list[n
     return lambda: list(request.infer(share_outputs=True).values())
 
 
-def save_ir(model: ov.Model, path: Path) -> None:
-    """Writes `path` (.xml) and its .bin for the NPU's compiler, with f16 weights as Intel's tools do by default."""
-    ov.save_model(model, path, compress_to_fp16=True)
+def save_for_estimates(model: ov.Model, path: Path) -> None:
+    """Writes `path` (.xml) and its .bin for the NPU's compiler, with f16 weights as Intel's tools do by default.
+
+    The model gets the inputs and outputs that a region of jax-npu has. An estimate covers no host work, so our host's
+    look-ups and conversions would otherwise count as a gain.
+    """
+    ov.save_model(_with_half_ports(_with_embeddings_as_inputs(model)), path, compress_to_fp16=True)
+
+
+def _with_embeddings_as_inputs(model: ov.Model) -> ov.Model:
+    """A copy that takes the rows of each embedding table as an input.
+
+    Intel's estimate may charge a look-up for its whole table, although only the rows move.
+    """
+    model = model.clone()
+    data = set(model.get_parameters())  # The ops that depend on the values of the inputs.
+    for op in model.get_ordered_ops():
+        from_data = [value.get_node() in data for value in op.input_values()]
+        if op.get_type_name() == "Gather" and from_data[:2] == [False, True]:
+            model.add_parameters([rows := opset13.parameter(op.shape, op.get_element_type())])
+            op.output(0).replace(rows.output(0))
+            data.add(rows)
+        elif any(from_data) and op.get_type_name() != "ShapeOf":
+            data.add(op)
+    read = {value.get_node() for op in model.get_ops() for value in op.input_values()}
+    for ids in set(model.get_parameters()) - read:
+        model.remove_parameter(ids)
+    return model
+
+
+def _with_half_ports(model: ov.Model) -> ov.Model:
+    """A copy whose inputs and outputs are f16, so that the NPU moves half the bytes."""
+    steps = PrePostProcessor(model.clone())
+    for ports, step in ((model.inputs, steps.input), (model.outputs, steps.output)):
+        for index, port in enumerate(ports):
+            if port.element_type == ov.Type.f32:
+                step(index).tensor().set_element_type(ov.Type.f16)
+    return steps.build()

@@ -88,7 +88,7 @@ def image_classifier() -> None:
     theirs = intel_route.convert(network.twin.module, network.twin.inputs)
     theirs = nncf.quantize(theirs, nncf.Dataset([image for (image,) in calibration]), subset_size=len(calibration))
     with tempfile.TemporaryDirectory() as folder:
-        intel_route.save_ir(theirs, xml := Path(folder, "model.xml"))
+        intel_route.save_for_estimates(theirs, xml := Path(folder, "model.xml"))
         their_estimate = estimate_ir(xml, "4000")
     estimate = sum(jax_npu.explain(ours, *held_out[0]).estimate("4000").values())
     row("ResNet-18, all int8: estimate over Intel's route", f"{estimate / their_estimate:.2f} ({estimate:.0f} µs)")
