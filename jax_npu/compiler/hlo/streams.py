@@ -1,7 +1,8 @@
 """Follows f32 inputs along the paths that bypass every dot, such as x in `x + layer(x)` or w in `w - rate * g`."""
 
+from collections import Counter
 from collections.abc import Collection
-from functools import partial
+from functools import partial, reduce
 
 from jax.extend.mlir.dialects import stablehlo as hlo
 
@@ -68,6 +69,28 @@ def add_changes_apart(program: Program) -> None:
             if len(changes) > LONGEST_SUM_ON_HOST and not any(map(_is_scaled_by_a_number, changes)):
                 added[op] = _sum_apart(Editor(program, op), op, changes, [x for x in terms if x not in changes])
             sums.remove(op)  # The host has this sum now, so a later one starts from it.
+        block.ops = [new for op in block.ops for new in (*added.get(op, ()), op)]
+
+
+def add_gradients_apart(program: Program) -> None:
+    """Turns a backward pass's `(g + a) + b` into `g + (a + b)`, where a and b come from its dots and g does not.
+
+    The device then returns one sum. One by one, a or b might underflow on the way to the host, although it is no loss.
+    """
+    for block in program.blocks():
+        backward = backward_ops(block.ops)
+        after_a_dot = downstream(block.ops, (op for op in backward if op.is_dot))
+        sums = {op for op in backward & after_a_dot if op.name == "add" and op.dtype == F32}
+        reads = Counter([*block.results, *(x for op in block.all_ops() for x in op.inputs)])
+        partial_sums = {x for op in sums for x in op.inputs if x in sums and reads[x] == 1}
+        added: dict[Op, list[Op]] = {}
+        for op in (op for op in block.ops if op in sums and op not in partial_sums):
+            terms = _terms(op, partial_sums | {op})
+            changes, others = [x for x in terms if x in after_a_dot], [x for x in terms if x not in after_a_dot]
+            if len(changes) > 1 and others:
+                add = partial((editor := Editor(program, op)).add, hlo.add)
+                reduce(add, others, reduce(add, changes))
+                added[op] = editor.finish_as(op)
         block.ops = [new for op in block.ops for new in (*added.get(op, ()), op)]
 
 

@@ -453,3 +453,14 @@ def test_the_changes_of_a_long_stream_are_summed_apart(case):
     function, fires = case
     program = prepared(function, (STACK, X), (STACK, 1e3 * X), tolerance=1e-5)
     assert any(op.waives_precision for op in program.main.ops) == fires
+
+
+@pytest.mark.parametrize(("uses", "is_regrouped"), [(1, False), (3, True)])
+def test_the_gradients_from_dots_are_summed_before_any_other(uses, is_regrouped):
+    def loss(x, w, c):
+        return sum(jnp.tanh(x @ w[i]).sum() for i in range(uses)) + (x * c).sum()
+
+    program = prepared(jax.grad(loss), (X, STACK, X[::-1]), tolerance=1e-6)
+    after_a_dot = downstream(program.main.ops, [op for op in program.main.ops if op.is_dot])
+    (total,) = program.main.results
+    assert [x.name == "add" for x in total.inputs if x in after_a_dot] == [is_regrouped]
