@@ -28,8 +28,9 @@ class Margins:
         arguments = [op for op in program.main.arguments if op.index not in state]
         arguments += [x for op in ops for block in op.blocks for x in block.arguments]
         floats = [op for op in arguments if op.dtype in FLOATS and op not in constants and op not in self.cached]
-        # Integers with more than two axes are taken for images or counts, and others for token ids, masks or positions.
-        counts = [op for op in arguments if len(op.shape) > 2 and op.dtype and op.dtype.kind in "iu"]
+        # Bytes, and integers with over two axes, are taken for images or counts; others for ids, masks or positions.
+        integers = (op for op in arguments if op.dtype and op.dtype.kind in "iu" and op not in constants)
+        counts = [op for op in integers if len(op.shape) > 2 or op.dtype.itemsize == 1]
         self.data = downstream(ops, [*floats, *counts, *(op for op in ops if op.blocks)])
         divisors = (op.inputs[1] for op in ops if op.name == "divide")
         near_divisors = walk(divisors, lambda op: () if op.name == "reduce" or op in after_a_dot else op.inputs)

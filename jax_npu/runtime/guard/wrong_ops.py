@@ -55,8 +55,8 @@ def wrong_nodes(
         while wrong := first_wrong(without(found + suspects)):
             found.append(kind_of(wrong))
             suspects += [kind for kind, twins in kinds.items() if twins[0].name == wrong.name and kind != found[-1]]
-        suspects = needed(suspects, lambda kept: not fails(without(found + kept)), budget.compiles_left)
-    return [node for kind in found + suspects for node in kinds[kind]]
+        found += needed(suspects, lambda kept: not fails(without(found + kept)), budget.compiles_left)
+    return [node for kind in found for node in kinds[kind]]
 
 
 def _results(region: Region, nodes: list[Node], trial: Trial, device: Device, budget: Budget) -> list[np.ndarray]:

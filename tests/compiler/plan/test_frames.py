@@ -124,10 +124,11 @@ def test_bytes_that_seed_a_backward_pass_are_scaled_with_it(monkeypatch):
     check(pull_back, normal(16, 16, scale=0.2), normal(4, 16), frame(4, 16), tolerance=5e-3)
 
 
-def test_a_brighter_frame_is_checked_again_and_an_overflow_gets_the_hosts_answer(monkeypatch):
+@pytest.mark.parametrize("shape", [(2, 4, 16), (8, 16)])
+def test_a_brighter_frame_is_checked_again_and_an_overflow_gets_the_hosts_answer(shape, monkeypatch):
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16-saturating")
     function, w = jax.jit(lambda w, u: ((u * 1000.0) @ w) @ w), on_npu(np.eye(16, dtype=np.float32) / 64)
-    bright = frame(2, 4, 16)
+    bright = frame(*shape)
     for u, checks, fallbacks in ((bright // 8, 1, 0), (~bright // 8, 0, 0), (bright // 2, 1, 1)):
         with counting() as grown:
             assert_close(function(w, u), np.float32(u * (1000 / 64**2)), 2e-3)
