@@ -38,5 +38,10 @@ class Target:
     bytes_per_second: float = 10e9
 
     @property
+    def tabulates_activations(self) -> bool:
+        """Whether the array applies functions such as tanh to a layer's result, by a look-up table."""
+        return self.platform not in ("3720", "4000")
+
+    @property
     def call_seconds(self) -> float:
         return self.plugin_seconds + self.driver_seconds + self.share_of_calls_that_wake * self.wake_seconds

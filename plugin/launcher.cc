@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -236,8 +235,8 @@ bool Launcher::StageOut(const openvino::Request& request, const Buffers& buffers
     is_safe &= IsSafe(magnitudes.back());
   }
   for (size_t i = ports.results.size(); i < request.outputs.size(); ++i) {
-    float mean;
-    is_safe &= std::isfinite(Stage(1, ports.real, request.outputs[i].data.get(), PJRT_Buffer_Type_F32, &mean));
+    float check;  // The NPU gives its limit in place of an infinity.
+    is_safe &= Stage(1, ports.real, request.outputs[i].data.get(), PJRT_Buffer_Type_F32, &check) < ports.limit;
   }
   return is_safe;
 }

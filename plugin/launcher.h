@@ -52,7 +52,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   struct Ports {
     std::vector<Input> inputs;
     std::vector<Weight> weights;  // The model takes these after the inputs.
-    std::vector<Shape> results;   // Outputs of the model beyond these are scalars that must be finite.
+    std::vector<Shape> results;   // Outputs of the model beyond these are scalars that must be below the limit.
     // For each input and result, whether it crosses times the loss scale: the seeds and gradients of a backward pass.
     std::vector<bool> seeds, gradients;
     std::vector<float> units;  // Each result is its output times its unit.

@@ -18,8 +18,8 @@ constexpr uint64_t kChangesBeforeLending = 4;
 constexpr uint64_t kCallsToSettle = 16;  // After this many calls without a new array, a port keeps no copies.
 
 // Arrays that take turns, such as the layers that one function is applied to, should each keep a copy. So one that is
-// among a port's latest borrowers gets its own. A small one is sooner copied again than a request is made for it, so
-// no more of those take turns than a launcher keeps requests for.
+// among a port's latest borrowers gets its own. Copying a small array again is cheaper than a new request, so only as
+// many small ones are remembered as a launcher keeps requests.
 constexpr size_t kLargeBytes = 1 << 20, kLargeBorrowers = 128, kSmallBorrowers = 12;
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace jax_npu {
 
 class Pace {
  public:
-  // Takes the seconds of one run of the region on the host. With `is_binding`, launches are judged by the least so far.
+  // Records a time of the region on the host. If `is_binding`, launches are compared with the shortest such time.
   void NoteHost(double seconds, bool is_binding);
   // Takes the seconds of a launch, or 0 if they are unknown. Returns true if enough launches in a row have been slow.
   bool KeepsCrawling(double seconds);

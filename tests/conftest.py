@@ -1,6 +1,8 @@
+import gc
 import os
 import tempfile
 from collections import defaultdict
+from importlib import metadata
 
 import pytest
 
@@ -9,7 +11,11 @@ import stand_in
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
 # The tests compile thousands of small programs for the host, and run each once or twice.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+QUICK_COMPILES = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true"]
+if metadata.version("jaxlib").startswith("0.10."):  # Later releases drop these flags.
+    QUICK_COMPILES += ["cpu_use_fusion_emitters=false", "cpu_parallel_codegen_split_count=1"]
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in QUICK_COMPILES))
+gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and each full collection walks all of JAX's.
 
 # With `--device npu` these still get the emulator, as does a test that is marked `emulator` or sets JAX_NPU_DEVICE.
 NEED_THE_EMULATOR = (

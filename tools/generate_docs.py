@@ -46,7 +46,7 @@ Equinox, Keras or a formula of your own. A near miss, such as a GELU with anothe
 
 The names are StableHLO's and CHLO's, as `jax.jit(f).lower(x).as_text()` shows them. Each op has a case in
 `jax_npu/checkup/cases.py`, or one for each form that is named. `make test` compares the cases with the CPU backend, and
-`make conformance` gives them, and the patterns' spellings, to Intel's compiler for all three platforms.
+`make conformance` gives them, and the patterns' spellings, to Intel's compiler for every platform.
 """
 
 

@@ -226,6 +226,13 @@ PITFALLS = [
     Case("pad", "before-max-pool", _max_pool_after_zeros, (16, 4, 3, 3), (1, 4, 9, 9)),
     # It fuses what looks like a rotary embedding, and does not test which factor is the cosine.
     *itertools.starmap(_rotary, itertools.product(("halves", "pairs"), *[(False, True)] * 3)),
+    # It reorders the ops that it fuses into a layer, and moves a numerator past a dot.
+    _after_dot("add", lambda y: jax.nn.relu(y) - 0.5, "after-relu"),
+    _after_dot("exponential", lambda y: jnp.exp(jnp.clip(y, -3, 1)), "after-clamp"),
+    Case("divide", "before-dot", lambda w, x: 1 / (1 + (x @ w) ** 2) @ w[:, :16], (64, 64), (8, 64)),
+    # It takes a softmax between two dots to be along the last axis, and pads a running maximum with zeros.
+    _after_dot("reduce", lambda y: jax.nn.softmax(y @ y.mT / 4, 1) @ y, "softmax-of-columns"),
+    _after_dot("reduce_window", lambda y: lax.cummax(y - 2, 1), "running-maximum"),
     # The NPU's fast array clamps its results to 65504, which may hide these from a NaN check.
     _not_finite("nan", jnp.sqrt),
     _not_finite("infinity", lambda y: jnp.log(jax.nn.relu(y))),

@@ -52,6 +52,23 @@ def test_compressed_weights(compress, share, largest, emulator, monkeypatch, cap
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.parametrize("quantised_by", ["freeze", "the model"])
+def test_a_resident_int8_product_stays_in_range_before_its_scale(quantised_by, monkeypatch):
+    """In the order of Intel's compiler the product would be 7 / 0.01 times the result, which is about 200."""
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16-saturating")
+    monkeypatch.setattr("jax_npu.runtime.execution.binding.Binder._worth_compiling_in", lambda *_: set())
+    integers, scales = np.full((256, 64), 127, np.int8), np.full(64, 0.01 / 127, np.float32)
+    if quantised_by == "freeze":
+        function, params = jax.jit(lambda w, x: x @ w), jax_npu.freeze(integers * scales, "int8")
+    else:
+        function, params = jax.jit(lambda p, x: x @ (p[0] * p[1])), jax_npu.freeze((integers, scales))
+    for size, fallbacks in (80, 0), (800, 1):  # The second product does overflow, as it would on the device.
+        with counting() as grown:
+            actual = function(params, on_npu(x := size + X))
+        assert (grown["region_calls"], grown["host_fallbacks"]) == (1, fallbacks)
+        assert error(actual, x @ (integers * scales)) < 0.01
+
+
 def test_only_marked_weights_are_compressed_even_when_closed_over():
     params = on_npu(PARAMS) | {"up": jax_npu.freeze(PARAMS["up"], compress="int8")}
     region = region_of(lambda x: mlp(params, x), on_npu(X))

@@ -55,7 +55,6 @@ SPELLINGS = {
         "keras": from_keras(keras.layers.LayerNormalization()),
         "flax-after-pooling": lambda y: flax(nn.LayerNorm())(y.mean((1, 2))),
         "standardize": jax.nn.standardize,
-        "std": lambda y: (y - mean(y)) / (y.std(-1, keepdims=True) + 1e-3),
         "unbiased": lambda y: PARAMS["gain"] * (y - mean(y)) / jnp.sqrt(y.var(-1, ddof=1, keepdims=True) + 1e-5),
         "flax-groups": flax(nn.GroupNorm(4)),
         "flax-groups-no-batch": lambda y: nn.GroupNorm(4, use_bias=False, use_scale=False).apply(
@@ -115,6 +114,7 @@ SPELLED_OUT = {"exp", "erf", "tanh", "sqrt", "divide", "select", "maximum", "min
 
 NEAR_MISSES = {
     "layer_norm": {
+        "epsilon-outside": lambda y: (y - mean(y)) / (y.std(-1, keepdims=True) + 1e-3),
         "other-axis": lambda y: (y - y.mean(1, keepdims=True)) / jnp.sqrt(y.var(-1, keepdims=True) + 1e-5),
         "other-mean": lambda y: (y - mean(2 * y)) / jnp.sqrt(y.var(-1, keepdims=True) + 1e-5),
         "other-groups": lambda y: (

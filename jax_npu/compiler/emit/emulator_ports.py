@@ -48,7 +48,7 @@ def _multiply_in_blocks(port: Any) -> None:
         return
     rows, columns = port.shape
     lengths = [len(block) for block in np.array_split(range(rows), min(rows, rows * columns // _HUGE))]
-    integers, scales = (opset.variadic_split(x, 0, lengths).outputs() for x in (port, weights.input_value(1)))
-    blocks = (opset.multiply(opset.convert(x, ov.Type.f32), y) for x, y in zip(integers, scales, strict=True))
+    integers = opset.variadic_split(port, 0, lengths).outputs()
+    blocks = (opset.multiply(opset.convert(x, ov.Type.f32), weights.input_value(1)) for x in integers)
     products = [opset.matmul(matmul.input_value(0), block, attributes["transpose_a"], True) for block in blocks]
     matmul.output(0).replace(opset.concat(products, -1).output(0))

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL
+from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
 
 _EXACT = {"Broadcast", "Concat", "Convert", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
+_LEAST_EPSILONS = {"MVN": LEAST_LAYER_EPSILON, "NormalizeL2": LEAST_RMS_EPSILON}
 _OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
 
 
@@ -46,6 +47,8 @@ def round_to_half(model: Any, saturate: bool) -> None:
         if kind == "Result" or kind in _EXACT or node.get_output_element_type(0) != ov.Type.f32:
             continue
         users = node.output(0).get_target_inputs()
+        if kind in _LEAST_EPSILONS:
+            node.set_attribute("eps", max(node.get_attributes()["eps"], _LEAST_EPSILONS[kind]))
         if kind == "Constant":
             rounded = _constant(_clamped_to_half(node))
         elif kind == "Parameter":

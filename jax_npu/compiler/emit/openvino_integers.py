@@ -25,6 +25,36 @@ def dequantised(weights: Integers) -> Any:
     return value if weights.values.shape == shape else opset.reshape(value, np.array(shape), False)
 
 
+def scale_products(model: Any) -> None:
+    """Turns `x @ (q * s)` into `(x @ (q / 256)) * (256 * s)` where the integers q and their scales s are both inputs.
+
+    Intel's compiler also applies such scales after the product, but holds `x @ (q * 7 / 127)` in f16. That is 14 times
+    as large, and overflows in flan-t5-base. With the order written out, the fp16 emulators round as the device does.
+    """
+    for matmul in model.get_ordered_ops():
+        if matmul.get_type_name() != "MatMul" or not matmul.get_attributes()["transpose_b"]:
+            continue
+        weights = matmul.input_value(1).get_node()
+        if weights.get_type_name() != "Multiply" or len(weights.shape) != 2:
+            continue
+        factors = [x.get_node() for x in weights.input_values()]
+        for integers, scales in (factors, factors[::-1]):
+            is_by_row = list(scales.shape) in ([weights.shape[0], 1], [1, 1]) and scales.get_type_name() != "Constant"
+            if is_by_row and (bits := _bits_of(integers)):
+                users = matmul.output(0).get_target_inputs()
+                matmul.input(1).replace_source_output(opset.multiply(integers, _floats(np.array(0.5**bits))).output(0))
+                row = opset.reshape(scales, [*[1] * (len(matmul.shape) - 1), -1], False)
+                scaled = opset.multiply(matmul, opset.multiply(row, _floats(np.array(2.0**bits))))
+                for user in users:
+                    user.replace_source_output(scaled.output(0))
+
+
+def _bits_of(value: Any) -> int:
+    """The width of the integers that the value converts to floats, or 0 if it is no such conversion."""
+    is_converted = value.get_type_name() == "Convert" and value.get_input_element_type(0) in INTEGER_TYPES.values()
+    return value.get_input_element_type(0).bitwidth if is_converted else 0
+
+
 def _group_size(weights: Integers) -> int:
     """The length of the runs along a row that share their scale and zero point."""
     changes = [np.flatnonzero((part[:, 1:] != part[:, :-1]).any(0)) + 1 for part in (weights.zero, weights.scale)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES
+from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES, scale_products
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import walk
@@ -45,6 +45,7 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
     outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
     model = ov.Model([opset.result(output) for output in outputs], parameters, "region")
     model.set_rt_info(str(len(ports)), "data_ports")  # The other ports take weights.
+    scale_products(model)
     renumber(model)
     return model, {node: value.get_friendly_name() for node, value in values.items()}
 

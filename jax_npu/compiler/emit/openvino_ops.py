@@ -38,10 +38,13 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.elu(*operands, 1.0)
         case ops.FakeQuantize():
             return _fake_quantize(node, *operands)
+        case ops.Fence():  # To the compiler, the sum of two computed values is part of no pattern.
+            half = opset.multiply(*operands, _float(0.5))
+            return opset.add(half, half)
         case ops.Gelu(_, mode):
             return opset.gelu(*operands, mode)
-        case ops.LayerNorm(_, axes, epsilon, mode):
-            return opset.mvn(*operands, _ints(axes), True, epsilon, mode)
+        case ops.LayerNorm(_, axes, epsilon):
+            return opset.mvn(*operands, _ints(axes), True, epsilon, "inside_sqrt")
         case ops.LeakyRelu(_, slope):
             return opset.prelu(*operands, _constant(np.array([slope], F32)))
         case ops.Matmul():
@@ -68,6 +71,8 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.convert(*operands, ov.Type.f32)
         case ops.Transpose():
             return _transpose(node, *operands)
+        case ops.Unclamped():  # The compiler spares the result of an op whose first operand is a constant.
+            return opset.subtract(_float(0), opset.multiply(*operands, _float(-1)))
         case ops.Update(axis=axis):
             return opset.scatter_update(*operands, _ints(axis))
         case ops.Upsample():

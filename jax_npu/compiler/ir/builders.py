@@ -12,7 +12,7 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Broadcast, Constant, Reshape, Resident, Slice, Transpose
-from jax_npu.compiler.ir.types import F32, Axes, Shape, without_repeats
+from jax_npu.compiler.ir.types import F32, I32, Axes, Picks, Shape, without_repeats
 
 
 def constant(value: Any, dtype: np.dtype = F32) -> Node:
@@ -30,6 +30,28 @@ def _rearranged(x: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
     """Moves the values of a constant, or of a broadcast of one. A weight's integer form is moved along with it."""
     result = constant(move(array_of(x)), x.dtype)
     return with_integers(result, x.integers.rearranged(move)) if isinstance(x, Constant) and x.integers else result
+
+
+def unviewed(node: Node) -> Node:
+    return unviewed(node.x) if isinstance(node, ops.Reverse | Transpose | Reshape) else node
+
+
+def laid_out(weights: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
+    """Stored weights, or a view of them, as floats in a new layout. `move` may also repeat them and add zeros."""
+    match weights:
+        case ops.Reverse(x, flipped):
+            return laid_out(x, lambda value: move(np.flip(value, flipped)))
+        case Transpose(x, order):
+            return laid_out(x, lambda value: move(value.transpose(order)))
+        case Reshape(x, shape):
+            return laid_out(x, lambda value: move(value.reshape(shape)))
+    if not isinstance(weights, Resident):
+        return Constant(move(array_of(weights)))
+    axes = np.indices(weights.dims, sparse=True)
+    positions = weights.offset + sum(axis * stride for axis, stride in zip(axes, weights.strides, strict=True))
+    picks = move(np.frombuffer(weights.picks, I32)[positions] if weights.picks else np.asarray(positions + 1, I32))
+    flat = replace(weights, dims=(picks.size,), strides=(1,), offset=0, picks=Picks(picks.astype(I32).tobytes()))
+    return reshape(flat, picks.shape)
 
 
 def with_integers(x: Node, integers: Integers | None) -> Node:
@@ -185,6 +207,8 @@ def reverse(x: Node, axes: Iterable[int]) -> Node:
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] > 1))
     if isinstance(unbroadcast(x), Constant):
         return _rearranged(x, lambda value: np.flip(value, axes))
+    if isinstance(x, ops.Reverse):
+        return reverse(x.x, set(x.axes).symmetric_difference(axes))
     return ops.Reverse(x, axes) if axes else x
 
 

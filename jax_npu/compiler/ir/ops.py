@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node, Trait
-from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Axes, Pairs, Shape, broadcast_shapes, with_length
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Axes, Pairs, Picks, Shape, broadcast_shapes, with_length
 
 # Leaves
 
@@ -66,6 +66,7 @@ class Resident(Stored):
     strides: Shape
     offset: int = 0
     scale: float = 1.0
+    picks: Picks | None = None  # If it has these, it is a view of the elements that they pick from the argument.
     source: Any = field(default=None, repr=False)  # The `Origin` that is the argument.
     # Passes may choose scales by these, through `reaches`. They come from a sample, so nothing may be proved from them.
     magnitudes: Magnitudes = field(kw_only=True, repr=False)
@@ -353,8 +354,7 @@ class LogSoftmax(AlongAxes): ...
 
 
 class Norm(AlongAxes):
-    epsilon: float
-    mode: Literal["inside_sqrt", "outside_sqrt"] = "inside_sqrt"  # Where the epsilon is added.
+    epsilon: float  # It is added under the root. Intel's compiler would move any other there.
 
 
 class LayerNorm(Norm): ...
@@ -429,6 +429,21 @@ class Concat(Movement):
 
     def infer_shape(self) -> Shape:
         return with_length(self.parts[0].shape, self.axis, sum(part.shape[self.axis] for part in self.parts))
+
+
+class Opaque(Movement):
+    """The value x, written as arithmetic that Intel's compiler does not see through. passes/meaning says why."""
+
+    traits, fold = Trait.KEEPS_NAN, staticmethod(np.asarray)
+    x: Node
+
+
+class Fence(Opaque):
+    """Keeps the ops before and after it from being fused or reordered."""
+
+
+class Unclamped(Opaque):
+    """Keeps a divisor from being clamped."""
 
 
 class Pad(Node):

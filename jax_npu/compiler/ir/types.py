@@ -1,5 +1,7 @@
 """Shapes and dtypes, and the limits of half precision."""
 
+import hashlib
+import math
 from functools import lru_cache
 
 import ml_dtypes
@@ -18,6 +20,11 @@ HALF_WHOLE = 2048  # Up to here, f16 has every whole number.
 HALF_NORMAL = 2.0**-14  # The least f16 that has all its digits.
 HALF_LEAST = 2.0**-24  # The least f16 above zero.
 HALF_TINY = 2.0**-17  # Below this, half precision has fewer than seven bits left.
+# Intel's compiler raises the epsilon of a layer norm's variance, and of an RMS norm's sum of squares, to these.
+LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON = 2.0**-23, 1e-9
+
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # The transposes of an image from NCHW to NHWC, and back.
+NO_PADS = ((0, 0), (0, 0))
 
 
 def without_repeats(value: np.ndarray) -> np.ndarray:
@@ -49,5 +56,21 @@ def packed(values: np.ndarray) -> np.ndarray:
     return flat[::2] | flat[1::2] << 4
 
 
+def sides_of(pixels: int) -> tuple[int, int]:
+    """The height and the width of the squarest image with this many pixels."""
+    width = max(n for n in range(1, math.isqrt(pixels) + 1) if pixels % n == 0)
+    return pixels // width, width
+
+
 def long_axes(shape: Shape) -> list[int]:
     return [axis for axis, length in enumerate(shape) if length != 1]
+
+
+class Picks(bytes):
+    """Positions in a flat array, as int32 that count from 1. A position of 0 picks a zero."""
+
+    def from_array(self, flat: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.zeros(1, flat.dtype), flat])[np.frombuffer(self, I32)]
+
+    def __repr__(self) -> str:
+        return f"#{hashlib.sha256(self).hexdigest()[:16]}"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from jax_npu.compiler.ir.ops import Resident
-from jax_npu.compiler.ir.types import NARROW, Shape
+from jax_npu.compiler.ir.types import NARROW, Picks, Shape
 
 _INT4_GROUPS = (128, 64, 32)
 
@@ -33,6 +33,7 @@ class Copy:
     strides: Shape
     offset: int
     scale: float
+    picks: Picks | None  # If it has these, it is a view of the elements that they pick from the argument.
     compression: Compression | None = None
     is_scales: bool = False  # A compressed weight has two copies: its integers, and their scales.
 
@@ -41,6 +42,7 @@ class Copy:
         """What tells it from other copies of the same array. plugin/layout.h reads those that start with "view"."""
         axes = (number for axis in zip(self.dims, self.strides, strict=True) for number in axis)
         view = " ".join(map(str, ("view", float(self.scale), self.offset, *axes)))
+        view = f"{self.picks!r} {view}" if self.picks else view
         if self.compression:
             return f"{'scales' if self.is_scales else 'integers'} by {self.compression} of {view}"
         return f"packed {view}" if self.stored.endswith("int4") else view
@@ -75,5 +77,7 @@ class Copy:
 def copies_of(node: Resident, compression: Compression | None = None) -> list[Copy]:
     axes = [axis for axis, length in enumerate(node.dims) if length > 1]
     dims, strides = (tuple(values[axis] for axis in axes) for values in (node.dims, node.strides))
-    copy = Copy(node.source.index, node.source.dtype.name, dims, strides, node.offset, node.scale, compression)
+    copy = Copy(
+        node.source.index, node.source.dtype.name, dims, strides, node.offset, node.scale, node.picks, compression
+    )
     return [copy, replace(copy, is_scales=True)] if compression else [copy]

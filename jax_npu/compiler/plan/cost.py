@@ -1,9 +1,12 @@
 """Estimates whether a region is worth a call of the device. The same model serves the NPU and the emulator."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.node import Node
 from jax_npu.target import Target
 
 # A program of one op needs this much work. Eager code, such as a model's `init`, would otherwise compile every op.
@@ -16,10 +19,24 @@ class Work(NamedTuple):
     crossing_bytes: int  # The inputs and results, which are copied in each call.
     weight_bytes: int  # The host would have to read these, and the device has them already.
     reduced_bytes: int  # The host would make one more pass over these, as for a norm or a softmax.
+    idle_flops: int = 0  # The device spends these on zeros, in lanes that a thin convolution does not fill.
 
 
-def reduced_bytes(ops: Iterable[Op]) -> int:
-    return sum(op.inputs[0].nbytes for op in ops if op.name == "reduce")
+def idle_flops(nodes: Iterable[Node], target: Target) -> int:
+    """A convolution of 1 channel into 1 takes as long as one of 16 into 16."""
+    total = 0
+    for node in nodes:
+        if isinstance(node, ops.Convolving):
+            outputs, inputs, *_ = node.y.shape
+            pixels = node.size // outputs if isinstance(node, ops.Convolution) else node.x.size // node.x.shape[1]
+            sides = (outputs,) if node.groups > 1 else (outputs, inputs)  # The compiler packs narrow groups together.
+            filled = math.prod(math.ceil(n / target.lanes) * target.lanes / n for n in sides)
+            total += int(2 * pixels * node.y.size * (filled - 1))
+    return total
+
+
+def reduced_bytes(steps: Iterable[Op]) -> int:
+    return sum(op.inputs[0].nbytes for op in steps if op.name == "reduce")
 
 
 def why_not_worth_a_call(target: Target, work: Work) -> str | None:
@@ -27,7 +44,9 @@ def why_not_worth_a_call(target: Target, work: Work) -> str | None:
         size / target.bytes_per_second for size in (work.crossing_bytes, work.weight_bytes, work.reduced_bytes)
     )
     on_host = max(work.flops / target.host_flops_per_second, copying + reading) + reducing
-    on_device = target.call_seconds + copying + work.flops / target.device_flops_per_second
+    on_device = target.call_seconds + copying + (work.flops + work.idle_flops) / target.device_flops_per_second
     if on_device < on_host:
         return None
+    if on_device - work.idle_flops / target.device_flops_per_second < on_host:
+        return "not worth a call: its convolutions have too few channels to fill the NPU"
     return f"not worth a call: {work.flops:,} FLOPs for {work.crossing_bytes:,} bytes of inputs and results"

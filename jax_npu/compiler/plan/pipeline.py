@@ -10,6 +10,7 @@ from jax_npu.compiler.ir.graph import Rule, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
+from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.fit import long_attention, long_norms, wide_windows
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
@@ -25,7 +26,7 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import images, masks_and_projections
+from jax_npu.compiler.passes.tune import images, masks_and_projections, residents, windows
 from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]
@@ -38,6 +39,8 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
     return [
         ("assume-finite", nan.assume_finite),
         ("find-upsampling", _with_simplify(*upsampling.RULES)),
+        # This runs before transposes sink, so that the ops after the matmul take its layout.
+        ("cut-frames", _alone(for_target(windows.frames_by_matmul))),
         # This runs after an einsum's transposes have merged, and before they sink.
         ("untranspose-scores", _with_simplify(heads.transposed_scores)),
         ("sink-transposes", layout.sink_transposes),
@@ -81,10 +84,14 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("split-projections", _alone(masks_and_projections.split_projection, *affine.RULES, weights.scale_after)),
         ("mask-by-a-feature", _alone(for_target(masks_and_projections.mask_as_channel))),
         ("fit-windows", _with_simplify(for_target(wide_windows.as_matmul))),
+        ("tune-windows", _with_simplify(*map(for_target, windows.RULES))),
         ("fit-norms-and-attention", _with_simplify(*long_norms.RULES, long_attention.in_blocks)),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
+        ("tune-residents", _alone(*map(for_target, residents.RULES))),
         ("lay-out-caches", caches.lay_out),
+        ("keep-heads-together", _alone(masks_and_projections.fence_queries)),
+        ("keep-meaning", partial(meaning.keep, target=target)),
     ]
 
 

@@ -21,7 +21,7 @@ from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.recurrences import hoist_input_projections
 from jax_npu.compiler.hlo.resizes import waive_precision_of_resizes
 from jax_npu.compiler.hlo.row_writes import selects_to_scatters
-from jax_npu.compiler.hlo.streams import add_changes_apart, normalises
+from jax_npu.compiler.hlo.streams import add_changes_apart, add_gradients_apart, normalises
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Assume, Input, InUnits, Magnitudes, Resident
@@ -95,6 +95,7 @@ def prepare(module: ir.Module) -> Program:
             hoist_input_projections(program)
             waive_precision_of_resizes(program)
             add_changes_apart(program)
+            add_gradients_apart(program)
             pick_rows_first(program)
     except Unsupported:  # The program may be half rewritten, but the module is as JAX gave it.
         return read_program(module)
@@ -242,7 +243,7 @@ class Planner:
         outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside, states)
         flops = sum(flops_of(op) for op in ops if op.is_dot)
         crossing = [op for op in _back_to_frames(outputs, frames) if op not in frames]
-        self._require_worth(flops, nodes_of(outputs), crossing, results, ops, tail)
+        self._require_worth(work := self._work(flops, nodes_of(outputs), crossing, results, ops, tail))
         # Seeds are chosen first, since they cross times the loss scale, which bytes cannot.
         outputs, is_scaled = with_scaled_cotangents(outputs, self.backward)
         if steps := [op for op in _back_to_frames(outputs, frames) if op in frames]:
@@ -251,6 +252,7 @@ class Planner:
             inside.update(steps, *(frames[op].covers for op in steps))
         before_norms = set(walk(filter(normalises, tail), lambda op: () if op in results or op.is_dot else op.inputs))
         outputs, history = optimise(outputs, self.target, [i for i, op in enumerate(results) if op in before_norms])
+        self._require_worth(work._replace(idle_flops=cost.idle_flops(nodes_of(outputs), self.target)))
         units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[: len(results)]]
         outputs = [x.x if isinstance(x, InUnits) else x for x in outputs]
         inputs = _inputs_of(outputs)
@@ -279,9 +281,9 @@ class Planner:
             history,
         )
 
-    def _require_worth(
+    def _work(
         self, flops: int, nodes: list[Node], inputs: list[Op], results: list[Op], ops: list[Op], tail: list[Op]
-    ) -> None:
+    ) -> cost.Work:
         if not flops or not any(isinstance(node, Input | Resident) for node in nodes):
             raise Unsupported(OUTSIDE_REGIONS)
         # A region is weighed together with its tail. What the tail reduces is written and read wherever the dots run.
@@ -290,7 +292,9 @@ class Planner:
         crossing = leaving + sum(op.nbytes for op in inputs if op not in self.states)
         weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.of_weights)
         weights += sum(op.nbytes for op in inputs if op in self.states)
-        work = cost.Work(flops, crossing, weights, cost.reduced_bytes(ops + tail))
+        return cost.Work(flops, crossing, weights, cost.reduced_bytes(ops + tail))
+
+    def _require_worth(self, work: cost.Work) -> None:
         if reason := _why_too_small(self.target, self.min_flops, self.smallest, work):
             raise Unsupported(reason)
 

@@ -15,7 +15,7 @@ from jax_npu.target import Target
 class Region:
     ops: list[Op]  # In program order.
     results: list[Op]
-    outputs: list[Node]  # One for each result, then the NaN checks: scalars that must turn out finite.
+    outputs: list[Node]  # One for each result, then the NaN checks: scalars that must stay below the limit.
     inputs: list[Op]
     conditions: list[Op]  # Booleans that the graph assumes to be all true.
     extras: list[Op]  # What only a fallback or a check reads, and the rows that states replace.

@@ -13,6 +13,7 @@ _CHUNK = 1 << 20  # So many weights are compressed at a time, to bound the memor
 def arranged(copy: Copy, array: np.ndarray) -> np.ndarray:
     """A flat array of the copy's `dtype` and `shape`. It is a view of the array if that is laid out right already."""
     bits = array.reshape(-1).view(f"u{array.itemsize}")  # NumPy moves its own types faster than bf16.
+    bits = copy.picks.from_array(bits) if copy.picks else bits
     view = as_strided(bits[copy.offset :], copy.dims, [stride * array.itemsize for stride in copy.strides])
     values = _dense(view).reshape(-1).view(array.dtype)
     if copy.compression:

@@ -1,6 +1,6 @@
 """Answers the plugin when a weight has no device copy yet.
 
-The plugin lays out weights that keep changing by itself, unless they must be compressed or packed.
+The plugin lays out weights that keep changing by itself, unless they must be compressed, packed or picked.
 """
 
 from collections import Counter

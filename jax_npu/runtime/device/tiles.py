@@ -48,6 +48,8 @@ def _has_few_weights(layers: list[Any], bytes_per_weight: int) -> bool:
 def _results_of(op: Any) -> int:
     """How many results the tiles can share out, if the op is a layer. Otherwise 0."""
     kind = op.get_type_name()
+    if op.get_input_size() and op.input_value(0).get_node().get_type_name() == "Broadcast":  # It only repeats a bias.
+        return 0
     if "Convolution" in kind:  # The compiler takes the images of a batch one by one.
         return math.prod(list(op.shape)[1:])
     if kind == "MatMul":  # A result that outgrows both operands waits on memory, so only the larger operand counts.

@@ -6,6 +6,7 @@ One model with a rounding switch on each value would have twenty times the regio
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_ops import as_type, emit
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Constant, Input, Movement, Reshape, Resident, Transpose
-from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL
+from jax_npu.compiler.ir.ops import Constant, Input, LayerNorm, Movement, Reshape, Resident, Transpose
+from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device.opening import UNFUSED_CPU_PROPERTIES
 
@@ -71,7 +72,8 @@ class Trial:
         return {node: values[node] for node in wanted}
 
     def _checked(self, found: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
-        is_finite = all(np.isfinite(found[x]).all() for x in self._nan_checks)
+        # A check that has saturated stands for an infinity.
+        is_finite = all(np.isfinite(found[x]) and abs(found[x]) != HALF_MAX for x in self._nan_checks)
         return [found[x] if is_finite else np.full_like(found[x], np.nan) for x in self._results]
 
     def _run(self, rounded: set[Node]) -> Iterator[tuple[Node, np.ndarray]]:
@@ -81,7 +83,8 @@ class Trial:
             if node not in values or node in changed or not changed.isdisjoint(node.inputs):
                 changed.add(node)
                 if node.inputs:
-                    value = self._compute(node, [values[x] for x in node.inputs])
+                    operands = [values[x] for x in node.inputs]
+                    value = self._compute(_as_compiled(node) if node in rounded else node, operands)
                     values[node] = _to_half(value, self._saturate) if node in rounded else value
                 else:
                     values[node] = self._rounded_leaf(node) if node in rounded else self._leaf(node)
@@ -124,6 +127,11 @@ class Trial:
         if node not in self._rounded_leaves:  # Intel's compiler clamps constants.
             self._rounded_leaves[node] = _to_half(self._leaf(node), self._saturate or isinstance(node, Constant))
         return self._rounded_leaves[node]
+
+
+def _as_compiled(node: Node) -> Node:
+    """The node with the epsilon that Intel's compiler gives it."""
+    return replace(node, epsilon=max(node.epsilon, LEAST_LAYER_EPSILON)) if isinstance(node, LayerNorm) else node
 
 
 def unmoved(node: Node) -> Node:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import sys
 import threading
 from collections import Counter
@@ -52,9 +51,10 @@ def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op]) -> di
 
 
 def _resident_of(layer: Node) -> ops.Resident | None:
-    match layer.inputs[1]:
-        case (ops.Resident() as weights) | ops.Reshape(ops.Resident() as weights):
-            return weights
+    """The resident weights of a dense layer. The NPU would widen a convolution's integers again in each call."""
+    match layer:
+        case ops.Matmul(_, (ops.Resident() as weights) | ops.Reshape(ops.Resident() as weights)):
+            return weights if weights.strides[-1] else None  # Without a stride it is a bias, repeated.
     return None
 
 
@@ -63,9 +63,7 @@ def resident_compressions(layers: Iterable[Node], int4: set[Node]) -> dict[Node,
     found: dict[Node, Compression] = {}
     for layer in layers:
         if weights := _resident_of(layer):
-            shape = layer.inputs[1].shape
-            inputs = shape[-1] if isinstance(layer, ops.Matmul) else math.prod(shape[1:])
-            found[weights] = compression_of(inputs, layer in int4)
+            found[weights] = compression_of(layer.inputs[1].shape[-1], layer in int4)
     return found
 
 

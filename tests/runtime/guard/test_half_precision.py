@@ -78,14 +78,21 @@ def test_a_row_of_nothing_but_minus_infinity_gives_nan_as_on_the_cpu():
     check(attend, PARAMS, X, np.arange(8)[:, None] > np.zeros(16), fallbacks=1)
 
 
-@pytest.mark.parametrize(("scale", "epsilon"), [(1000, 1e-6), (1e-3, 1e-12), (0, 1e-12)])
-def test_norms_whose_squares_or_epsilon_leave_the_range(scale, epsilon):
-    def norms(w, x):
-        y = x @ w
-        centred = y - y.mean(-1, keepdims=True)
-        return [into_a_dot(z * jax.lax.rsqrt(jnp.mean(z**2, -1, keepdims=True) + epsilon)) for z in (y, centred)]
+def norm(centres, epsilon, w, x):
+    y = x @ w
+    y = y - y.mean(-1, keepdims=True) if centres else y
+    return into_a_dot(y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + epsilon))
 
-    check(norms, W, X * scale, host_ops=[], tolerance=2e-2)
+
+@pytest.mark.parametrize(("scale", "epsilon"), [(1000, 1e-6), (1e-3, 1e-12), (1e-2, 1e-12), (0, 1e-12)])
+def test_norms_whose_squares_or_epsilon_leave_the_range(scale, epsilon):
+    kinds = [False] if scale == 1e-3 else [False, True]  # The next test has the layer norm of such rows.
+    check(lambda w, x: [norm(each, epsilon, w, x) for each in kinds], W, X * scale, host_ops=[], tolerance=2e-2)
+
+
+def test_a_layer_norm_that_feels_the_compilers_least_epsilon_is_blamed(caplog):
+    check(lambda w, x: norm(True, 1e-12, w, x), W, X * 1e-3, host_ops=[], fallbacks=1)
+    assert "multiply at test_half_precision.py" in caplog.text
 
 
 def test_a_residual_stream_beyond_the_range():
@@ -126,6 +133,25 @@ def test_inputs_that_half_precision_cannot_hold(scale, verify, monkeypatch):
     monkeypatch.setenv("JAX_NPU_VERIFY", verify)
     function, w = jax.jit(lambda w, x: jax.nn.relu(x @ w)), jax_npu.freeze(W)
     assert [right(function, w, X * np.float32(s)) for s in (1, scale, 1)] == [False, True, False]
+
+
+# What reaches infinity, and the one element of its input that makes it do so.
+INFINITIES = {
+    "exponential": (lambda y: jnp.log(2 + jnp.exp(y)), 20),
+    "logarithm": (lambda y: jnp.tanh(jnp.log(y) / 1e4), 0),
+    "quotient": (lambda y: jnp.tanh(-1 / y), 0),
+    "isfinite": (lambda y: jnp.where(jnp.isfinite(z := 1 / y), z / 1e4, 1), 0),
+}
+
+
+@pytest.mark.parametrize("name", INFINITIES)
+def test_an_infinity_inside_is_seen_without_a_comparison(name, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_VERIFY", "off")
+    inner, value = INFINITIES[name]
+    function, x = jax.jit(lambda x: into_a_dot(inner(into_a_dot(x)))), 1 + np.abs(X)
+    odd = x.copy()
+    odd[3, 5] = value
+    assert [right(function, each) for each in (x, odd)] == [False, True]
 
 
 OFFENDERS = {

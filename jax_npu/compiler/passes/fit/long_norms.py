@@ -33,7 +33,7 @@ def rms_as_layer_norm(node: Node) -> Node | None:
         return None
     axis = next(axis for axis in node.axes if node.shape[axis] > 1)
     pair = concat([node.x, multiply(node.x, -1)], axis)
-    return narrow(ops.LayerNorm(pair, node.axes, node.epsilon, node.mode), axis, 0, node.shape[axis])
+    return narrow(ops.LayerNorm(pair, node.axes, node.epsilon), axis, 0, node.shape[axis])
 
 
 def _length(node: ops.Norm) -> int:

@@ -3,6 +3,9 @@
 Inputs and constants are finite, or the call never reaches the device. But a logarithm, say, can make a NaN, and ReLU,
 max and most other ops of the device then lose it. So such a value gets a NaN check: its mean, as one more output. If
 that is not finite, the call falls back to the host.
+
+The NPU clamps an infinity to ±65504, which a mean would hide among the other values. So a value that may be infinite
+has its extreme as a check, and the call also falls back if a check reaches the limit.
 """
 
 import numpy as np
@@ -19,8 +22,10 @@ def assume_finite(outputs: list[Node]) -> list[Node]:
     def answer(x: Node) -> Node | None:
         return constant(np.broadcast_to(x.answer, x.shape), x.dtype) if isinstance(x, ops.IfFinite) else None
 
-    tested = [node.x for node in nodes_of(outputs) if isinstance(node, ops.IfFinite)]
-    return rewrite(outputs + [_nan_check(x) for x in tested], answer) if tested else outputs
+    tests = (node for node in nodes_of(outputs) if isinstance(node, ops.IfFinite))
+    # `isnan`, whose answer is False, gives the same answer for an infinity.
+    checks = [check for test in tests for check in _checks_of(test.x, nan=True, infinity=test.answer)]
+    return rewrite(outputs + checks, answer) if checks else outputs
 
 
 def add_nan_checks(outputs: list[Node]) -> list[Node]:
@@ -35,16 +40,24 @@ def add_nan_checks(outputs: list[Node]) -> list[Node]:
     for node in reversed(order):
         makes_nan = _may_make_nan(node, lowest)
         if makes_nan and node in may_be_lost:
-            checked.append(_nan_check(node))
+            checked += _checks_of(node, nan=not isinstance(node, ops.Exp), infinity=not isinstance(node, ops.Sqrt))
         # The check of an op that keeps NaN, such as a quotient, covers its operands too.
         if not node.has(Trait.KEEPS_NAN) or (node in may_be_lost and not makes_nan):
             may_be_lost.update(node.inputs)
     return outputs + checked
 
 
-def _nan_check(x: Node) -> Node:
+def _checks_of(x: Node, nan: bool, infinity: bool) -> list[Node]:
+    """The scalars that show a NaN in x, an infinity, or both."""
     flat = reshape(x, (1, x.size))
-    return ops.ReduceMean(flat, (1,)) if x.size > 1 else flat
+    if x.size == 1:
+        return [flat]
+    checks: list[Node] = [ops.ReduceMean(flat, (1,))] if nan else []
+    if infinity and isinstance(x, ops.Log):
+        checks.append(ops.ReduceMin(flat, (1,)))
+    elif infinity:
+        checks.append(ops.ReduceMax(flat if x.has(Trait.NEVER_NEGATIVE) else ops.Abs(flat), (1,)))
+    return checks
 
 
 def _may_make_nan(node: Node, lowest: dict[Node, float]) -> bool:

@@ -16,7 +16,7 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import multiply
 from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import HALF_MAX
+from jax_npu.compiler.ir.types import HALF_MAX, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
 
 _SMALLEST_WEIGHT_SCALE = 2.0**-7  # This is far above the numbers that lose digits in half precision.
 _FEWEST_HALVINGS, _MOST_HALVINGS = 3, 6
@@ -58,7 +58,9 @@ def scale_down(outputs: list[Node], normalised: Collection[int] = ()) -> list[No
             residual: list[Node] = walk([node], neighbours)
             terms = [x for y in residual for x in y.inputs if x not in inside]
             largest = max(bounds[y.x] for y in residual if isinstance(y, _Reader))
-            scales.update(dict.fromkeys(residual, min(_scale_for_weights(terms), _scale_for_gains(largest))))
+            wanted = min(_scale_for_weights(terms), _scale_for_gains(largest))
+            least = max((_least_scale(y) for y in residual if isinstance(y, ops.Norm)), default=0)
+            scales.update(dict.fromkeys(residual, max(least, wanted)))
 
     copies: dict[Node, Node] = {}
     times = cache(multiply)
@@ -69,10 +71,17 @@ def scale_down(outputs: list[Node], normalised: Collection[int] = ()) -> list[No
             inputs[1] = copies[node.y]
         copy = copies[node] = node.on(*inputs)
         if isinstance(copy, ops.Norm):
-            copy.epsilon *= scale**2 if copy.mode == "inside_sqrt" else scale
+            copy.epsilon *= scale**2
         elif isinstance(copy, ops.InUnits):
             copies[node] = copy.x if scale == 1 else ops.InUnits(copy.x, 1 / scale)
     return [copies[node] for node in outputs]
+
+
+def _least_scale(norm: ops.Norm) -> float:
+    """The least power of two, up to 1, that leaves the norm an epsilon which Intel's compiler does not raise."""
+    length = math.prod(norm.shape[axis] for axis in norm.axes)
+    floor = LEAST_LAYER_EPSILON if isinstance(norm, ops.LayerNorm) else LEAST_RMS_EPSILON / length
+    return min(1, 2.0 ** math.ceil(math.log2(floor / norm.epsilon) / 2))
 
 
 def _is_linear(node: Node) -> bool:

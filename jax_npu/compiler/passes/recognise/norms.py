@@ -39,13 +39,12 @@ class Spread:
 
     def _normalised(self) -> Node:
         """The device's norm op if that can take the epsilon, else a norm without one, times a correction."""
-        kind = ops.LayerNorm if self.centred else ops.RmsNorm
-        if self.epsilon and self.mode != "floor" and (self.mode == "inside_sqrt" or self.centred):
-            return kind(self.x, self.axes, self.epsilon, self.mode)
-        if 0 < self.epsilon < HALF_LEAST / 2:  # The place of so small an epsilon matters only to rows that round to 0.
-            return kind(self.x, self.axes, max(self.epsilon**2, _NO_EPSILON))
+        if self.epsilon and self.mode == "inside_sqrt":
+            return (ops.LayerNorm if self.centred else ops.RmsNorm)(self.x, self.axes, self.epsilon)
         row = subtract(self.x, ops.ReduceMean(self.x, self.axes)) if self.centred else self.x
-        direction = ops.RmsNorm(row, self.axes, _NO_EPSILON)
+        if 0 < self.epsilon < HALF_LEAST / 2:  # The place of so small an epsilon matters only to rows that round to 0.
+            return ops.RmsNorm(row, self.axes, max(self.epsilon**2, _NO_EPSILON))
+        direction = ops.RmsNorm(_over_peak(row, self.axes)[0], self.axes, _NO_EPSILON)
         if not self.epsilon:  # A row of zeros must give NaN, as it does on the host.
             peak = _peak(row, self.axes)
             return multiply(direction, divide(peak, peak))
@@ -61,11 +60,16 @@ def _peak(x: Node, axes: Axes) -> Node:
     return reduce_max(elementwise(ops.Abs, x), axes)
 
 
+def _over_peak(x: Node, axes: Axes) -> tuple[Node, Node]:
+    """x over its peak, and that peak. Intel's compiler raises a norm's epsilon to 1e-9, which a tiny row would feel."""
+    peak = elementwise(ops.Maximum, _peak(x, axes), HALF_NORMAL)
+    return divide(x, peak), peak
+
+
 def root_mean_square(x: Node, axes: Axes) -> Node:
     """Computes it as mean(x * rms_norm(x)), which needs no square. Dividing x by its peak prevents an overflow."""
-    peak = elementwise(ops.Maximum, _peak(x, axes), HALF_NORMAL)
-    mean = ops.ReduceMean(multiply(divide(x, peak), ops.RmsNorm(x, axes, _NO_EPSILON)), axes)
-    return multiply(ops.Abs(mean), peak)
+    unit, peak = _over_peak(x, axes)
+    return multiply(ops.Abs(ops.ReduceMean(multiply(unit, ops.RmsNorm(unit, axes, _NO_EPSILON)), axes)), peak)
 
 
 def centre_of(node: Node, axes: Axes) -> Node | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import constant
+from jax_npu.compiler.ir.builders import constant, laid_out
 from jax_npu.compiler.ir.node import Node
 from jax_npu.target import Target
 
@@ -21,8 +21,8 @@ def pixels_as_channels(node: Node, target: Target) -> Node | None:
     which is quicker than a transpose, and exact since its weights are 0 and 1.
     """
     match node:
-        case ops.Convolution(x, ops.Constant(kernel, integers=None), groups=1, strides=(2, 2), dilations=(1, 1)):
-            outputs, channels, *window = kernel.shape
+        case ops.Convolution(x, ops.Constant(integers=None) | ops.Resident(), 1, strides=(2, 2), dilations=(1, 1)):
+            outputs, channels, *window = node.y.shape
         case _:
             return None
     if channels not in (3, 4) or min(window) < _SMALLEST_WINDOW or outputs < _FEWEST_OUTPUTS:
@@ -35,19 +35,21 @@ def pixels_as_channels(node: Node, target: Target) -> Node | None:
 
     # Taps of zero make the window start and end at the edge of a block.
     lows = [low for low, _ in node.pads]
-    kernel = np.pad(kernel, [(0, 0), (0, 0), *((low % 2, (low + n) % 2) for low, n in zip(lows, window, strict=True))])
-    height, width = kernel.shape[2] // 2, kernel.shape[3] // 2
-    kernel = kernel.reshape(outputs, channels, height, 2, width, 2).transpose(0, 1, 3, 5, 2, 4)
-    kernel = np.pad(
-        kernel.reshape(outputs, -1, height, width), [(0, 0), (0, target.lanes - 4 * channels), (0, 0), (0, 0)]
-    )
+    zeros = [(low % 2, (low + n) % 2) for low, n in zip(lows, window, strict=True)]
+    height, width = ((n + sum(both)) // 2 for n, both in zip(window, zeros, strict=True))
+
+    def by_blocks(kernel: np.ndarray) -> np.ndarray:
+        kernel = np.pad(kernel, [(0, 0), (0, 0), *zeros]).reshape(outputs, channels, height, 2, width, 2)
+        kernel = kernel.transpose(0, 1, 3, 5, 2, 4).reshape(outputs, -1, height, width)
+        return np.pad(kernel, [(0, 0), (0, target.lanes - 4 * channels), (0, 0), (0, 0)])
+
     pads = []
     for low, taps, before, after in zip(lows, (height, width), blocks.shape[2:], node.shape[2:], strict=True):
         start = (low + 1) // 2
         pads.append((start, after - 1 + taps - before - start))
         if not all(0 <= pad < taps for pad in pads[-1]):
             return None
-    return replace(node, x=blocks, y=constant(kernel), pads=tuple(pads), strides=(1, 1))
+    return replace(node, x=blocks, y=laid_out(node.y, by_blocks), pads=tuple(pads), strides=(1, 1))
 
 
 def mean_by_axis(node: Node, target: Target) -> Node | None:

@@ -44,3 +44,20 @@ def split_projection(node: Node) -> Node | None:
         return None
     weights, own_bias = (narrow(x, x.rank - 1, cut.start, cut.stop) for x in (layer.y, bias))
     return add(layer.on(layer.x, weights), own_bias)
+
+
+def fence_queries(node: Node) -> Node | None:
+    """Keeps attention whole where it has no mask, and constant dense layers make its queries, keys and values.
+
+    Intel's compiler would compute such attention head by head. With narrow heads that takes half as long again, and
+    it refuses some spellings.
+    """
+
+    def is_projected(x: Node) -> bool:
+        while isinstance(x, ops.Reshape | ops.Transpose) or (isinstance(x, ops.Add) and isinstance(x.y, ops.Constant)):
+            x = x.x
+        return isinstance(x, ops.Matmul) and isinstance(x.y, ops.Constant)
+
+    if isinstance(node, ops.Attention) and node.shape[1] > 1 and not node.bias and all(map(is_projected, node.inputs)):
+        return node.on(ops.Fence(node.queries), node.keys, node.values)
+    return None

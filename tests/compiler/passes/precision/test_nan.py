@@ -30,6 +30,7 @@ def test_a_nan_that_a_relu_would_lose_is_checked():
         %2 = relu %1 : f32[2,4]
         %3 = reshape %1 : f32[1,8]
         %4 = reduce_mean %3 axes=(1,) : f32[1,1]
+        %5 = reduce_min %3 axes=(1,) : f32[1,1]
         """,
     )
 
@@ -44,6 +45,8 @@ def test_the_check_of_a_quotient_covers_the_root_before_it():
         %2 = divide %0 %1 : f32[1,4]
         %3 = relu %2 : f32[1,4]
         %4 = reduce_mean %2 axes=(1,) : f32[1,1]
+        %5 = abs %2 : f32[1,4]
+        %6 = reduce_max %5 axes=(1,) : f32[1,1]
         """,
     )
 

@@ -19,7 +19,7 @@ def test_a_root_mean_square_is_computed_without_a_square():
         %3 = constant 6.10352e-05 : f32[1,1]
         %4 = maximum %2 %3 : f32[2,1]
         %5 = divide %0 %4 : f32[2,4]
-        %6 = rms_norm %0 axes=(1,) epsilon=1e-37 : f32[2,4]
+        %6 = rms_norm %5 axes=(1,) epsilon=1e-37 : f32[2,4]
         %7 = multiply %5 %6 : f32[2,4]
         %8 = reduce_mean %7 axes=(1,) : f32[2,1]
         %9 = abs %8 : f32[2,1]

@@ -1,5 +1,6 @@
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, reshape, subtract
+from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.passes.recognise import norms
 from small_graphs import after, assert_prints, assert_unchanged, given
 
@@ -47,16 +48,11 @@ def test_a_centred_value_over_its_deviation_becomes_a_layer_norm_however_the_var
         )
 
 
-def test_a_layer_norm_keeps_its_epsilon_outside_the_root():
+def test_an_epsilon_outside_the_root_is_not_given_to_the_devices_norm():
     x = given(2, 8)
     centred = subtract(x, mean(x))
-    assert_prints(
-        after("find-softmax-and-norms", divide(centred, add(ops.Sqrt(mean(square(centred))), 0.001))),
-        """
-        %0 = input : f32[2,8]
-        %1 = layer_norm %0 axes=(1,) epsilon=0.001 mode=outside_sqrt : f32[2,8]
-        """,
-    )
+    outputs = after("find-softmax-and-norms", divide(centred, add(ops.Sqrt(mean(square(centred))), 0.001)))
+    assert [node.epsilon for node in nodes_of(outputs) if isinstance(node, ops.Norm)] == [1e-37]
 
 
 def test_a_unit_vector_with_a_tiny_floor_becomes_a_scaled_rms_norm():
@@ -79,11 +75,14 @@ def test_a_norm_without_an_epsilon_still_gives_nan_for_a_row_of_zeros():
         after("find-softmax-and-norms", divide(x, ops.Sqrt(mean(square(x))))),
         """
         %0 = input : f32[2,8]
-        %1 = rms_norm %0 axes=(1,) epsilon=1e-37 : f32[2,8]
-        %2 = abs %0 : f32[2,8]
-        %3 = reduce_max %2 axes=(1,) : f32[2,1]
-        %4 = divide %3 %3 : f32[2,1]
-        %5 = multiply %1 %4 : f32[2,8]
+        %1 = abs %0 : f32[2,8]
+        %2 = reduce_max %1 axes=(1,) : f32[2,1]
+        %3 = constant 6.10352e-05 : f32[1,1]
+        %4 = maximum %2 %3 : f32[2,1]
+        %5 = divide %0 %4 : f32[2,8]
+        %6 = rms_norm %5 axes=(1,) epsilon=1e-37 : f32[2,8]
+        %7 = divide %2 %2 : f32[2,1]
+        %8 = multiply %6 %7 : f32[2,8]
         """,
     )
 

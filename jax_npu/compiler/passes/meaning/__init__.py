@@ -1,0 +1,18 @@
+"""Keeps Intel's compiler from changing what a graph means.
+
+Several of its passes match more graphs than their rewrite is right for. Each rule here names such a pass by its source
+file in Intel's npu_compiler, and writes an equal graph that the pass does not match. tests/conformance/meaning.py shows
+with the compiler itself that the rules are needed, and that they work.
+"""
+
+from functools import partial
+
+from jax_npu.compiler.ir.graph import rewrite
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.passes.meaning import fences, forms
+from jax_npu.target import Target
+
+
+def keep(outputs: list[Node], target: Target) -> list[Node]:
+    for_target = (partial(rule, target=target) for rule in (forms.unalign_constant_channels, fences.fence_operands))
+    return rewrite(outputs, *forms.RULES, *for_target)
