@@ -11,6 +11,7 @@
 #   make test-models            the tests of real models, with all their layers
 #   make differential           compare 2,000 random models with the CPU backend
 #   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
+#   make sweep [ARGS=dense-3d]  Intel's estimates of ordinary layers over their limits, to find those that crawl
 #   make overhead               time tiny calls only; a part of `make bench`
 #   make leaks                  watch memory and threads over many programs and calls
 #   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
@@ -51,7 +52,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models differential bench bench-in-environment overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models differential bench bench-in-environment sweep overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -120,6 +121,9 @@ bench-in-environment: $(VENV)/bench.group $(VENV)/installed $(if $(ARGS),,stand-
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/generative.py)
+
+sweep: $(VENV)/compress.group $(VENV)/installed
+	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/sweep.py $(ARGS)
 
 overhead: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py

@@ -7,7 +7,7 @@ zoo:
 	$(MAKE) zoo-in-environment VENV=$(VENV)-zoo
 
 zoo-in-environment: $(VENV)/zoo.group $(VENV)/keras-hub $(VENV)/installed
-	PYTHONPATH=benchmarks $(BIN)/python -m zoo $(ARGS)
+	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} PYTHONPATH=benchmarks $(BIN)/python -m zoo $(ARGS)
 
 # Its dependencies include TensorFlow, which its models do not need.
 $(VENV)/keras-hub: pyproject.toml $(VENV)/zoo.group

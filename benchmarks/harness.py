@@ -36,6 +36,15 @@ def print_table(caption: str, rows: list[Row]) -> None:
     print(caption, "", *lines, "", sep="\n", flush=True)
 
 
+def limit_of(report: dict[str, Any]) -> float:
+    """The microseconds of a report's regions at 3 TFLOP/s, plus those of their bytes at 68 GB/s."""
+    microseconds = 0.0
+    for region in report["regions"]:
+        crossing = (region["input_bytes"] + region["output_bytes"]) / 2  # These are counted in f32, and cross in f16.
+        microseconds += region["flops"] / 3e6 + region["calls"] * (region["weight_bytes"] + crossing) / 68e3
+    return microseconds
+
+
 def in_new_process(function: Callable[..., T], *args: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()

@@ -22,7 +22,7 @@ DEFAULTS = {
 Outcome = Result | Exception
 
 
-def outcomes_of(names: list[str]) -> Iterator[tuple[str, Outcome]]:
+def outcomes_of(names: list[str], compiler: str | None) -> Iterator[tuple[str, Outcome]]:
     """The models share a worker process. If one kills it, the others get a new one."""
     waiting = list(names)
     while waiting:
@@ -31,7 +31,7 @@ def outcomes_of(names: list[str]) -> Iterator[tuple[str, Outcome]]:
                 name = waiting.pop(0)
                 print(f"{len(names) - len(waiting)}/{len(names)} {name}", file=sys.stderr)
                 try:
-                    yield name, worker.submit(measure, name).result()
+                    yield name, worker.submit(measure, name, compiler).result()
                 except Exception as error:
                     traceback.print_exc()
                     yield name, error
@@ -45,11 +45,22 @@ def row_of(name: str, outcome: Outcome) -> harness.Row:
     if isinstance(outcome, Result):
         remarks = ("" if outcome.is_right else ", **wrong**") + (", fell back" if outcome.fallbacks else "")
         work, error = amount(outcome.flops, "FLOP"), f"{outcome.error:.2%}{remarks}"
-        cells = [work, str(outcome.launches), f"{outcome.share:.1%}", error, outcome.split]
+        estimate = f"{outcome.estimate:.0f} µs, {outcome.estimate / outcome.limit:.1f}" if outcome.estimate else ""
+        cells = [work, str(outcome.launches), f"{outcome.share:.1%}", error, estimate, outcome.split]
     else:
         message = str(outcome).partition("\n")[0][:100].replace("|", "/")
-        cells = ["", "", "", "**raised**", f"{type(outcome).__name__}: {message}"]
-    columns = ("Model", "From", "Has", "Work", "Launches", "On the device", "Error", "First split")
+        cells = ["", "", "", "**raised**", "", f"{type(outcome).__name__}: {message}"]
+    columns = (
+        "Model",
+        "From",
+        "Has",
+        "Work",
+        "Launches",
+        "On the device",
+        "Error",
+        "Estimate",
+        "First split",
+    )
     return dict(zip(columns, [name, entry.library, has, *cells], strict=True))
 
 
@@ -80,7 +91,8 @@ def summary_of(outcomes: dict[str, Outcome]) -> list[harness.Row]:
 def main() -> int:
     names = harness.parser_of(__doc__, ENTRIES).parse_args().workloads or ENTRIES
     os.environ.update(DEFAULTS | dict(os.environ) | ENVIRONMENT)
-    outcomes = dict(outcomes_of(list(names)))
+    # Only the estimates get Intel's compiler, or each region would be compiled twice.
+    outcomes = dict(outcomes_of(list(names), os.environ.pop("JAX_NPU_COMPILER", None)))
     harness.print_table(f"On `{os.environ['JAX_NPU_DEVICE']}`:", [row_of(*item) for item in outcomes.items()])
     harness.print_table("In all:", summary_of(outcomes))
     return 0 if all(isinstance(outcome, Result) and outcome.is_right for outcome in outcomes.values()) else 1

@@ -1,12 +1,16 @@
 """Runs one model on the device and on JAX's CPU backend."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 
 import jax_npu
+from harness import limit_of
+from jax_npu.api.report import Report
 from jax_npu.compiler.hlo.program import Op, downstream
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.plan.partition import AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS
@@ -30,9 +34,11 @@ class Result:
     fallbacks: int
     split: str
     is_cost_models_choice: bool
+    estimate: float | None  # Intel's, for Lunar Lake, in microseconds. None without its compiler.
+    limit: float
 
 
-def measure(name: str) -> Result:
+def measure(name: str, compiler: str | None) -> Result:
     """The figures are those of the second call. It has new inputs, and the guard need not check it."""
     jax.clear_caches()
     model = ENTRIES[name].build()
@@ -75,7 +81,16 @@ def measure(name: str) -> Result:
         fallbacks=after["host_fallbacks"] - at_start["host_fallbacks"],
         split=next((f"`{op.name}`: {reason}" for op, reason in splits.items()), ""),
         is_cost_models_choice=bool(on_host) and all(op["reason"].startswith(COST_MODEL) for op in on_host),
+        estimate=estimate_of(report, compiler) if compiler else None,
+        limit=limit_of(report.to_dict()),
     )
+
+
+def estimate_of(report: Report, compiler: str) -> float:
+    """Raises if the compiler refuses a region."""
+    with mock.patch.dict(os.environ, JAX_NPU_COMPILER=compiler):
+        each = report.estimate("4000")
+    return sum(region["calls"] * each[region["name"]] for region in report.to_dict()["regions"])
 
 
 def distance(actual: Any, expected: Any) -> float:
