@@ -29,6 +29,7 @@ Samples = Sequence[Sequence[np.ndarray]]  # The region's inputs, in each batch o
 _console_lock = threading.RLock()
 
 _SMALLEST_WEIGHT = 1024
+_MOST_RESULTS_A_WEIGHT = 4
 _INT4_GROUP = 128
 _VOCABULARY = 16384  # A language model's last layer suffers most from int4, so a layer this wide gets int8.
 
@@ -51,10 +52,15 @@ def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op]) -> di
 
 
 def _resident_of(layer: Node) -> ops.Resident | None:
-    """The resident weights of a dense layer. The NPU would widen a convolution's integers again in each call."""
+    """The resident weights of a dense layer, if integers would pay.
+
+    The NPU would widen a convolution's integers again in each call. And it applies a dense layer's scales to the
+    result, which costs more than the integers save if the result is much larger than the weights.
+    """
     match layer:
         case ops.Matmul(_, (ops.Resident() as weights) | ops.Reshape(ops.Resident() as weights)):
-            return weights if weights.strides[-1] else None  # Without a stride it is a bias, repeated.
+            is_repeated_bias = not weights.strides[-1]
+            return None if is_repeated_bias or layer.size > _MOST_RESULTS_A_WEIGHT * weights.size else weights
     return None
 
 

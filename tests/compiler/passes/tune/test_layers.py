@@ -108,15 +108,16 @@ def test_weights_that_change_in_every_call_keep_their_layout(name):
         assert_close(actual, on_cpu(run, params, x))
 
 
-def test_compression_takes_a_resident_matrix_and_leaves_its_bias():
-    run, shapes, x = dense((2, 300, 64), 128)
+@pytest.mark.parametrize(("rows", "bytes_a_weight"), [(200, 1), (300, 2)])
+def test_compression_takes_a_resident_matrix_if_it_pays_and_leaves_its_bias(rows, bytes_a_weight):
+    run, shapes, x = dense((rows, 64), 128)
     function, x = jax.jit(lambda p, x: run(p, x) @ p["last"]), normal(*x)
     for seed in range(2):
         params = {part: normal(*shape, seed=seed, scale=0.2) for part, shape in (shapes | {"last": (128, 4)}).items()}
         actual = function(frozen := jax_npu.freeze(params, "int8"), on_npu(x))
     (region,) = jax_npu.explain(function, frozen, x).to_dict()["regions"]
-    integers, floats = 64 * 128, 128 + 16 * 128 + 128 * 4  # The floats are the scales, the bias and the last layer.
-    assert 0 <= region["weight_bytes"] - integers - 2 * floats < 200
+    floats = 16 * 128 + 128 * 4  # The bias, repeated, and the last layer.
+    assert 0 <= region["weight_bytes"] - bytes_a_weight * 64 * 128 - 2 * floats < 400
     assert_close(actual, on_cpu(function, params, x), 2e-2)
 
 
