@@ -119,6 +119,16 @@ def rotations(variant):
     return add(multiply(q, cos), turned(2) if variant == "factor" else turned(start=4)), add(multiply(q, cos), turned())
 
 
+def rotations_of_pairs():
+    q, cos, sin = ops.Tanh(given(1, 4, 32, 16)), given(1, 1, 32, 16), given(1, 1, 32, 16)
+
+    def turned(factor):
+        halves = multiply(narrow(q, 3, 1, 16, 2), factor), narrow(q, 3, 0, 15, 2)
+        return multiply(reshape(concat([reshape(x, (*x.shape, 1)) for x in halves], 4), q.shape), sin)
+
+    return tuple(add(multiply(q, cos), turned(factor)) for factor in (2, -1))
+
+
 def nested_concats():
     inner, last = transpose(concat([layer(), given(1, 16, 8, 8)], 1), (0, 1, 3, 2)), given(1, 32, 8, 8)
     return ops.Relu(concat([inner, last], 2)), concat([ops.Relu(inner), last], 2)
@@ -215,6 +225,7 @@ PAIRS = {
     "unusual_attention": softmax_axes(),
     "inexact_rotation-factor": rotations("factor"),
     "inexact_rotation-slice": rotations("slice"),
+    "inexact_rotation-pairs": rotations_of_pairs(),
     "zeros_before_max_pool": pooled_zeros(),
     "slice_of_repeat": repeats(),
     "joined_products": shared_weights(),

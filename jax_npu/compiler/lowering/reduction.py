@@ -48,7 +48,7 @@ def _pool(op: Op, node: Operands) -> Node:
     if len(pooled) > (2 if kind is ops.ReduceSum else 3):  # Intel's compiler refuses more.
         raise Unsupported(f"it pools over {len(pooled)} axes")
     if any(p and not 0 < p < window[axis] <= _LARGEST_PADDED_WINDOW for axis in pooled for p in pads[axis]):
-        raise Unsupported("its padding is negative or wide")
+        raise Unsupported(f"it pads a window of over {_LARGEST_PADDED_WINDOW} steps, as a cumulative op does, or crops")
 
     others = [axis for axis in range(x.rank) if axis not in pooled]
     lead = [x.shape[axis] for axis in others]

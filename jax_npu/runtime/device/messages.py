@@ -9,6 +9,7 @@ JOB_LIMIT_SECONDS = 2.0  # The default of `intel_vpu.tdr_timeout_ms`, in Linux's
 _SHORTAGE = re.compile(r"OUT_OF_(HOST|DEVICE)_MEMORY|ERROR_NOT_AVAILABLE|zeCommandQueueCreate|bad.alloc|MemoryError")
 _FAILED_JOB = re.compile(r"zeCommandQueueExecuteCommandLists|HostSynchronize")
 _PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")  # OpenVINO's own source lines.
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _COMPLAINT = re.compile(r"error|fail|unsupported|not supported|cannot|can't|invalid|illegal|mismatch|exceed", re.I)
 _LONGEST_LINE, _LONGEST_REASON = 300, 1200
 
@@ -30,7 +31,7 @@ def ran_out_of_time(error: str, seconds: float) -> bool:
 
 def reason_in(text: str) -> str:
     """Shortens a log to one printable line. It keeps the lines that complain, then those nearest to either end."""
-    lines = (line.strip()[:_LONGEST_LINE] for line in _PLACE.sub("", text).splitlines())
+    lines = (line.strip()[:_LONGEST_LINE] for line in _PLACE.sub("", _COLOUR.sub("", text)).splitlines())
     unique = list({re.sub(r"\d+", "", line): line for line in lines if line}.values())  # Numbers are ignored.
     by_worth = sorted(range(len(unique)), key=lambda i: (not _COMPLAINT.search(unique[i]), min(i, len(unique) - 1 - i)))
     kept, length = [], 0

@@ -53,7 +53,7 @@ FAULTS = {
         "refused its region: rank 6",
         True,
     ),
-    "crashes": ("print('bad size', flush=True); os._exit(3)", "crashed (exit status 3): bad size", True),
+    "crashes": ("print('\\x1b[31mbad size', flush=True); os._exit(3)", "crashed (exit status 3): bad size", True),
     "is out of memory": ("work([RuntimeError('std::bad_alloc'), None])", "just now: std::bad_alloc", False),
     "is killed": ("os.kill(os.getpid(), signal.SIGKILL)", "was killed (SIGKILL)", False),
     "is missing": ("work(RuntimeError('no library'))", "(no library): set JAX_NPU_COMPILER", False),

@@ -19,8 +19,8 @@ def as_matmul(node: Node, target: Target) -> Node | None:
     if not isinstance(node, ops.Convolution) or isinstance(node.y, ops.Stored):
         return None
     (batch, features, *pixels), window = node.shape, node.y.shape[2:]
-    # A layer's stride becomes a dilation in its gradient.
-    is_hard = max(window) > target.widest_window or max(node.dilations) > 1
+    # A layer's stride becomes a dilation in its gradient. The compiler takes no computed kernel of three axes at all.
+    is_hard = max(window) > target.widest_window or max(node.dilations) > 1 or len(window) == 3
     if not is_hard or math.prod(pixels) > _MOST_PIXELS:
         return None
     groups, inner = node.groups, node.y.size // features

@@ -164,9 +164,9 @@ def inexact_rotation(node: Node) -> Iterable[Node]:
     match node:
         case ops.Add(first, ops.Multiply(rotated, sin) as second) if isinstance(product := _core(first), ops.Multiply):
             match _core(rotated):
-                case ops.Concat((scaled, ops.Slice(q))) if isinstance(_core(scaled), ops.Multiply) and q.rank == 4:
-                    is_exact = product is first and product.x is q and product.y.shape == sin.shape
-                    if not (is_exact and rotates_half(rotated, q)):
+                case ops.Concat((scaled, plain)) if isinstance(_core(plain), ops.Slice):
+                    is_exact = product is first and product.y.shape == sin.shape and rotates_half(rotated, product.x)
+                    if isinstance(_core(scaled), ops.Multiply) and not is_exact:
                         yield second
         # For this one shape it also takes `concat(a * c - b * s, a * s + b * c)`, wherever a and b were sliced.
         case ops.Concat((ops.Subtract() as first, ops.Add())) if node.shape[1:3] == (256, 3):

@@ -6,7 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import broadcast, concat, constant, laid_out, narrow, pad, reshape, transpose
+from jax_npu.compiler.ir.builders import (
+    broadcast,
+    concat,
+    constant,
+    laid_out,
+    narrow,
+    pad,
+    reshape,
+    transpose,
+    unviewed,
+)
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import CHANNELS_FIRST, CHANNELS_LAST, NO_PADS, long_axes, sides_of
@@ -114,7 +124,8 @@ def depth_as_channels(node: Node, target: Target) -> Node | None:
     Intel's compiler refuses a three-dimensional kernel that is not constant.
     """
     match node:
-        case ops.Convolution(x, ops.Resident(shape=(outputs, inputs, taps, *window)), 1) if node.rank == 5:
+        case ops.Convolution(x, y, groups=1, rank=5) if isinstance(unviewed(y), ops.Resident):
+            outputs, inputs, taps, *window = y.shape
             (batch, _, depth, *pixels), stride, dilation = node.shape, node.strides[0], node.dilations[0]
         case _:
             return None

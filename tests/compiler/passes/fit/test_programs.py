@@ -43,7 +43,16 @@ def self_attention(batch, tokens, heads, shared_heads, is_causal=False):
     return function, weights, normal(batch, tokens, 32)
 
 
+def volume_gradient(channels):
+    def loss(kernel, x):
+        return jnp.sum(jax.lax.conv(x, kernel, (1, 1, 1), "SAME") ** 2)
+
+    return jax.grad(loss, (0, 1)), normal(2 * channels, channels, 3, 3, 3, scale=0.1), normal(1, channels, 4, 6, 7)
+
+
 AT_FULL_SIZE = {
+    "volume-gradient": (volume_gradient, 32),
+    "narrow-heads": (self_attention, 1, 128, 8, 8),
     "group-norm": (norm, 1, 256, 4),
     "rms-norm": (norm, 2, 256, 2, False),
     "cnn-gradient": (cnn_gradient, 32, 28, 32),
@@ -65,6 +74,17 @@ def test_a_norm_of_half_a_million_large_values_is_right_in_half_precision(groups
 @pytest.mark.parametrize(("stride", "padding", "groups"), [(1, "VALID", 1), (2, "SAME", 2)])
 def test_the_gradients_of_kernels_are_matmuls(stride, padding, groups):
     assert check(*cnn_gradient(3, 17, 4, stride, padding, groups))["matmul"] == 2
+
+
+def test_the_gradients_of_a_volume_need_no_computed_kernel_of_three_axes(monkeypatch):
+    monkeypatch.setenv("JAX_NPU_BIND", "frozen")  # So the kernel is resident.
+    counts = check(*volume_gradient(2))
+    assert (counts["convolution"], counts["matmul"]) == (2, 1) and counts["concat"] > 3
+
+
+def test_attention_without_a_mask_is_kept_whole():
+    assert check(*self_attention(1, 16, 2, 2))["fence"] == 1
+    assert check(*self_attention(1, 16, 2, 2, is_causal=True))["fence"] == 0
 
 
 def test_masked_attention_with_grouped_heads_is_right_in_blocks(monkeypatch):
