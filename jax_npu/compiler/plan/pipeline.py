@@ -79,7 +79,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("block-false-norm-fusion", norms.block_false_fusion),
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
-        ("tune-images", _alone(for_target(images.pixels_as_channels), for_target(images.mean_by_axis))),
+        ("tune-images", _alone(*map(for_target, images.RULES))),
         # The scale of the queries can fold once they have weights of their own.
         ("split-projections", _alone(masks_and_projections.split_projection, *affine.RULES, weights.scale_after)),
         ("mask-by-a-feature", _alone(for_target(masks_and_projections.mask_as_channel))),

@@ -1,11 +1,12 @@
-"""Quicker forms of the first and last layers of a network for images."""
+"""Quicker forms of some layers of a network for images."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import constant, laid_out
+from jax_npu.compiler.ir.builders import constant, laid_out, reshape, swap_last_axes
 from jax_npu.compiler.ir.node import Node
 from jax_npu.target import Target
 
@@ -58,3 +59,17 @@ def mean_by_axis(node: Node, target: Target) -> Node | None:
         case ops.ReduceMean(x, (2, 3)) if x.rank == 4 and all(side in _POOLED_SIDES for side in x.shape[2:]):
             return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,)) if target.platform == "3720" else None
     return None
+
+
+def instance_norm_by_rows(node: Node, target: Target) -> Node | None:
+    """Moves the channels of an instance norm ahead of its pixels. From 5010 on it is twenty times as slow otherwise."""
+    match node:
+        case ops.LayerNorm(x, (first, *_) as axes) if axes == tuple(range(first, node.rank - 1)) and x.shape[-1] > 1:
+            if target.platform not in ("3720", "4000"):
+                pixels = math.prod(x.shape[first:-1])
+                rows = swap_last_axes(reshape(x, (x.size // pixels // x.shape[-1], pixels, x.shape[-1])))
+                return reshape(swap_last_axes(replace(node, x=rows, axes=(2,))), node.shape)
+    return None
+
+
+RULES = (pixels_as_channels, mean_by_axis, instance_norm_by_rows)

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu
+from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
 
 
 def conv(x, kernel, strides=1, padding="SAME", dilation=1, groups=1):
@@ -129,3 +129,15 @@ def test_the_cost_model_knows_a_thin_layer_that_has_no_quicker_form(cost_model):
 
     assert not reasons(dilation=1)
     assert reasons(dilation=2) == ["not worth a call: its convolutions have too few channels to fill the NPU"]
+
+
+@pytest.mark.parametrize(("platform", "transposes"), [("4000", 0), ("5010", 2)])
+def test_an_instance_norm_is_transposed_where_that_pays(platform, transposes, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_PLATFORM", platform)
+
+    def function(w, x):
+        y = (y := x @ w) - y.mean((1, 2), keepdims=True)
+        return into_a_dot(y * lax.rsqrt((y * y).mean((1, 2), keepdims=True) + 1e-5))
+
+    counts = check(function, normal(4, 8), normal(2, 3, 5, 4))
+    assert (counts["layer_norm"], counts["transpose"]) == (1, transposes)
