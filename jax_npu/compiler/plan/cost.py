@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
@@ -14,7 +14,8 @@ LONE_OP_FLOPS = 10**9
 EAGER = "a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS"
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Work:
     flops: int
     crossing_bytes: int  # The inputs and results, which are copied in each call.
     weight_bytes: int  # The host would have to read these, and the device has them already.

@@ -252,7 +252,7 @@ class Planner:
             inside.update(steps, *(frames[op].covers for op in steps))
         before_norms = set(walk(filter(normalises, tail), lambda op: () if op in results or op.is_dot else op.inputs))
         outputs, history = optimise(outputs, self.target, [i for i, op in enumerate(results) if op in before_norms])
-        self._require_worth(work._replace(idle_flops=cost.idle_flops(nodes_of(outputs), self.target)))
+        self._require_worth(replace(work, idle_flops=cost.idle_flops(nodes_of(outputs), self.target)))
         units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[: len(results)]]
         outputs = [x.x if isinstance(x, InUnits) else x for x in outputs]
         inputs = _inputs_of(outputs)
