@@ -119,7 +119,7 @@ def test_a_bad_property_is_named(properties, says, monkeypatch):
 def test_the_worker_loads_nothing_and_another_one_is_told_the_platform(monkeypatch, tmp_path):
     (script := tmp_path / "worker.py").write_text(
         "import runpy, sys\nimport stand_in\nassert 'NPU_PLATFORM=4000' in sys.argv\n"
-        "runpy.run_path(sys.argv[1])['main'](*sys.argv[2:])\n"
+        "runpy.run_path(sys.argv[1])['do'](*sys.argv[2:])\n"
         f"open({str(tmp_path / 'loads')!r}, 'w').write(str(stand_in.count('loads')))"
     )
     monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
