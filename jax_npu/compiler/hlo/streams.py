@@ -78,7 +78,8 @@ def add_gradients_apart(program: Program) -> None:
     The device then returns one sum. One by one, a or b might underflow on the way to the host, although it is no loss.
     """
     for block in program.blocks():
-        backward = backward_ops(block.ops)
+        if not (backward := backward_ops(block.ops)):
+            continue
         after_a_dot = downstream(block.ops, (op for op in backward if op.is_dot))
         sums = {op for op in backward & after_a_dot if op.name == "add" and op.dtype == F32}
         reads = Counter([*block.results, *(x for op in block.all_ops() for x in op.inputs)])

@@ -45,9 +45,9 @@ def why_not_worth_a_call(target: Target, work: Work) -> str | None:
         size / target.bytes_per_second for size in (work.crossing_bytes, work.weight_bytes, work.reduced_bytes)
     )
     on_host = max(work.flops / target.host_flops_per_second, copying + reading) + reducing
-    on_device = target.call_seconds + copying + (work.flops + work.idle_flops) / target.device_flops_per_second
-    if on_device < on_host:
+    on_device = target.call_seconds + copying + work.flops / target.device_flops_per_second
+    if on_device + work.idle_flops / target.device_flops_per_second < on_host:
         return None
-    if on_device - work.idle_flops / target.device_flops_per_second < on_host:
+    if on_device < on_host:
         return "not worth a call: its convolutions have too few channels to fill the NPU"
     return f"not worth a call: {work.flops:,} FLOPs for {work.crossing_bytes:,} bytes of inputs and results"

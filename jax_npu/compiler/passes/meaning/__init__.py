@@ -2,7 +2,7 @@
 
 Several of its passes match more graphs than their rewrite is right for. Each rule here names such a pass by its source
 file in Intel's npu_compiler, and writes an equal graph that the pass does not match. tests/conformance/meaning.py shows
-with the compiler itself that the rules are needed, and that they work.
+with the compiler itself that each rewritten graph gets a blob of its own.
 """
 
 from functools import partial

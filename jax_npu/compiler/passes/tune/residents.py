@@ -74,9 +74,10 @@ def _axis_of_channels(node: ops.Binary) -> int | None:
     axes = long_axes(vector.shape)
     if x.shape != node.shape or len(axes) != 1 or not (axes[0] == x.rank - 1 or (axes[0], x.rank) == (1, 4)):
         return None
-    is_large = x.size >= max(_FEWEST_ELEMENTS, _FEWEST_ROWS * vector.size)
+    if x.size < max(_FEWEST_ELEMENTS, _FEWEST_ROWS * vector.size):
+        return None
     is_resident = _is_stored(vector) and any(isinstance(leaf, ops.Resident) for leaf in nodes_of([vector]))
-    return axes[0] if is_large and is_resident and not _is_stored(x) else None
+    return axes[0] if is_resident and not _is_stored(x) else None
 
 
 def _is_stored(node: Node, steps: int = 6) -> bool:
