@@ -15,6 +15,7 @@
 #   make overhead               time tiny calls only; a part of `make bench`
 #   make leaks                  watch memory and threads over many programs and calls
 #   make sanitize               test the C++ under AddressSanitizer and LeakSanitizer
+#   make oracle [BASE=commit]   show which models, host programs and reports differ from that commit's
 #   make lint                   ruff, mypy, stubtest, import-linter and clang-format
 #   make lint-includes          check the C++ includes with clang-tidy, and compile against libc++
 #   make lint-workflows         actionlint
@@ -52,7 +53,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models differential bench bench-in-environment sweep overhead leaks sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models differential bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -130,6 +131,10 @@ overhead: $(VENV)/installed
 
 leaks: $(VENV)/installed
 	$(BIN)/python tools/leaks.py $(ARGS)
+
+BASE ?= HEAD
+oracle: $(VENV)/test.group $(VENV)/installed
+	$(BIN)/python tools/oracle.py compare "$(BASE)" $(ARGS)
 
 # An environment holds one build of the plugin, so this one gets its own.
 sanitize:
