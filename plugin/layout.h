@@ -17,7 +17,7 @@ struct Layout {
   };
 
   // Reads a name such as "view 0.5 0 96 1 64 96": the scale, the offset, and each axis. A copy with any other name,
-  // such as a compressed one, has no Layout. jax_npu/compiler/plan/copies.py writes the names.
+  // such as a compressed one, has no Layout. jax_npu/compiler/ir/copies.py writes the names.
   static std::optional<Layout> Named(const std::string& name);
 
   // Writes the view's elements densely. Returns their largest magnitude, as Stage does, but after the scale.

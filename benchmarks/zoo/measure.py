@@ -106,7 +106,7 @@ def splitting_ops(plan: Plan) -> dict[Op, str]:
     """
     ops = list(plan.program.main.all_ops())
     loops = [op for op in ops if any(inner.is_dot for block in op.blocks for inner in block.all_ops())]
-    dots = [op for op in ops if op.is_dot and op not in plan.constants]
+    dots = [op for op in ops if op.is_dot and op not in plan.fixed]
     between = downstream(ops, dots + loops).intersection(walk(dots + loops, lambda op: op.inputs))
     between -= {op for op in between if op.name == "result"}
     reasons = plan.reasons | dict.fromkeys(loops, "the host runs loops and branches")

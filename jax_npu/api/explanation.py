@@ -10,20 +10,21 @@ import numpy as np
 from jax_npu import config
 from jax_npu.api.quantization import Quantized
 from jax_npu.api.report import Report
-from jax_npu.compiler.hlo.forwarding import drop_forwarded
 from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.signature import Port, read_signature
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import NARROW
-from jax_npu.compiler.plan.planner import Plan, prepare
+from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.rewrites.forwarding import drop_forwarded
+from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import handle_of, value_of
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.execution.offload import Offload
 from jax_npu.runtime.guard.comparison import relative_error
-from jax_npu.runtime.quantise.precisions import Precision
+from jax_npu.runtime.quantise.formats import Format
 from jax_npu.target import Target
 
 _KERAS_METHODS = ("predict", "predict_on_batch")
@@ -53,7 +54,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     binding = offload.binder.choose(values, handles, is_abstract)
     excluded = offload.exclusions_for(binding, handles)[0].reasons
 
-    def plan_for(platform: str) -> tuple[Plan, dict[Region, Precision]]:
+    def plan_for(platform: str) -> tuple[Plan, dict[Region, Format]]:
         plan = offload.planner(binding, values, Target(platform)).plan(excluded)
         return plan, {r: _first_possible(offload.precisions(binding, values, plan, r)) for r in plan.regions}
 
@@ -78,7 +79,7 @@ def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> R
     return explain(predict_step, tuple([variable.value for variable in group] for group in groups), x)
 
 
-def _first_possible(precisions: Iterable[Precision]) -> Precision:
+def _first_possible(precisions: Iterable[Format]) -> Format:
     *narrow, plain = precisions
     for precision in narrow:
         with suppress(Unsupported):
@@ -87,7 +88,7 @@ def _first_possible(precisions: Iterable[Precision]) -> Precision:
     return plain
 
 
-def _quantisation_error(program: Program, precision: Precision, arguments: Mapping[int, np.ndarray]) -> float | None:
+def _quantisation_error(program: Program, precision: Format, arguments: Mapping[int, np.ndarray]) -> float | None:
     from jax_npu.runtime.quantise.compression import run_in_f32
 
     region = precision.region

@@ -20,7 +20,7 @@ from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device import intel_compiler
 from jax_npu.runtime.execution.binding import Binding
-from jax_npu.runtime.quantise.precisions import Precision
+from jax_npu.runtime.quantise.formats import Format
 from jax_npu.tables import amount, table
 
 _NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result", "seed")
@@ -35,11 +35,11 @@ class Report:
         signature: Signature,
         binding: Binding,
         plan: Plan,
-        precisions: Mapping[Region, Precision],
+        precisions: Mapping[Region, Format],
         fallbacks: Mapping[Op, tuple[str, int]],
         errors: Mapping[Region, float | None],
         on_cpu: bool,
-        plan_for: Callable[[str], tuple[Plan, Mapping[Region, Precision]]],
+        plan_for: Callable[[str], tuple[Plan, Mapping[Region, Format]]],
     ) -> None:
         self._name, self._plan, self._fallbacks, self._on_cpu = signature.name, plan, dict(fallbacks), on_cpu
         self._precisions, self._errors, self._plan_for = precisions, errors, plan_for
@@ -81,12 +81,12 @@ class Report:
     def _is_listed(self, step: Op | Region) -> bool:
         if isinstance(step, Region) or step.is_dot:
             return True
-        return step.name not in _NOT_WORTH_LISTING and step not in self._plan.constants
+        return step.name not in _NOT_WORTH_LISTING and step not in self._plan.fixed
 
     def _describe(self, step: Op | Region, trips: int) -> dict[str, Any]:
         if isinstance(step, Region):
             return _describe_region(self._precisions[step], trips) | {"quantization_error": self._errors.get(step)}
-        if step in self._plan.constants:
+        if step in self._plan.fixed:
             reason = "it depends on nothing but weights and constants"
         elif step.blocks:
             reason = "the host runs loops and branches, and calls the regions in them"
@@ -191,7 +191,7 @@ def _first_few(names: list[str]) -> str:
     return ", ".join(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} others"])
 
 
-def _describe_region(precision: Precision, trips: int) -> dict[str, Any]:
+def _describe_region(precision: Format, trips: int) -> dict[str, Any]:
     region, nodes = precision.region, precision.region.nodes
     weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if isinstance(node, Constant | Resident))
     if (

@@ -7,8 +7,8 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import read_signature
+from jax_npu.compiler.hlo.write import part_module
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.plan.outline import part_module
 from jax_npu.jax_bridge.host import HostExecutable
 
 

@@ -45,7 +45,7 @@ class Placement:
                     places[
                         IN_A_REGION if answered[op] else "its region fell back to the host, or was never called"
                     ] += 1
-                elif op in plan.constants:
+                elif op in plan.fixed:
                     places["it depends on constants alone"] += 1
                 else:
                     places[plan.reasons.get(op, "its result is not used")] += 1

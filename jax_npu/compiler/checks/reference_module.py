@@ -8,9 +8,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import JUMPS, Op, Program
+from jax_npu.compiler.hlo.write import Writer, part_module
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS
-from jax_npu.compiler.plan.outline import Writer, part_module
 from jax_npu.compiler.plan.region import Region
 
 _LARGEST_TYPICAL = 25

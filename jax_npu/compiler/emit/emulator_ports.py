@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.plan.copies import Copy
+from jax_npu.compiler.ir.copies import Copy
 
 _LARGE = 1 << 16  # In elements.
 _HUGE = 1 << 22  # From here on, the buffer that each function needs to widen a weight costs more than one copy in f32.

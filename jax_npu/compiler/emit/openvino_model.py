@@ -9,10 +9,10 @@ from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES, scale_products
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
 from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.copies import Compression, copies_of
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, Shape
-from jax_npu.compiler.plan.copies import Compression, copies_of
 from jax_npu.compiler.plan.region import Region
 
 Compressions = Mapping[Node, Compression]

@@ -28,6 +28,7 @@ class Port:
 
 # The last argument of a host program, by which its regions find their call. See plugin/tokens.h.
 CALL_TOKEN = Port((8,), np.dtype(np.uint8))
+REGION_CALL = "jax_npu.region"  # The custom call that stands for a region in a host program.
 
 
 @dataclass(frozen=True)

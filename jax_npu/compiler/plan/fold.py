@@ -6,9 +6,9 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.hlo.write import part_module
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, with_repeats_shared, without_repeats
-from jax_npu.compiler.plan.outline import part_module
 
 # Compiles and runs a module on the host.
 Evaluate = Callable[[ir.Module, Sequence[np.ndarray]], Sequence[np.ndarray]]

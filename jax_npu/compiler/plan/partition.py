@@ -13,7 +13,7 @@ from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import BOOL
 from jax_npu.compiler.lowering import Lowered
 from jax_npu.compiler.lowering.gathers import gathers_points
-from jax_npu.compiler.plan.returns import returnable
+from jax_npu.compiler.plan.rounding.returns import returnable
 
 HOST = -1
 OUTSIDE_REGIONS = "it does not lie between the dots or convolutions of one region"

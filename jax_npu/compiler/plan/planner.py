@@ -7,21 +7,10 @@ from functools import cached_property
 from itertools import compress
 
 import numpy as np
-from jax.extend.mlir import ir
 
-from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.hlo.backward import backward_ops
 from jax_npu.compiler.hlo.dots import flops_of
-from jax_npu.compiler.hlo.duplicates import merge_index_arithmetic
-from jax_npu.compiler.hlo.integer_dots import scale_before_integer_dots
-from jax_npu.compiler.hlo.loops import trip_count, unroll_layers
-from jax_npu.compiler.hlo.picks import pick_rows_first
 from jax_npu.compiler.hlo.program import Block, Op, Program, viewed, with_sources
-from jax_npu.compiler.hlo.read import read_program
-from jax_npu.compiler.hlo.recurrences import hoist_input_projections
-from jax_npu.compiler.hlo.resizes import waive_precision_of_resizes
-from jax_npu.compiler.hlo.row_writes import selects_to_scatters
-from jax_npu.compiler.hlo.streams import add_changes_apart, add_gradients_apart, normalises
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Assume, Input, InUnits, Magnitudes, Resident
@@ -29,24 +18,24 @@ from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost, integers
-from jax_npu.compiler.plan.cotangents import with_scaled_cotangents
-from jax_npu.compiler.plan.ends import follow_results
-from jax_npu.compiler.plan.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
 from jax_npu.compiler.plan.fold import Evaluate, constant_ops, decided_by, fold, resident_views
 from jax_npu.compiler.plan.frames import frame_steps, widenings
 from jax_npu.compiler.plan.inputs import described
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition, partition
 from jax_npu.compiler.plan.pipeline import optimise
 from jax_npu.compiler.plan.region import Region, Schedules
+from jax_npu.compiler.plan.rounding.cotangents import with_scaled_cotangents
+from jax_npu.compiler.plan.rounding.ends import follow_results
+from jax_npu.compiler.plan.rounding.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
+from jax_npu.compiler.rewrites.loops import trip_count
+from jax_npu.compiler.rewrites.streams import normalises
 from jax_npu.target import Target
-
-_NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")
 
 
 @dataclass
 class Plan:
     program: Program
-    constants: set[Op]  # The ops that only weights decide: constants, resident arguments, and views of those.
+    fixed: set[Op]  # The ops that only weights decide: constants, resident arguments, and views of those.
     states: Mapping[Op, State]
     schedules: Schedules = field(default_factory=dict)
     reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
@@ -78,53 +67,8 @@ class Plan:
     @property
     def dots_on_host(self) -> list[Op]:
         """The dots that the host runs in each call, except constant ones and the `cheap_dots`."""
-        dots = [op for op, _ in self.steps() if isinstance(op, Op) and op.is_dot and op not in self.constants]
+        dots = [op for op, _ in self.steps() if isinstance(op, Op) and op.is_dot and op not in self.fixed]
         return [op for op in dots if op not in self.cheap_dots]
-
-
-def prepare(module: ir.Module) -> Program:
-    """The part of the pipeline that needs no weights."""
-    program = read_program(module)
-    try:
-        with falling_back_on_a_crash("preparing the program"):
-            if any(op.name == "while" for op in program.main.all_ops()):
-                program.main = unroll_layers(program.main)
-            selects_to_scatters(program)
-            merge_index_arithmetic(program.main)
-            scale_before_integer_dots(program)
-            hoist_input_projections(program)
-            waive_precision_of_resizes(program)
-            add_changes_apart(program)
-            add_gradients_apart(program)
-            pick_rows_first(program)
-    except Unsupported:  # The program may be half rewritten, but the module is as JAX gave it.
-        return read_program(module)
-    return program
-
-
-def smallest_region(program: Program, min_flops: int | None) -> int:
-    if min_flops is not None:
-        return min_flops
-    is_eager = sum(op.name not in _NO_WORK for op in program.main.all_ops()) == 1
-    return cost.LONE_OP_FLOPS if is_eager else 0
-
-
-def why_no_region(program: Program, target: Target, min_flops: int | None) -> str | None:
-    """A quick test that needs no weights. If it gives a reason, no plan would have a region."""
-    dots = [op for op in program.main.all_ops() if op.is_dot]
-    operands = sum(x.nbytes for op in dots for x in op.inputs)
-    if not dots:
-        return "it has no dot or convolution"
-    work = cost.Work(sum(map(flops_of, dots)), 0, operands, cost.reduced_bytes(program.main.all_ops()))
-    return _why_too_small(target, min_flops, smallest_region(program, min_flops), work)
-
-
-def _why_too_small(target: Target, min_flops: int | None, smallest: int, work: cost.Work) -> str | None:
-    if work.flops >= smallest:
-        return cost.why_not_worth_a_call(target, work) if min_flops is None else None
-    if min_flops is None:
-        return cost.EAGER
-    return f"its region has {work.flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {smallest:,}"
 
 
 class Planner:
@@ -140,14 +84,14 @@ class Planner:
         min_flops: int | None,
     ) -> None:
         self.program, self.target, self.min_flops = program, target, min_flops
-        self.smallest = smallest_region(program, min_flops)
+        self.smallest = cost.smallest_region(program, min_flops)
         folded = constant_ops(program, weights)
         views: dict[Op, Magnitudes | None] = {program.main.arguments[index]: each for index, each in residents.items()}
         views |= dict.fromkeys(resident_views(program, residents, folded))
-        self.constants = folded | views.keys()
+        self.fixed = folded | views.keys()
         self.of_weights = constant_ops(program, [*weights, *residents])
 
-        varying = [op for op in program.main.all_ops() if op not in self.constants]
+        varying = [op for op in program.main.all_ops() if op not in self.fixed]
         wanted = [x for op in (*varying, *views) if op.name in RULES for x in op.inputs if x in folded and x.dtype]
         layers = [x for op in varying if op.is_dot for x in op.inputs if x in folded]
         steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
@@ -155,7 +99,7 @@ class Planner:
         operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()}, views)
         self.backward = backward_ops(list(program.main.all_ops()))
         self.states = states_of(program.main, operands)
-        self.widened = widenings((op for op in varying if op not in self.backward), known, self.constants)
+        self.widened = widenings((op for op in varying if op not in self.backward), known, self.fixed)
         self.lowered: dict[Op, Lowered] = {}
         self.unsupported = exact_dots(program)
         for op in varying:
@@ -166,7 +110,7 @@ class Planner:
 
     def plan(self, excluded: Mapping[Op, str]) -> Plan:
         """Plans the program. `excluded` has the ops that must stay on the host, each with its reason."""
-        plan = Plan(self.program, self.constants, self.states, reasons=self.unsupported | dict(excluded))
+        plan = Plan(self.program, self.fixed, self.states, reasons=self.unsupported | dict(excluded))
         plan.backward, plan.arguments = self.backward, set(self._schedule(plan, self.program.main))
         for number, region in enumerate(plan.regions):
             region.name = f"region_{number}"
@@ -179,11 +123,11 @@ class Planner:
             for op in block.ops
             if op.blocks
         }
-        varying = [op for op in block.ops if op not in self.constants]
+        varying = [op for op in block.ops if op not in self.fixed]
         quantising = {x for op in block.ops if op in self.lowered for x in self.lowered[op].covers}
         cheap_dots = small_dots_before_jumps(varying)
         plan.cheap_dots.update(cheap_dots)
-        plan.reasons = cancelling_ops(block, self.constants, quantising) | cheap_dots | plan.reasons
+        plan.reasons = cancelling_ops(block, self.fixed, quantising) | cheap_dots | plan.reasons
         states = {op: found for op, found in self.states.items() if found.block is block}
         views = {op for found in states.values() for op in found.views}
         while True:
@@ -257,12 +201,12 @@ class Planner:
         outputs = [x.x if isinstance(x, InUnits) else x for x in outputs]
         inputs = _inputs_of(outputs)
         inside.update(x for op in ops if op not in steps for x in self.lowered[op].covers if x not in inputs)
-        original = walk(results, lambda op: op.inputs if op in inside or op in self.constants else ())
-        given = {*inside, *self.constants, *inputs, *conditions}
+        original = walk(results, lambda op: op.inputs if op in inside or op in self.fixed else ())
+        given = {*inside, *self.fixed, *inputs, *conditions}
         extras = [op for op in original if op not in given]
         patched = {op: states[op] for op in inputs if op in states}
         extras += dict.fromkeys(rows for state in patched.values() for _, rows in state.writes if rows not in given)
-        weights = [op for op in original if op.name == "argument" and op in self.constants]
+        weights = [op for op in original if op.name == "argument" and op in self.fixed]
         seeds = (node.source for node in nodes_of(outputs) if isinstance(node, Input) and node.is_seed)
         scaled = {*seeds, *compress(results, is_scaled)}
         return Region(
@@ -295,7 +239,7 @@ class Planner:
         return cost.Work(flops, crossing, weights, cost.reduced_bytes(ops + tail))
 
     def _require_worth(self, work: cost.Work) -> None:
-        if reason := _why_too_small(self.target, self.min_flops, self.smallest, work):
+        if reason := cost.why_too_small(self.target, self.min_flops, self.smallest, work):
             raise Unsupported(reason)
 
 

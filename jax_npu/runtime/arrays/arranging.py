@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from jax_npu.compiler.ir.copies import Compression, Copy
 from jax_npu.compiler.ir.types import F32, packed
-from jax_npu.compiler.plan.copies import Compression, Copy
 
 _BLOCK = 64  # A transpose moves so many columns at a time, which stay in the processor's cache.
 _CHUNK = 1 << 20  # So many weights are compressed at a time, to bound the memory that it takes.

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_npu import _plugin
 from jax_npu.compiler.hlo.signature import Signature
-from jax_npu.compiler.plan.copies import Copy
+from jax_npu.compiler.ir.copies import Copy
 from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import value_of

@@ -13,8 +13,8 @@ from jax_npu.compiler.emit.emulator_ports import fit_weight_ports
 from jax_npu.compiler.emit.half_precision import convert_to_half, round_to_half
 from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.compiler.emit.openvino_model import renumber
+from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.compiler.plan.copies import Copy
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
 from jax_npu.profiler.counters import counts

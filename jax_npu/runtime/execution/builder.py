@@ -30,9 +30,9 @@ from jax_npu.runtime.execution.bundle import Bundle, Interface
 from jax_npu.runtime.execution.culprits import CulpritSearch
 from jax_npu.runtime.execution.offload import RETRY_THE_DEVICE, Offload
 from jax_npu.runtime.guard.checker import Checker, Listener
-from jax_npu.runtime.quantise.precisions import Precision, tags_in
+from jax_npu.runtime.quantise.formats import Format, tags_in
 
-Loaded = tuple[Precision, _plugin.CompiledModel, cache.Blob]
+Loaded = tuple[Format, _plugin.CompiledModel, cache.Blob]
 # Takes the digest of a plan, and its ranges. Returns True if a variant with that digest now serves those too.
 Share = Callable[[str, Ranges], bool]
 
@@ -192,7 +192,7 @@ class Builder:
         region.name = f"{signature.name}/{interface.name}"
         return region
 
-    def _checker(self, plan: Plan, precision: Precision, number: int, blob: cache.Blob) -> Checker:
+    def _checker(self, plan: Plan, precision: Format, number: int, blob: cache.Blob) -> Checker:
         tell, exclude = partial(self.offload.tell, self.device), partial(self.offload.exclude, self.binding)
         ban = partial(refusals.remember_long_job, blob.key)
         listener = Listener(tell, exclude, ban, lambda values: self._plan_again(values).regions[number])

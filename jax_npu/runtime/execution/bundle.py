@@ -12,14 +12,14 @@ import jax_npu
 from jax_npu.compiler.checks.margins import Margins
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import Signature
+from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.types import Shape
-from jax_npu.compiler.plan.copies import Copy
 from jax_npu.compiler.plan.outline import host_module
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge.host import bytecode_of
 from jax_npu.runtime.device import cache
-from jax_npu.runtime.quantise.precisions import Precision
+from jax_npu.runtime.quantise.formats import Format
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Bundle:
     ranges: dict[int, list[tuple[float, float]]] = field(default_factory=dict)  # See `Binding.ranges`.
 
 
-def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Precision], blobs: list[cache.Blob]) -> Bundle:
-    margins, main = Margins(plan.program, plan.constants, signature.state), plan.program.main
+def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Format], blobs: list[cache.Blob]) -> Bundle:
+    margins, main = Margins(plan.program, plan.fixed, signature.state), plan.program.main
     states: dict[Hashable, int] = {}
     regions = [_interface_of(plan, *pair, margins, states) for pair in zip(plan.regions, precisions, strict=True)]
     match plan.schedules[main]:
@@ -85,7 +85,7 @@ def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Precision],
 
 
 def _interface_of(
-    plan: Plan, region: Region, precision: Precision, margins: Margins, states: dict[Hashable, int]
+    plan: Plan, region: Region, precision: Format, margins: Margins, states: dict[Hashable, int]
 ) -> Interface:
     """`states` numbers the device copies of the plan's states. Regions that want one in the same layout share it."""
     orders = region.orders

@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from jax.extend.mlir import ir
 
 from jax_npu import _plugin, config
-from jax_npu.compiler.hlo.forwarding import drop_forwarded
 from jax_npu.compiler.hlo.program import DOTS
-from jax_npu.compiler.hlo.signature import CALL_TOKEN, Port, read_signature
-from jax_npu.compiler.plan.outline import REGION_CALL
-from jax_npu.compiler.plan.planner import prepare, why_no_region
+from jax_npu.compiler.hlo.signature import CALL_TOKEN, REGION_CALL, Port, read_signature
+from jax_npu.compiler.plan.cost import why_no_region
+from jax_npu.compiler.rewrites.forwarding import drop_forwarded
+from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.jax_bridge import host, lowerings
 from jax_npu.profiler import profile
 from jax_npu.runtime.execution.offload import Offload

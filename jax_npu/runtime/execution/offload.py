@@ -23,7 +23,7 @@ from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.evaluation import evaluate
 from jax_npu.runtime.execution.binding import Binder, Binding, Handles, Serials, serials_of
 from jax_npu.runtime.guard.exclusions import Exclusions
-from jax_npu.runtime.quantise.precisions import Precision, precisions_of
+from jax_npu.runtime.quantise.formats import Format, formats_of
 from jax_npu.target import Target
 
 if TYPE_CHECKING:
@@ -79,9 +79,9 @@ class Offload:
 
     def precisions(
         self, binding: Binding, values: Mapping[int, np.ndarray], plan: Plan, region: Region
-    ) -> Iterator[Precision]:
+    ) -> Iterator[Format]:
         constants = {index: values[index] for index in binding.constants}
-        return precisions_of(region, plan, self.signature, constants, binding.tags)
+        return formats_of(region, plan, self.signature, constants, binding.tags)
 
     def tell(self, device: "Device", finding: Finding) -> None:
         """Tells the user of a call that fell back to the host."""

@@ -13,9 +13,9 @@ from jax_npu._plugin import Attempt, CheckReason
 from jax_npu.compiler.checks.blame import Blame, Cause, Finding
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import F32
-from jax_npu.compiler.plan.copies import Copy
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
@@ -28,7 +28,7 @@ from jax_npu.runtime.guard.diagnosis import diagnose
 from jax_npu.runtime.guard.failures import Failures
 from jax_npu.runtime.guard.reference import Answer, Reference
 from jax_npu.runtime.quantise.compression import run_in_f32
-from jax_npu.runtime.quantise.precisions import Precision
+from jax_npu.runtime.quantise.formats import Format
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
@@ -58,7 +58,7 @@ class Listener:
 
 
 class Checker:
-    def __init__(self, plan: Plan, region: Region, precision: Precision, device: Device, listener: Listener) -> None:
+    def __init__(self, plan: Plan, region: Region, precision: Format, device: Device, listener: Listener) -> None:
         self.device, self.listener = device, listener
         self.reference, self.blame = Reference(plan, region), Blame(region)
         self.operands, self.results = region.operands, region.results
@@ -214,7 +214,7 @@ class Checker:
 
         with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failed diagnosis must not fail it.
             region = self.listener.plan_again(values)
-            ports = self._ports(times(loss_scale, answer.arguments, self.operands), Precision(region).copies, values)
+            ports = self._ports(times(loss_scale, answer.arguments, self.operands), Format(region).copies, values)
             if found := diagnose(region, ports, error_of, error_in(actual) if actual else math.inf, self.device):
                 return found
         return self.blame.whole_region(_DIFFERS)

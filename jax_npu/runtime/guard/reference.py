@@ -8,8 +8,8 @@ import numpy as np
 
 from jax_npu.compiler.checks.reference_module import jumps_of, nudged_module, reference_module, yardstick_module
 from jax_npu.compiler.checks.samples import sample_axes
+from jax_npu.compiler.hlo.write import part_module
 from jax_npu.compiler.ir.types import F32
-from jax_npu.compiler.plan.outline import part_module
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge.host import HostExecutable
@@ -29,7 +29,7 @@ class Reference:
     """A region's original ops, and the host's ops after them. Their arguments are the operands, then the weights."""
 
     def __init__(self, plan: Plan, region: Region) -> None:
-        self.program, self.constants, self.jumps = plan.program, plan.constants, jumps_of(region)
+        self.program, self.constants, self.jumps = plan.program, plan.fixed, jumps_of(region)
         self.arguments, self.results = [*region.operands, *region.weights], region.results
         self.operands, self.ends, self.is_training = region.operands, region.ends, bool(plan.backward)
         self.is_f32 = all(op.dtype == F32 for op in region.ops)

@@ -15,9 +15,9 @@ from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.compiler.emit.openvino_model import build_model, build_named_model, renumber
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.copies import Compression, Copy, compression_of
 from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.plan.copies import Compression, Copy, compression_of
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.arrays.tags import INT4, is_calibration, is_quantised

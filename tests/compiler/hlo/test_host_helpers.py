@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import pytest
 
+from jax_npu.compiler.hlo.write import part_module
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import constant, for_host, subtract
 from jax_npu.compiler.ir.node import Node, Trait
-from jax_npu.compiler.plan.outline import part_module
-from jax_npu.compiler.plan.planner import prepare
+from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.evaluation import evaluate
 from small_graphs import after, assert_prints, assert_unchanged

@@ -9,11 +9,11 @@ from collections.abc import Collection, Sequence
 
 from jax_npu.compiler.hlo.dots import asks_for_highest, terms
 from jax_npu.compiler.hlo.program import JUMPS, PARTS, VIEWS, Block, Op, Program, downstream
-from jax_npu.compiler.hlo.streams import f32_inputs
 from jax_npu.compiler.hlo.whole_numbers import whole_ranges
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE
-from jax_npu.compiler.plan.choices import choices_of, routers_of
+from jax_npu.compiler.plan.rounding.choices import choices_of, routers_of
+from jax_npu.compiler.rewrites.streams import f32_inputs
 
 _CANCELS = "it adds or subtracts inputs, which are exact on the host and may nearly cancel"
 _BEFORE_A_JUMP = "its result is exact on the host, and a sine or a step after it would magnify its rounding"

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from jax_npu.compiler.hlo import loops
+from jax_npu.compiler.rewrites import loops
 from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
 
 STACK = {"w": normal(3, 16, 16, scale=0.25), "b": normal(3, 16)}

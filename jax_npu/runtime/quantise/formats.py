@@ -10,8 +10,8 @@ import numpy as np
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import Signature
+from jax_npu.compiler.ir.copies import Compression, Copy, copies_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.plan.copies import Compression, Copy, copies_of
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
@@ -23,7 +23,7 @@ from jax_npu.runtime.quantise.calibration import Calibration
 
 
 @dataclass(frozen=True)
-class Precision:
+class Format:
     """One way to give a region to the device: as its plain graph, or quantised."""
 
     region: Region
@@ -53,23 +53,23 @@ class Precision:
         return build_model(self.region) if self.is_plain else self.quantised.clone()
 
 
-def precisions_of(
+def formats_of(
     region: Region,
     plan: Plan,
     signature: Signature,
     weights: Mapping[int, np.ndarray],
     argument_tags: Mapping[int, int],
-) -> Iterator[Precision]:
+) -> Iterator[Format]:
     """Yields each precision to try, narrowest first. The last is the plain one."""
     tags = tags_in(plan.program, argument_tags)
     if any(map(is_quantised, tags.values())):
         from jax_npu.runtime.quantise import compression
 
-        layers = compression.layer_tags(region, tags, plan.constants)
+        layers = compression.layer_tags(region, tags, plan.fixed)
         if calibration := Calibration.by_tag.get(max(layers.values(), default=0)):
             calibration.require_same_function(plan.program, signature)
             if samples := _samples(calibration, region, plan, weights):
-                yield Precision(region, "int8 activations", partial(compression.calibrated, region, samples), True)
+                yield Format(region, "int8 activations", partial(compression.calibrated, region, samples), True)
             else:
                 warn_once(
                     f"the region at {source_line(region.dots[0])} is in or after a loop, so only its weights are int8"
@@ -78,8 +78,8 @@ def precisions_of(
         for name, int4 in [("int4 weights", narrow)] * bool(narrow) + [("int8 weights", set())] * bool(layers):
             residents = compression.resident_compressions(layers, int4)
             quantise = partial(compression.compressed, region, int4, layers.keys() - int4, residents)
-            yield Precision(region, name, quantise, compressions=residents)
-    yield Precision(region)
+            yield Format(region, name, quantise, compressions=residents)
+    yield Format(region)
 
 
 def tags_in(program: Program, argument_tags: Mapping[int, int]) -> dict[Op, int]:
@@ -97,7 +97,7 @@ def _samples(
     batches = calibration.batches_for(free)
     if (inputs := evaluator(plan.program, region.inputs)) is None:
         return []
-    copies, orders = Precision(region).copies, region.orders.values()
+    copies, orders = Format(region).copies, region.orders.values()
     calls = [
         {**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}} for batch in batches
     ]

@@ -12,9 +12,9 @@ from jax import lax
 from jax_npu.compiler.hlo.dots import asks_for_highest
 from jax_npu.compiler.hlo.program import downstream
 from jax_npu.compiler.hlo.read import read_program
+from jax_npu.compiler.hlo.write import Writer, module_of
 from jax_npu.compiler.ir.types import FLOATS
-from jax_npu.compiler.plan.outline import Writer, _module
-from jax_npu.compiler.plan.planner import prepare
+from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.jax_bridge import tracing
 from jax_npu.jax_bridge.host import HostExecutable
 from support import assert_close, normal, on_the_host
@@ -36,8 +36,8 @@ def prepared(function, *calls, tolerance=0, parts=list):
     """
     module, leaves = tracing.lower(jax.jit(function, keep_unused=True), calls[0], {})
     program = prepare(module)
-    main, writer = program.main, Writer({block: block.ops for block in program.blocks()})
-    rewritten = _module(program, writer, main.arguments, main.ops, main.results)
+    main, writer = program.main, Writer()
+    rewritten = module_of(program, writer, main.arguments, main.ops, main.results)
     runs = [HostExecutable(each, main.arguments, main.results) for each in (rewritten, module)]
     for arguments in calls:
         assert len(leaves) == len(jax.tree.leaves(arguments))

@@ -1,0 +1,1 @@
+"""Decides which values the device may round. The yardstick is a TPU, which rounds only the operands of dots."""
