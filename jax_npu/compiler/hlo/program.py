@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -84,12 +85,24 @@ class Block:
                 yield from block.all_ops()
             yield op
 
+    def listed(self) -> Iterator[Op]:
+        """Yields the arguments and the ops as they are printed: a loop or a branch comes before its blocks."""
+        for op in (*self.arguments, *self.ops):
+            yield op
+            for block in op.blocks:
+                yield from block.listed()
+
 
 @dataclass(eq=False)
 class Program:
     module: ir.Module
     main: Block
     added: list[Any] = field(default_factory=list)  # The functions that own the operations which we added.
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Every op and argument, once the rewrites are over. An op's position is its number, in any process."""
+        return list(self.main.listed())
 
     def blocks(self) -> list[Block]:
         return [self.main, *(inner for op in self.main.all_ops() for inner in op.blocks)]
