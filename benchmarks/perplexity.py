@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 import harness
 import intel_route
 import jax_npu
-from jax_npu.runtime.quantise.compression import run_in_f32
+from jax_npu.runtime.quantise.exact import run_in_f32
 from jax_npu.runtime.quantise.nncf_import import import_nncf
 from workloads import Twin, in_f32, llama
 

@@ -17,7 +17,7 @@ import jax_npu
 import workloads
 from classify_image import preprocess
 from jax_npu.runtime.device.intel_compiler import estimate_ir
-from jax_npu.runtime.quantise.compression import run_in_f32
+from jax_npu.runtime.quantise.exact import run_in_f32
 from jax_npu.runtime.quantise.nncf_import import import_nncf
 from models import gpt2, minilm
 

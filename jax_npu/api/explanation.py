@@ -89,7 +89,7 @@ def _first_possible(precisions: Iterable[Format]) -> Format:
 
 
 def _quantisation_error(program: Program, precision: Format, arguments: Mapping[int, np.ndarray]) -> float | None:
-    from jax_npu.runtime.quantise.compression import run_in_f32
+    from jax_npu.runtime.quantise.exact import run_in_f32
 
     region = precision.region
     if (exact := evaluator(program, region.inputs + region.results)) is None:

@@ -4,6 +4,10 @@ Every tag makes its array a weight. Where a layer is made from several arrays, t
 """
 
 import itertools
+from collections.abc import Mapping
+
+from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
 
 FROZEN, INT8, INT4 = 1, 2, 3
 FORMATS = {"int8": INT8, "int4": INT4}
@@ -21,3 +25,10 @@ def is_calibration(tag: int) -> bool:
 
 def is_quantised(tag: int) -> bool:
     return tag in FORMATS.values() or is_calibration(tag)
+
+
+def tags_in(program: Program, argument_tags: Mapping[int, int]) -> dict[Op, int]:
+    """The tags of the arguments, and those of the arrays that JAX has written into the module as constants."""
+    tags = {program.main.arguments[index]: tag for index, tag in argument_tags.items()}
+    literals = (op for op in program.main.all_ops() if op.name == "constant")
+    return tags | {op: tag.value for op in literals if (tag := op.attribute(TAG_ATTRIBUTE)) is not None}

@@ -15,11 +15,12 @@ from typing import NamedTuple
 from jax_npu import config
 from jax_npu.log import warn_once
 
-BLOB, PLAN = ".jaxnpu", ".jaxplan"  # The suffixes of the two kinds of entry.
+# The suffixes of the kinds of entry: a compiled region, a function's plan, and a small record in JSON.
+BLOB, PLAN, RECORD = ".jaxnpu", ".jaxplan", ".jaxrecord"
 _MAGIC = b"jax-npu\0"
 _FORMAT = 1
 _HEADER = struct.Struct("<8sI32s")  # Magic, format, and the SHA-256 of key and content.
-_NAME = re.compile(r"[0-9a-f]{64}\.(jaxnpu|jaxplan)(\.\w+\.tmp)?")
+_NAME = re.compile(r"[0-9a-f]{64}\.(jaxnpu|jaxplan|jaxrecord)(\.\w+\.tmp)?")
 _ABANDONED_SECONDS = 3600
 
 
@@ -101,6 +102,11 @@ def write(key: str, content: bytes, kind: str = BLOB) -> None:
             f"cannot write to the cache in {folder()} ({error.strerror}), so the next run will compile again. "
             "JAX_NPU_CACHE_DIR moves the cache, and JAX_NPU_CACHE_MB=0 turns it off."
         )
+
+
+def forget(key: str, kind: str = BLOB) -> None:
+    with suppress(OSError):  # There is no such entry, or the folder is read-only.
+        (folder() / f"{key}{kind}").unlink()
 
 
 def entries() -> list[Entry]:

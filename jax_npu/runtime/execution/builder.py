@@ -22,7 +22,7 @@ from jax_npu.log import warn_once
 from jax_npu.profiler import profile
 from jax_npu.profiler.counters import counts
 from jax_npu.runtime.arrays.handles import Values
-from jax_npu.runtime.arrays.tags import is_calibration, is_quantised
+from jax_npu.runtime.arrays.tags import is_calibration, is_quantised, tags_in
 from jax_npu.runtime.device import cache, loading, opening, refusals
 from jax_npu.runtime.execution import bundle
 from jax_npu.runtime.execution.binding import Handles, Ranges
@@ -30,7 +30,7 @@ from jax_npu.runtime.execution.bundle import Bundle, Interface
 from jax_npu.runtime.execution.culprits import CulpritSearch
 from jax_npu.runtime.execution.offload import RETRY_THE_DEVICE, Offload
 from jax_npu.runtime.guard.checker import Checker, Listener
-from jax_npu.runtime.quantise.formats import Format, tags_in
+from jax_npu.runtime.quantise.formats import Format
 
 Loaded = tuple[Format, _plugin.CompiledModel, cache.Blob]
 # Takes the digest of a plan, and its ranges. Returns True if a variant with that digest now serves those too.

@@ -27,7 +27,7 @@ from jax_npu.runtime.guard.comparison import distances, miscounts, relative_erro
 from jax_npu.runtime.guard.diagnosis import diagnose
 from jax_npu.runtime.guard.failures import Failures
 from jax_npu.runtime.guard.reference import Answer, Reference
-from jax_npu.runtime.quantise.compression import run_in_f32
+from jax_npu.runtime.quantise.exact import run_in_f32
 from jax_npu.runtime.quantise.formats import Format
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.

@@ -10,8 +10,6 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jax_npu.compiler.emit.emulator_ports import fit_weight_ports
-from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.compiler.emit.openvino_model import build_model, build_named_model, renumber
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
@@ -21,7 +19,7 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.arrays.tags import INT4, is_calibration, is_quantised
-from jax_npu.runtime.device.opening import UNFUSED_CPU_PROPERTIES
+from jax_npu.runtime.quantise.exact import as_inputs
 from jax_npu.runtime.quantise.nncf_import import import_nncf
 
 Samples = Sequence[Sequence[np.ndarray]]  # The region's inputs, in each batch of a calibration.
@@ -133,26 +131,6 @@ def _running_nncf(output: TextIO) -> Iterator[None]:
             raise Unsupported(f"NNCF failed: {error}") from error
         finally:
             console.__dict__ = before
-
-
-def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
-    """An array for a port of four bits is packed already."""
-    inputs = {}
-    for port, x in zip(model.inputs, arrays, strict=True):
-        if port.partial_shape.is_dynamic:  # Such a port takes large weights, so it shares their memory if it can.
-            x = np.require(x, x.dtype if x.itemsize == port.element_type.size else np.float32, ["C", "W"])
-            inputs[port.any_name] = ov.Tensor(x.view(np.uint8), ov.Shape([x.size]), port.element_type)
-            continue
-        tensor = ov.Tensor(port.element_type, port.shape)
-        tensor.data.reshape(-1)[:] = x.reshape(-1)
-        inputs[port.any_name] = tensor if port.element_type.bitwidth == 4 else tensor.data
-    return inputs
-
-
-def run_in_f32(model: Any, inputs: Sequence[np.ndarray], copies: Sequence[Copy] = ()) -> list[np.ndarray]:
-    """What a quantised model is meant to give: its results without the device's rounding."""
-    fit_weight_ports(model := model.clone(), copies)
-    return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(as_inputs(model, inputs)).to_tuple())
 
 
 def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:

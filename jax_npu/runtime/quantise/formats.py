@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.hlo.locations import source_line
-from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.copies import Compression, Copy, copies_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
-from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
 from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.arranging import arranged
-from jax_npu.runtime.arrays.tags import is_quantised
+from jax_npu.runtime.arrays.tags import is_quantised, tags_in
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.quantise.calibration import Calibration
 
@@ -80,13 +78,6 @@ def formats_of(
             quantise = partial(compression.compressed, region, int4, layers.keys() - int4, residents)
             yield Format(region, name, quantise, compressions=residents)
     yield Format(region)
-
-
-def tags_in(program: Program, argument_tags: Mapping[int, int]) -> dict[Op, int]:
-    """The tags of the arguments, and those of the arrays that JAX has written into the module as constants."""
-    tags = {program.main.arguments[index]: tag for index, tag in argument_tags.items()}
-    literals = (op for op in program.main.all_ops() if op.name == "constant")
-    return tags | {op: tag.value for op in literals if (tag := op.attribute(TAG_ATTRIBUTE)) is not None}
 
 
 def _samples(

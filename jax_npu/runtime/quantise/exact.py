@@ -1,0 +1,30 @@
+"""Runs a quantised model in f32 on the CPU, which shows what it is meant to give without the device's rounding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.emit.emulator_ports import fit_weight_ports
+from jax_npu.compiler.emit.openvino_import import ov
+from jax_npu.compiler.ir.copies import Copy
+from jax_npu.runtime.device.opening import UNFUSED_CPU_PROPERTIES
+
+
+def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The arrays, by the names of the model's ports. An array for a port of four bits must be packed already."""
+    inputs = {}
+    for port, x in zip(model.inputs, arrays, strict=True):
+        if port.partial_shape.is_dynamic:  # Such a port takes large weights, so it shares their memory if it can.
+            x = np.require(x, x.dtype if x.itemsize == port.element_type.size else np.float32, ["C", "W"])
+            inputs[port.any_name] = ov.Tensor(x.view(np.uint8), ov.Shape([x.size]), port.element_type)
+            continue
+        tensor = ov.Tensor(port.element_type, port.shape)
+        tensor.data.reshape(-1)[:] = x.reshape(-1)
+        inputs[port.any_name] = tensor if port.element_type.bitwidth == 4 else tensor.data
+    return inputs
+
+
+def run_in_f32(model: Any, inputs: Sequence[np.ndarray], copies: Sequence[Copy] = ()) -> list[np.ndarray]:
+    fit_weight_ports(model := model.clone(), copies)
+    return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(as_inputs(model, inputs)).to_tuple())
