@@ -8,7 +8,8 @@ grows with it.
 
 from collections.abc import Collection
 
-from jax_npu.compiler.hlo.program import VIEWS, Op, Program, downstream, viewed, with_sources
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Op, Program, downstream, viewed, with_sources
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.plan.region import Region

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 from jax_npu.compiler.checks.blame import twin_key
-from jax_npu.compiler.hlo.program import VIEWS, Op
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Input, Movement, Stored

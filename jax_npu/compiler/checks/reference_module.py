@@ -7,7 +7,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import JUMPS, Op, Program
+from jax_npu.compiler.hlo.groups import JUMPS
+from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.write import Writer, part_module
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS

@@ -11,12 +11,8 @@ from typing import Any
 import numpy as np
 from jax.extend.mlir import ir
 
+from jax_npu.compiler.hlo.groups import DOTS, VIEWS
 from jax_npu.compiler.ir.types import Shape
-
-DOTS = ("dot_general", "convolution")  # The ops that regions grow from. "Dot" stands for both.
-VIEWS = ("broadcast_in_dim", "reshape", "transpose")  # The ops that only show their input in another shape.
-PARTS = ("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "reverse", "slice")  # These cut and join.
-JUMPS = ("ceil", "floor", "round_nearest_afz", "round_nearest_even", "sign")  # The step functions.
 
 
 @dataclass(eq=False, slots=True, repr=False)

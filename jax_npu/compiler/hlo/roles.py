@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from jax_npu.compiler.hlo.dots import flops_of, has_batch_axes
-from jax_npu.compiler.hlo.program import VIEWS, Op, Program, downstream
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Op, Program, downstream
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
@@ -77,7 +78,7 @@ def _updated(program: Program, signature: Signature) -> set[Op]:
         return () if op.is_dot else op.inputs
 
     reached = (op for kind, each in results.items() for op in walk(each, before) if (op.shape, op.dtype) == kind)
-    return {*reached, *(program.main.arguments[index] for index in signature.state)}
+    return {*reached, *(program.main.arguments[index] for index in signature.replaced)}
 
 
 def _model_trees(uses: _Uses, trees: Mapping[Op, str]) -> set[str]:

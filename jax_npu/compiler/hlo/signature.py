@@ -51,7 +51,7 @@ class Signature:
         return dict(groups)
 
     @cached_property
-    def state(self) -> frozenset[int]:
+    def replaced(self) -> frozenset[int]:
         """The arguments that a call replaces: those donated, and trees that are mirrored in the results."""
         returned = Counter((port.shape, port.dtype) for port in self.results)
         state = {index for index, port in enumerate(self.arguments) if port.donated}

@@ -1,6 +1,7 @@
 """MLIR's tensor types as NumPy shapes and dtypes."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,3 +24,7 @@ def shape_and_dtype(mlir_type: ir.Type) -> tuple[Shape, Any]:
     else:
         name = _IRREGULAR.get(element, "")
     return tuple(mlir_type.shape), np.dtype(name) if name else None
+
+
+def with_shape(tensor: Any, shape: Sequence[int]) -> ir.Type:
+    return ir.RankedTensorType.get(shape, tensor.element_type)

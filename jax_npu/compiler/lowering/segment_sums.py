@@ -7,8 +7,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.editing import with_shape
 from jax_npu.compiler.hlo.program import Op, combiner
+from jax_npu.compiler.hlo.types import with_shape
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node

@@ -8,7 +8,8 @@ from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
-from jax_npu.compiler.hlo.program import VIEWS, Op
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_npu.compiler.hlo.program import VIEWS, Op, viewed
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Op, viewed
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.ops import Input
 from jax_npu.compiler.ir.types import FLOATS, without_repeats

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from jax_npu.compiler.hlo.program import JUMPS, PARTS, VIEWS, Block, Op
+from jax_npu.compiler.hlo.groups import JUMPS, SPLICES, VIEWS
+from jax_npu.compiler.hlo.program import Block, Op
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import BOOL
 from jax_npu.compiler.lowering import Lowered
@@ -197,7 +198,7 @@ def _why_not_pull_in(
         return OUTSIDE_REGIONS
     if op.name in _SENSITIVE or op.dtype == BOOL:
         return "its input is exact on the host"
-    if op in backward and op.name not in (*VIEWS, *PARTS):
+    if op in backward and op.name not in (*VIEWS, *SPLICES):
         return _STARTS_BACKWARD
     # Shrink an input on the host, even a constant embedding table: the NPU would move all of it in every call.
     source = op.inputs[0]

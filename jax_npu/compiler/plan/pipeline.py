@@ -5,7 +5,6 @@ from functools import partial
 
 from jax_npu import config
 from jax_npu.compiler.crashes import falling_back_on_a_crash
-from jax_npu.compiler.hlo.host_helpers import move_to_host
 from jax_npu.compiler.ir.graph import Rule, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
@@ -27,6 +26,7 @@ from jax_npu.compiler.passes.precision import (
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
 from jax_npu.compiler.passes.tune import images, masks_and_projections, residents, windows
+from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]

@@ -8,8 +8,8 @@ from itertools import compress
 
 import numpy as np
 
-from jax_npu.compiler.hlo.backward import backward_ops
 from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.locations import backward_ops
 from jax_npu.compiler.hlo.program import Block, Op, Program, viewed, with_sources
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node

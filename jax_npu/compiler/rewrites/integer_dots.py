@@ -19,11 +19,13 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import AxisMap, axis_in_result
 from jax_npu.compiler.hlo.dots import asks_for_highest, flops_of
-from jax_npu.compiler.hlo.editing import Editor, with_shape
-from jax_npu.compiler.hlo.program import VIEWS, Block, Op, Program, viewed
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Block, Op, Program, viewed
 from jax_npu.compiler.hlo.read import asks_for_the_host
+from jax_npu.compiler.hlo.types import with_shape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F16, F32, FLOATS, NARROW, long_axes
+from jax_npu.compiler.rewrites.editing import Editor
 
 _ROUNDINGS = ("floor", "round_nearest_afz", "round_nearest_even")
 _STEP_FUNCTIONS = (*_ROUNDINGS, "ceil", "remainder", "sign")

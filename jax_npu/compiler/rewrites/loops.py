@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import replace
 
 from jax_npu.compiler.hlo.dots import has_batch_axes, terms
-from jax_npu.compiler.hlo.editing import is_comparison
-from jax_npu.compiler.hlo.program import VIEWS, Block, Op, viewed
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Block, Op, viewed
+from jax_npu.compiler.rewrites.editing import is_comparison
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
 _MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.

@@ -9,10 +9,11 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from jax_npu.compiler.hlo.editing import Editor, with_shape
 from jax_npu.compiler.hlo.program import Op, Program, downstream
+from jax_npu.compiler.hlo.types import with_shape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import Shape
+from jax_npu.compiler.rewrites.editing import Editor
 
 _ELEMENTWISE = {"abs", "add", "compare", "convert", "divide", "exponential", "log", "log_plus_one", "logistic"}
 _ELEMENTWISE |= {"is_finite", "maximum", "minimum", "multiply", "negate", "power", "rsqrt", "select", "sqrt"}

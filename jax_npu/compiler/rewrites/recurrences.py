@@ -8,10 +8,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.dots import has_batch_axes
-from jax_npu.compiler.hlo.editing import Editor, with_shape
 from jax_npu.compiler.hlo.program import Op, Program, downstream, viewed
+from jax_npu.compiler.hlo.types import with_shape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS, Shape, with_length
+from jax_npu.compiler.rewrites.editing import Editor
 from jax_npu.compiler.rewrites.loops import counters_of, trip_count
 
 _MOST_BYTES = 256e6  # The inputs and the projections of all steps are held at once.

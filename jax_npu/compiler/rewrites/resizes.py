@@ -13,10 +13,12 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import axis_in_result
 from jax_npu.compiler.hlo.dots import asks_for_highest
-from jax_npu.compiler.hlo.editing import Editor, with_shape
-from jax_npu.compiler.hlo.program import VIEWS, Op, Program, viewed
+from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.program import Op, Program, viewed
+from jax_npu.compiler.hlo.types import with_shape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS, long_axes
+from jax_npu.compiler.rewrites.editing import Editor
 
 _LEAST_SUM = 1000 * 2.0**-23  # JAX normalises the weights of a pixel only if their sum is above this.
 _VIEWS = (*VIEWS, "convert")

@@ -8,9 +8,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import AxisMap
-from jax_npu.compiler.hlo.editing import Editor, is_comparison, with_shape
 from jax_npu.compiler.hlo.program import Op, Program, viewed
+from jax_npu.compiler.hlo.types import with_shape
 from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes, with_length
+from jax_npu.compiler.rewrites.editing import Editor, is_comparison
 
 
 class _RowWrite(NamedTuple):

@@ -6,11 +6,12 @@ from functools import partial, reduce
 
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.backward import backward_ops
-from jax_npu.compiler.hlo.editing import Editor
-from jax_npu.compiler.hlo.program import PARTS, Block, Op, Program, downstream, viewed
+from jax_npu.compiler.hlo.groups import SPLICES
+from jax_npu.compiler.hlo.locations import backward_ops
+from jax_npu.compiler.hlo.program import Block, Op, Program, downstream, viewed
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32
+from jax_npu.compiler.rewrites.editing import Editor
 
 # The host adds up to this many dots' results itself. For a longer sum, copying them all would cost too much.
 LONGEST_SUM_ON_HOST = 4
@@ -38,7 +39,7 @@ def carried_ops(block: Block, backward: Collection[Op]) -> set[Op]:
 def _passes(x: Op, op: Op) -> bool:
     """Whether x becomes the op's data, and not a bias or a factor that is broadcast over it."""
     is_bias = op.name == "broadcast_in_dim" and len(x.shape) <= 1
-    return op.name in PARTS or (x.size >= op.size and not is_bias)
+    return op.name in SPLICES or (x.size >= op.size and not is_bias)
 
 
 def normalises(op: Op) -> bool:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_npu import _plugin, config
-from jax_npu.compiler.hlo.backward import is_backward
-from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.locations import is_backward, source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.printer import printed
@@ -81,7 +80,7 @@ class Builder:
             return None
         nncf = any(map(is_quantised, tags)) and metadata.version("nncf")
         options = config.MIN_REGION_FLOPS.get(), config.STRICT.get(), self.device.target
-        roles = binding.residents, binding.tags, sorted(self.offload.signature.state)
+        roles = binding.residents, binding.tags, sorted(self.offload.signature.replaced)
         backward = [is_backward(op) for op in program.main.all_ops() if op.is_dot]  # Names are not in a program's text.
         constants = {index: self.values.handles[index].bytes().data for index in binding.constants}
         return bundle.key_of(program, (loading.setting_of(self.device), nncf, options, roles, backward), constants)

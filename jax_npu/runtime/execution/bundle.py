@@ -73,7 +73,7 @@ class Bundle:
 
 
 def bundle_of(plan: Plan, signature: Signature, precisions: Sequence[Format], blobs: list[cache.Blob]) -> Bundle:
-    margins, main = Margins(plan.program, plan.fixed, signature.state), plan.program.main
+    margins, main = Margins(plan.program, plan.fixed, signature.replaced), plan.program.main
     states: dict[Hashable, int] = {}
     regions = [_interface_of(plan, *pair, margins, states) for pair in zip(plan.regions, precisions, strict=True)]
     match plan.schedules[main]:

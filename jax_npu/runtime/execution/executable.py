@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from jax.extend.mlir import ir
 
 from jax_npu import _plugin, config
-from jax_npu.compiler.hlo.program import DOTS
+from jax_npu.compiler.hlo.groups import DOTS
 from jax_npu.compiler.hlo.signature import CALL_TOKEN, REGION_CALL, Port, read_signature
 from jax_npu.compiler.plan.cost import why_no_region
 from jax_npu.compiler.rewrites.forwarding import drop_forwarded

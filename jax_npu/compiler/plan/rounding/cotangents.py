@@ -15,7 +15,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import PARTS, VIEWS, Op, viewed
+from jax_npu.compiler.hlo.groups import SPLICES, VIEWS
+from jax_npu.compiler.hlo.program import Op, viewed
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
@@ -65,7 +66,7 @@ def _carriers(order: list[Node], backward: Collection[Op]) -> tuple[dict[Node, l
     for node in order:
         carriers[node], evidence[node] = [], _Evidence.NONE
         if isinstance(node, ops.Input) and node.dtype == F32 and not node.is_state:
-            is_computed = viewed(node.source, (*VIEWS, *PARTS)) in backward
+            is_computed = viewed(node.source, (*VIEWS, *SPLICES)) in backward
             is_first = viewed(node.source) in firsts
             evidence[node] = (
                 _Evidence.COMPUTED if is_computed else _Evidence.FIRST_OPERAND if is_first else _Evidence.LEAF

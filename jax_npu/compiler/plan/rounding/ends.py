@@ -5,12 +5,13 @@ A logarithm or a sine on the host magnifies errors that are small in the region'
 
 from collections.abc import Collection, Sequence
 
-from jax_npu.compiler.hlo.program import JUMPS, PARTS, VIEWS, Block, Op, with_sources
+from jax_npu.compiler.hlo.groups import JUMPS, SPLICES, VIEWS
+from jax_npu.compiler.hlo.program import Block, Op, with_sources
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F16, F32, FLOATS
 from jax_npu.compiler.plan.region import Region
 
-_MOVES = (*VIEWS, *PARTS, "convert", "gather", "scatter")
+_MOVES = (*VIEWS, *SPLICES, "convert", "gather", "scatter")
 _MAGNIFYING = ("divide", "log", "log2", "power", "rsqrt", "sqrt")
 
 

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from jax_npu.compiler.hlo.dots import asks_for_highest, terms
-from jax_npu.compiler.hlo.program import JUMPS, PARTS, VIEWS, Block, Op, Program, downstream
-from jax_npu.compiler.hlo.whole_numbers import whole_ranges
+from jax_npu.compiler.hlo.groups import JUMPS, SPLICES, VIEWS
+from jax_npu.compiler.hlo.program import Block, Op, Program, downstream
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE
 from jax_npu.compiler.plan.rounding.choices import choices_of, routers_of
+from jax_npu.compiler.plan.rounding.whole_numbers import whole_ranges
 from jax_npu.compiler.rewrites.streams import f32_inputs
 
 _CANCELS = "it adds or subtracts inputs, which are exact on the host and may nearly cancel"
@@ -85,7 +86,7 @@ def cancelling_ops(block: Block, constants: Collection[Op], quantising: Collecti
     data = downstream(early, sources)
     sums = (op for op in early if op in data and op.dtype == F32 and op.name in ("add", "fma", "subtract"))
     sums = (op for op in sums if op.name == "subtract" or op not in with_epsilon)
-    return {op: _CANCELS for op in downstream(early, sums) if op.name not in (*VIEWS, *PARTS)}
+    return {op: _CANCELS for op in downstream(early, sums) if op.name not in (*VIEWS, *SPLICES)}
 
 
 def _is_wide(op: Op) -> bool:

@@ -10,14 +10,15 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jax_npu.compiler.hlo.program import PARTS, VIEWS, Block, Op, combiner, downstream, viewed
+from jax_npu.compiler.hlo.groups import SPLICES, VIEWS
+from jax_npu.compiler.hlo.program import Block, Op, combiner, downstream, viewed
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import BF16, BOOL, F16, FLOATS, without_repeats
 from jax_npu.compiler.lowering.indexing import is_plain_set
 from jax_npu.compiler.rewrites.streams import LONGEST_SUM_ON_HOST, carried_ops
 
 # These only move, pick or compare their operands' elements.
-_EXACT = {*VIEWS, *PARTS, "abs", "clamp", "convert", "gather", "maximum", "minimum", "negate", "select", "sign"}
+_EXACT = {*VIEWS, *SPLICES, "abs", "clamp", "convert", "gather", "maximum", "minimum", "negate", "select", "sign"}
 _EXACT |= {"and", "compare", "not", "or"}
 _REDUCTIONS = ("reduce", "reduce_window")
 _LINEAR_ONLY_IN_ALL_INPUTS = ("add", "concatenate", "select", "subtract")

@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.read import read_inline
+from jax_npu.compiler.hlo.types import with_shape
 
 
 class Editor:
@@ -50,10 +51,6 @@ class Editor:
         *steps, last = self.ops
         op.name, op.inputs, op.operation = last.name, last.inputs, last.operation
         return steps
-
-
-def with_shape(tensor: Any, shape: Sequence[int]) -> ir.Type:
-    return ir.RankedTensorType.get(shape, tensor.element_type)
 
 
 def is_comparison(op: Op, *directions: str) -> bool:
