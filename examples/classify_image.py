@@ -32,9 +32,8 @@ def imagenet_labels() -> dict[str, str]:
     return json.loads(config.read_text(encoding="utf-8"))["id2label"]
 
 
-def classify(device: jax.Device, params: resnet.Params, image: np.ndarray) -> tuple[np.ndarray, float]:
-    """The logits, and the median seconds of a warm call."""
-    params, image = jax.device_put((params, image), device)
+def classify(params: resnet.Params, image: jax.Array) -> tuple[np.ndarray, float]:
+    """The logits, and the median seconds of a warm call, on the device that holds the arrays."""
     model = jax.jit(resnet.resnet18)
     seconds = []
     for _ in range(25):
@@ -57,8 +56,9 @@ def main() -> None:
 
     params, labels = resnet.load(), imagenet_labels()
     npu, cpu = jax.devices("npu")[0], jax.devices("cpu")[0]
-    logits, npu_seconds = classify(npu, params, image)
-    _, cpu_seconds = classify(cpu, params, image)
+    on_npu = jax.device_put((params, image), npu)
+    logits, npu_seconds = classify(*on_npu)
+    _, cpu_seconds = classify(*jax.device_put((params, image), cpu))
 
     print(f"Photo: {path or SAMPLE_CREDIT}")
     probabilities = np.asarray(jax.nn.softmax(logits))
@@ -66,7 +66,7 @@ def main() -> None:
         print(f"  {probabilities[index]:6.1%}  {labels[str(index)]}")
 
     print()
-    print(jax_npu.explain(resnet.resnet18, *jax.device_put((params, image), npu)))
+    print(jax_npu.explain(resnet.resnet18, *on_npu))
 
     print("\nMedian time of a warm call:")
     print(f"  {npu_seconds * 1e3:6.1f} ms  jax-npu, on {npu.device_kind}")
