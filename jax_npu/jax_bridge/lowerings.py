@@ -13,7 +13,7 @@ from jax._src.interpreters import mlir
 from jax._src.lax.control_flow import conditionals
 from jax.extend.mlir import ir
 
-from jax_npu.jax_bridge import PLATFORM, host, require
+from jax_npu.jax_bridge import PLATFORM, constants, host, require
 
 require(mlir.LoweringRuleContext, "module_context", "platforms", "replace", "tokens_out")
 require(mlir.ModuleContext, "add_keepalive", "backend", "host_callbacks", "module", "platforms", "replace")
@@ -100,7 +100,7 @@ def _plain_if_half(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _may_check_platform(primitive: Any, rule: Callable[..., Any]) -> bool:
-    """Whether a generic rule may refuse an unknown platform, as JAX's callbacks and libraries built on them do."""
+    """Whether a rule for all platforms may refuse the name "npu", as JAX's callbacks and other libraries' rules do."""
     while isinstance(rule, partial):
         rule = rule.func
     return primitive.name.endswith("_callback") or not str(getattr(rule, "__module__", "")).startswith("jax.")
@@ -138,3 +138,4 @@ def install() -> None:
         rules[primitive] = dataclasses.replace(entry, rule=amend(entry.rule))
     mlir._platform_specific_lowerings[PLATFORM] = rules
     mlir._platforms_with_donation.append(PLATFORM)
+    constants.place_by_constants()

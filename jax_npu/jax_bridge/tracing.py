@@ -7,21 +7,26 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from jax_npu.jax_bridge import PLATFORM, host, private_names
+from jax_npu.jax_bridge import PLATFORM, constants, host, private_names
 
 
 def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
     """The module, and the leaf that goes to each of its arguments."""
-    if not hasattr(function, "_jit_info"):  # It is not jax.jit's own result, though a library may have jitted it.
-        function, args, kwargs = _jitted(function, args, kwargs)
+    function, args, kwargs = _jitted(function, args, kwargs)
     with jax.default_device(jax.devices(PLATFORM)[0]):
-        traced = function.trace(*args, **kwargs)  # type: ignore[union-attr]
+        traced = function.trace(*args, **kwargs)
         lowered = traced.lower(lowering_platforms=(PLATFORM,))
     with private_names():
         computation = lowered._lowering
         leaves = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]
         kept = sorted(computation.compile_args["kept_var_idx"])
         return host.as_received(computation.stablehlo()), [leaves[index] for index in kept]
+
+
+def closes_over_npu(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether the function closes over an array on the NPU. On JAX 0.10, `lower` does not list such arrays."""
+    function, args, kwargs = _jitted(function, args, kwargs)
+    return constants.npu_of_constants(function.trace(*args, **kwargs).jaxpr) is not None
 
 
 def _dynamic_leaves(function: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -33,6 +38,8 @@ def _dynamic_leaves(function: Any, args: Any, kwargs: Any) -> list[Any]:
 
 def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Jits a function. Leaves that are not arrays, such as flags and Equinox's activations, become static."""
+    if hasattr(function, "_jit_info"):  # It is jax.jit's own result, and not a library's wrapper of one.
+        return function, args, kwargs
     leaves, tree = jax.tree.flatten((args, kwargs))
     is_array = [isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float)) for x in leaves]
     is_wrapped = hasattr(function, "lower")  # A library has jitted it.
