@@ -10,10 +10,11 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from jax_npu import config
-from jax_npu.log import warn_once
+from jax_npu.log import logger, warn_once
+from jax_npu.runtime.device.ownership import is_trusted
 
 # The suffixes of the kinds of entry: a compiled region, a function's plan, and a small record in JSON.
 BLOB, PLAN, RECORD = ".jaxnpu", ".jaxplan", ".jaxrecord"
@@ -64,12 +65,14 @@ def key_of(*parts: str | Path | memoryview) -> str:
 def read(key: str, kind: str = BLOB) -> bytes | None:
     path = folder() / f"{key}{kind}"
     try:
-        with path.open("rb", buffering=0) as file:
-            status, header, content = os.fstat(file.fileno()), file.read(_HEADER.size), file.read()
+        with _open(path) as file:
+            # A blob is code, and its checksum does not prove its author. An installer's entries are an administrator's.
+            status = os.fstat(file.fileno())
+            is_safe = stat.S_ISREG(status.st_mode) and is_trusted(path, status, or_administrators=True)
+            header, content = (file.read(_HEADER.size), file.read()) if is_safe else (b"", b"")
     except OSError:
         return None
-    # Refuse a file that another user could have written: a blob is code, and its checksum does not prove its author.
-    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH):
+    if not is_safe:
         fault = "may have been written by another user"
     elif header != _header(key, content):
         fault = "is damaged, or from another version"
@@ -82,8 +85,10 @@ def read(key: str, kind: str = BLOB) -> bytes | None:
 
 
 def write(key: str, content: bytes, kind: str = BLOB) -> None:
+    """Warns if it fails, but not for a record: losing one costs no compile, and a read-only cache loses them all."""
+    warn = logger.debug if kind == RECORD else warn_once
     if _HEADER.size + len(content) > capacity():
-        warn_once("a compiled region is larger than the whole cache, so it is not kept: raise JAX_NPU_CACHE_MB")
+        warn("a compiled region is larger than the whole cache, so it is not kept: raise JAX_NPU_CACHE_MB")
         return
     path = folder() / f"{key}{kind}"
     try:
@@ -98,7 +103,7 @@ def write(key: str, content: bytes, kind: str = BLOB) -> None:
             Path(unfinished).unlink(missing_ok=True)
         _trim()
     except OSError as error:
-        warn_once(
+        warn(
             f"cannot write to the cache in {folder()} ({error.strerror}), so the next run will compile again. "
             "JAX_NPU_CACHE_DIR moves the cache, and JAX_NPU_CACHE_MB=0 turns it off."
         )
@@ -111,24 +116,42 @@ def forget(key: str, kind: str = BLOB) -> None:
 
 def entries() -> list[Entry]:
     """The files that are ours by both name and content, least recently used first. The folder may hold others."""
+    return list(filter(_starts_as_ours, _named_as_ours()))
+
+
+def _named_as_ours() -> list[Entry]:
     found = []
     with suppress(FileNotFoundError):
         for path in folder().iterdir():
             with suppress(OSError):
                 if _NAME.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
-                    with path.open("rb") as file:
-                        if _MAGIC.startswith(file.read(len(_MAGIC))):
-                            found.append(Entry(status.st_mtime, status.st_size, path))
+                    found.append(Entry(status.st_mtime, status.st_size, path))
     return sorted(found)
+
+
+def _starts_as_ours(entry: Entry) -> bool:
+    with suppress(OSError), _open(entry.path) as file:
+        return _MAGIC.startswith(file.read(len(_MAGIC)) or b"")
+    return False
+
+
+def _open(path: Path) -> BinaryIO:
+    """Follows no link and waits for no pipe, either of which another user could put in a shared folder."""
+    wary = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+    return open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | wary))
 
 
 def _trim() -> None:
     # A recent unfinished file belongs to a process that is still writing it.
-    settled = [e for e in entries() if e.path.suffix != ".tmp" or e.last_used < time.time() - _ABANDONED_SECONDS]
+    long_ago = time.time() - _ABANDONED_SECONDS
+    settled = [entry for entry in _named_as_ours() if entry.path.suffix != ".tmp" or entry.last_used < long_ago]
+    if sum(entry.size for entry in settled) <= capacity():  # Then only abandoned files need opening.
+        settled = [entry for entry in settled if entry.path.suffix == ".tmp"]
+    settled = list(filter(_starts_as_ours, settled))
     excess = sum(entry.size for entry in settled) - capacity()
     for entry in settled:
         if excess > 0 or entry.path.suffix == ".tmp":
-            with suppress(PermissionError):  # On Windows, another process may have it open.
+            with suppress(PermissionError):  # It is an administrator's, or on Windows another process has it open.
                 entry.path.unlink(missing_ok=True)
                 excess -= entry.size
 

@@ -121,7 +121,7 @@ def test_a_read_only_or_full_folder_still_serves_what_it_has(step, number, cache
     before, original = list(cache_folder.iterdir()), getattr(os, step)
 
     def fail(path, *args, **kwargs):
-        if str(path).startswith(str(cache_folder)):
+        if str(path).startswith(str(cache_folder)) and (step != "open" or args[0] & os.O_CREAT):
             raise OSError(number, os.strerror(number))
         return original(path, *args, **kwargs)
 
@@ -152,9 +152,61 @@ def test_it_is_private(cache_folder, caplog):
     cache.write(KEYS[0], b"blob")
     (entry,) = cache_folder.iterdir()
     assert (cache_folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
-    entry.chmod(0o666)
-    assert cache.read(KEYS[0]) is None
+    for mode in 0o620, 0o602:
+        entry.chmod(mode)
+        assert cache.read(KEYS[0]) is None
     assert "another user" in caplog.text
+
+
+@posix_only
+@pytest.mark.parametrize(("owner", "content"), [(1000, b"blob"), (0, b"blob"), (1001, None)])
+def test_an_entry_must_be_the_users_or_roots(owner, content, monkeypatch, caplog):
+    cache.write(KEYS[0], b"blob")
+    fstat = os.fstat
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(os, "fstat", lambda file: os.stat_result((*fstat(file)[:4], owner, *fstat(file)[5:])))
+    assert cache.read(KEYS[0]) == content
+    assert bool(caplog.messages) == (content is None)
+
+
+@posix_only
+def test_a_link_or_a_pipe_is_no_entry(cache_folder, tmp_path):
+    cache.write(KEYS[0], b"blob")
+    (entry,) = cache_folder.iterdir()
+    entry.symlink_to(entry.rename(tmp_path / "elsewhere"))
+    os.mkfifo(entry.with_stem(KEYS[1]))
+    assert (cache.read(KEYS[0]), cache.read(KEYS[1]), cache.entries()) == (None, None, [])
+
+
+def test_a_read_only_folder_loses_records_in_silence(monkeypatch, caplog):
+    cache.write(KEYS[0], b"blob")
+
+    def refuse(*args):
+        raise OSError(errno.EROFS, "read-only")
+
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(cache.tempfile, "mkstemp", refuse)
+    cache.write(KEYS[0], b"{}", cache.RECORD)
+    assert (cache.read(KEYS[0]), cache.read(KEYS[0], cache.RECORD), caplog.messages) == (b"blob", None, [])
+
+
+def test_each_kind_is_counted_and_forgotten_apart():
+    kinds = cache.BLOB, cache.PLAN, cache.RECORD
+    for kind in kinds:
+        cache.write(KEYS[0], kind.encode(), kind)
+    assert len(cache.entries()) == 3
+    cache.forget(KEYS[0], cache.PLAN)
+    cache.forget(KEYS[1], cache.PLAN)
+    assert [cache.read(KEYS[0], kind) for kind in kinds] == [b".jaxnpu", None, b".jaxrecord"]
+
+
+def test_a_write_that_fits_opens_no_other_entry(monkeypatch):
+    cache.write(KEYS[0], b"blob")
+    opened, original = [], cache._open
+    monkeypatch.setattr(cache, "_open", lambda path: opened.append(path) or original(path))
+    cache.write(KEYS[1], b"{}", cache.RECORD)
+    assert not opened
+    assert len(cache.entries()) == len(opened) == 2
 
 
 def test_the_least_recently_used_go_first(cache_folder, monkeypatch, caplog):
