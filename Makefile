@@ -72,7 +72,7 @@ chat transcribe: export TRANSFORMERS_NO_ADVISORY_WARNINGS := 1
 
 chat: export MODEL_AS_TYPED := $(value MODEL)
 chat: export COMPRESS_AS_TYPED := $(value COMPRESS)
-chat: $(VENV)/chat.group $(if $(value COMPRESS),$(VENV)/compress.group) $(VENV)/installed
+chat: $(VENV)/chat.group $(VENV)/installed
 	@$(BIN)/python examples/chat.py $${MODEL_AS_TYPED:+"--model=$$MODEL_AS_TYPED"} \
 	  $${COMPRESS_AS_TYPED:+"--compress=$$COMPRESS_AS_TYPED"} $(ARGS)
 
@@ -123,7 +123,7 @@ bench-in-environment: $(VENV)/bench.group $(VENV)/installed $(if $(ARGS),,stand-
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/generative.py)
 
-sweep: $(VENV)/compress.group $(VENV)/installed
+sweep: $(VENV)/installed
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/sweep.py $(ARGS)
 
 overhead: $(VENV)/installed

@@ -7,8 +7,7 @@ import numpy as np
 
 from jax_npu.jax_bridge import PLATFORM, constants
 from jax_npu.runtime.arrays.handles import handle_of, tag_of
-from jax_npu.runtime.arrays.tags import FORMATS, FROZEN, is_quantised
-from jax_npu.runtime.quantise.nncf_import import require_nncf
+from jax_npu.runtime.arrays.tags import FORMAT_TAGS, FROZEN, is_quantised
 
 Tree = TypeVar("Tree")
 
@@ -21,15 +20,14 @@ def freeze(tree: Tree, compress: str | None = None) -> Tree:
     """
     if compress is None:
         return freeze_with(tree, FROZEN)
-    if not isinstance(compress, str) or (tag := FORMATS.get(compress.strip().lower())) is None:
-        raise ValueError(f"compress={compress!r} is not valid: use None, 'int8' or 'int4'")
+    if not isinstance(compress, str) or (tag := FORMAT_TAGS.get(compress.strip().lower())) is None:
+        raise ValueError(f"compress={compress!r} is not valid: use None, {' or '.join(map(repr, FORMAT_TAGS))}")
     return freeze_with(tree, tag)
 
 
 def freeze_with(tree: Tree, tag: int) -> Tree:
     device = jax.devices(PLATFORM)[0]
     if is_quantised(tag):
-        require_nncf()
         constants.keep_tags(tag_of)
 
     def frozen(path: Any, leaf: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from jax_npu.api.freezing import freeze_with
 from jax_npu.jax_bridge import PLATFORM
 from jax_npu.runtime.quantise.calibration import Calibration
+from jax_npu.runtime.quantise.nncf_import import require_nncf
 
 
 class Quantized:
@@ -28,7 +29,7 @@ class Quantized:
         self.__name__ = function.__name__ = getattr(fn, "__name__", "quantized")
         self._jitted = jax.jit(function, keep_unused=True)  # Each leaf of a batch stays an argument, even if unused.
         self._weights = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-        self._calibration = calibration  # This keeps it alive, as regions hold only a weak reference.
+        self._calibration = calibration  # `Calibration.by_tag` holds only a weak reference.
         self._structure = structure
 
     def __call__(self, *batch: Any) -> Any:
@@ -45,6 +46,7 @@ def quantize(fn: Callable[..., Any], params: Any, batches: Iterable[Any]) -> Qua
 
     A batch is a tuple of arguments, or a single one. A few dozen examples are enough.
     """
+    require_nncf()
     if isinstance(batches, (np.ndarray, jax.Array)):
         raise TypeError("`batches` is one array, and must be a list of batches, such as [(images,)]")
     batches = [tuple(batch) if isinstance(batch, (tuple, list)) else (batch,) for batch in batches]

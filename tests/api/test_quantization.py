@@ -137,9 +137,51 @@ def test_errors_name_the_cause(mistake, message):
         mistake()
 
 
-def test_without_the_extra_the_error_names_the_install_command():
-    code = "import sys, jax_npu; sys.modules['nncf'] = None; jax_npu.freeze({}, compress='int8')"
-    assert 'pip install "nncf>=3.4"' in run_python(code).stderr
+def test_only_quantize_needs_nncf(cache_folder):
+    code = """
+        import sys
+        sys.modules["nncf"] = None
+        import jax, jax_npu, numpy as np
+        w, x = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+        for compress in "int8", "int4":
+            frozen = jax_npu.freeze(w, compress)
+            y = jax.jit(lambda w, x: x @ w)(frozen, x)
+            print(jax_npu.stats()["region_calls"], round(np.log10(np.std(np.asarray(y) - x @ w) / np.std(x @ w))))
+        jax_npu.quantize(lambda w, x: x @ w, w, [x])
+    """
+    process = run_python(code)
+    assert process.stdout == "1 -2\n2 -1\n", process.stderr
+    assert 'pip install "nncf>=3.4"' in process.stderr
+
+
+def convolution(groups, dilation):
+    return lambda w, x: lax.conv_general_dilated(x, w, (1, 1), [(2, 2)] * 2, [dilation] * 2, None, None, groups)
+
+
+LAYERS = {
+    "dense": (lambda w, x: x @ w.T, (33, 256), (8, 256), "int4"),
+    "groups of 32": (lambda w, x: x @ w.T, (33, 96), (8, 96), "int4"),
+    "no group": (lambda w, x: x @ w.T, (33, 100), (8, 100), "int8"),
+    "convolution": (convolution(1, 1), (32, 16, 4, 4), (1, 16, 8, 8), "int8"),
+    "grouped": (convolution(2, 1), (32, 8, 4, 4), (1, 16, 8, 8), "int8"),
+    "transposed": (convolution(1, 2), (32, 16, 4, 4), (1, 16, 8, 8), "int8"),
+    "grouped and transposed": (convolution(2, 2), (32, 8, 4, 4), (1, 16, 8, 8), "int8"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_output_of_a_constant_has_its_own_scales(name):
+    """Each output's weights are whole numbers times a power of two of its own, so its own scales lose nothing."""
+    layer, shape, data, expected = LAYERS[name]
+    rows = integers(jnp.int4, *shape).astype(np.float32).reshape(shape[0], -1)
+    rows[:, ::32], rows[1] = -8, 0
+    weights = (rows * 0.5 ** (np.arange(len(rows), dtype=np.float32) % 9)[:, None]).reshape(shape)
+    frozen, x = jax_npu.freeze(weights, "int4"), normal(*data)
+    assert region_of(layer, frozen, x)["weight_format"] == expected
+    with counting() as grown:
+        actual = jax.jit(layer)(frozen, x)
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
+    assert error(actual, on_cpu(layer, weights, x)) < 1e-5
 
 
 def integers(dtype, *shape):
@@ -216,7 +258,7 @@ def test_a_true_int8_dot_stays_exact():
 
 def test_other_threads_can_print_while_nncf_runs(monkeypatch, capsys):
     nncf, stdout, seen = import_nncf(), sys.stdout, []
-    compress = nncf.compress_weights
-    monkeypatch.setattr(nncf, "compress_weights", lambda *a, **k: seen.append(sys.stdout) or compress(*a, **k))
-    jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int8"), X)
+    quantize = nncf.quantize
+    monkeypatch.setattr(nncf, "quantize", lambda *a, **k: seen.append(sys.stdout) or quantize(*a, **k))
+    jax_npu.quantize(mlp, PARAMS, [X])
     assert (seen, capsys.readouterr().out) == ([stdout], "")

@@ -9,14 +9,14 @@ from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.ir.copies import Copy
 
 _LARGE = 1 << 16  # In elements.
-_HUGE = 1 << 22  # From here on, the buffer that each function needs to widen a weight costs more than one copy in f32.
+_HUGE = 1 << 22  # A weight this large stays in f32: one shared copy costs less than each function's buffer to widen it.
 _NARROW_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16}
 
 
 def fit_weight_ports(model: Any, copies: Sequence[Copy]) -> None:
-    """Makes each large port flat and of any length, since the device fills a buffer for a port whose size it knows.
+    """Gives each large port the shape [-1], since the device allocates its own buffer for a port of a known size.
 
-    A port in f32 also gets the type that its weights are stored in, which loses nothing.
+    An f32 port whose weights are stored in bf16 or f16 also gets that type, which loses nothing.
     """
     for port, copy in zip(reversed(model.get_parameters()), reversed(copies), strict=False):
         if copy.size < _LARGE or port.get_element_type().bitwidth < 8:

@@ -1,14 +1,19 @@
 """Writes integer weights in the form that the NPU keeps compressed: Constant, Convert, [Subtract], Multiply."""
 
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import opset, ov
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.compression import compressed
+from jax_npu.compiler.ir.copies import Compression
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.types import F32, packed, with_repeats_shared, without_repeats
 
 INTEGER_TYPES = {"int4": ov.Type.i4, "uint4": ov.Type.u4, "int8": ov.Type.i8, "uint8": ov.Type.u8}
+_LEAST_SCALE = 2.0**-23  # f16 holds this number, so no constant scale is 0, even for a row of zeros.
 
 
 def dequantised(weights: Integers) -> Any:
@@ -25,28 +30,38 @@ def dequantised(weights: Integers) -> Any:
     return value if weights.values.shape == shape else opset.reshape(value, np.array(shape), False)
 
 
-def scale_products(model: Any) -> None:
-    """Turns `x @ (q * s)` into `(x @ (q / 256)) * (256 * s)` where the integers q and their scales s are both inputs.
+def compress_constant(layer: Any, node: ops.Layer, compression: Compression) -> None:
+    """Gives an OpenVINO layer integers and f16 scales in place of its constant weights. `node` is the same layer."""
+    # The weights' last `summed` axes are those that one output sums, once a transposed kernel's channels are swapped.
+    summed = 1 if isinstance(node, ops.Matmul) else node.rank - 1
+    swap = (-node.rank, -summed) if isinstance(node, ops.TransposedConvolution) else (0, 0)
+    weights = np.ascontiguousarray(layer.input_value(1).get_node().data.swapaxes(*swap))
+    shape = weights.shape if compression.bits == 8 else (*weights.shape[:-1], -1, compression.group)
+    integers = compressed(weights, compression, False, _LEAST_SCALE).reshape(shape)
+    scales = compressed(weights, compression, True, _LEAST_SCALE).reshape(*integers.shape[:-summed], *[1] * summed)
+    value = _converted(integers.swapaxes(*swap), f"int{compression.bits}", ov.Type.f16)
+    value = opset.multiply(value, ov.op.Constant(np.array(scales.swapaxes(*swap), np.float16, order="C")))
+    value = value if compression.bits == 8 else opset.reshape(value, np.array(weights.shape), False)
+    layer.input(1).replace_source_output(opset.convert(value, ov.Type.f32).output(0))
+
+
+def scaled_afterwards(matmul: Any) -> Any:
+    """Writes `x @ (q * s)` as `(x @ (q / 256)) * (256 * s)` where the integers q and their scales s are both inputs.
 
     Intel's compiler also applies such scales after the product, but holds `x @ (q * 7 / 127)` in f16. That is 14 times
     as large, and overflows in flan-t5-base. With the order written out, the fp16 emulators round as the device does.
     """
-    for matmul in model.get_ordered_ops():
-        if matmul.get_type_name() != "MatMul" or not matmul.get_attributes()["transpose_b"]:
-            continue
-        weights = matmul.input_value(1).get_node()
-        if weights.get_type_name() != "Multiply" or len(weights.shape) != 2:
-            continue
-        factors = [x.get_node() for x in weights.input_values()]
-        for integers, scales in (factors, factors[::-1]):
+    if matmul.get_type_name() != "MatMul" or not matmul.get_attributes()["transpose_b"]:
+        return matmul
+    weights = matmul.input_value(1).get_node()
+    if weights.get_type_name() == "Multiply" and len(weights.shape) == 2:
+        for integers, scales in permutations(x.get_node() for x in weights.input_values()):
             is_by_row = list(scales.shape) in ([weights.shape[0], 1], [1, 1]) and scales.get_type_name() != "Constant"
             if is_by_row and (bits := _bits_of(integers)):
-                users = matmul.output(0).get_target_inputs()
                 matmul.input(1).replace_source_output(opset.multiply(integers, _floats(np.array(0.5**bits))).output(0))
                 row = opset.reshape(scales, [*[1] * (len(matmul.shape) - 1), -1], False)
-                scaled = opset.multiply(matmul, opset.multiply(row, _floats(np.array(2.0**bits))))
-                for user in users:
-                    user.replace_source_output(scaled.output(0))
+                return opset.multiply(matmul, opset.multiply(row, _floats(np.array(2.0**bits))))
+    return matmul
 
 
 def _bits_of(value: Any) -> int:
@@ -65,9 +80,8 @@ def _floats(values: np.ndarray) -> Any:
     return ov.op.Constant(np.array(values, F32, order="C"))
 
 
-def _converted(values: np.ndarray) -> Any:
-    tensor = ov.Tensor(INTEGER_TYPES[values.dtype.name], ov.Shape(values.shape))
-    tensor.data.view(np.uint8).reshape(-1)[:] = (
-        packed(values) if tensor.element_type.bitwidth == 4 else values.view(np.uint8).ravel()
-    )
-    return opset.convert(ov.op.Constant(tensor), ov.Type.f32)
+def _converted(values: np.ndarray, integers: str | None = None, floats: Any = ov.Type.f32) -> Any:
+    """A constant of the type `integers`, by default that of the values, converted to the type `floats`."""
+    tensor = ov.Tensor(kind := INTEGER_TYPES[integers or values.dtype.name], ov.Shape(values.shape))
+    tensor.data.view(np.uint8).reshape(-1)[:] = packed(values) if kind.bitwidth == 4 else values.view(np.uint8).ravel()
+    return opset.convert(ov.op.Constant(tensor), floats)

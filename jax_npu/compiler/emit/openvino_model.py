@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES, scale_products
+from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES, compress_constant, scaled_afterwards
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.copies import Compression, copies_of
@@ -15,11 +15,11 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, Shape
 from jax_npu.compiler.plan.region import Region
 
-Compressions = Mapping[Node, Compression]
+Compressions = Mapping[Node, Compression]  # A key is a resident weight, or a layer whose weights are constant.
 
 
-def build_model(region: Region) -> Any:
-    return build_named_model(region, {})[0]
+def build_model(region: Region, compressions: Compressions | None = None) -> Any:
+    return build_named_model(region, compressions or {})[0]
 
 
 @falling_back_on_a_crash("writing the model")
@@ -32,7 +32,7 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
     ports = {
         op: _data_port(tuple(op.shape[axis] for axis in order), op.dtype, rank) for op, order in region.orders.items()
     }
-    parameters, values = list(ports.values()), dict[Node, Value]()
+    parameters, values, layers = list(ports.values()), dict[Node, Value](), dict[Node, Value]()
     for weights in region.residents:
         values[weights], own = _resident(weights, compressions.get(weights), rank)
         parameters += own
@@ -41,17 +41,20 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
             values[node] = as_type(ports[node.source], node.shape, node.dtype)
         elif node not in values:
             values[node] = emit(node, *(values[x] for x in operands_of(node)))
+        if isinstance(node, ops.Layer):
+            if node in compressions:
+                compress_constant(values[node], node, compressions[node])
+            layers[node], values[node] = values[node], scaled_afterwards(values[node])
 
     outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
     model = ov.Model([opset.result(output) for output in outputs], parameters, "region")
     model.set_rt_info(str(len(ports)), "data_ports")  # The other ports take weights.
-    scale_products(model)
     renumber(model)
-    return model, {node: value.get_friendly_name() for node, value in values.items()}
+    return model, {node: value.get_friendly_name() for node, value in (values | layers).items()}
 
 
 def _data_port(shape: Shape, dtype: Any, rank: int) -> Value:
-    """A port for bytes has another shape than their array, so that a Reshape follows their conversion to floats.
+    """An input's port. One for 8-bit integers gets extra axes, so that a Reshape follows their conversion to floats.
 
     Intel's compiler would take `Multiply(Convert(port), scale)` for a quantised tensor, and choose other layers for it.
     """

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from jax_npu.compiler.ir.ops import Resident
 from jax_npu.compiler.ir.types import NARROW, Picks, Shape
 
-_INT4_GROUPS = (128, 64, 32)
-
 
 @dataclass(frozen=True)
 class Compression:
@@ -15,12 +13,6 @@ class Compression:
 
     bits: int
     group: int
-
-
-def compression_of(inputs: int, is_int4: bool) -> Compression:
-    """For a layer that sums so many inputs. It gets int8 by channel if no group of int4 divides them."""
-    groups = [Compression(4, group) for group in _INT4_GROUPS if is_int4 and inputs % group == 0]
-    return groups[0] if groups else Compression(8, inputs)
 
 
 @dataclass(frozen=True)

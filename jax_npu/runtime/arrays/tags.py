@@ -1,17 +1,20 @@
-"""What the integer tag on an array means. The plugin only carries it, and 0 means no tag.
+"""What the integer tag on an array means. `freeze` and `quantize` set it, and 0 means no tag.
 
-Every tag makes its array a weight. Where a layer is made from several arrays, the highest tag counts.
+A tag offers its array as a model's weight, unless the call donates the array. Tags above FROZEN also ask for a format.
+Where a layer's weights are made from several arrays, the highest tag counts.
 """
 
 import itertools
 from collections.abc import Mapping
 
 from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.ir.compression import FORMATS
 from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
 
-FROZEN, INT8, INT4 = 1, 2, 3
-FORMATS = {"int8": INT8, "int4": INT4}
-_calibrations = itertools.count(INT4 + 1)
+FROZEN = 1
+FORMAT_TAGS = {name: tag for tag, name in enumerate(FORMATS, FROZEN + 1)}  # A narrower format has a higher tag.
+_FIRST_CALIBRATION = max(FORMAT_TAGS.values()) + 1
+_calibrations = itertools.count(_FIRST_CALIBRATION)
 
 
 def new_calibration() -> int:
@@ -20,11 +23,11 @@ def new_calibration() -> int:
 
 def is_calibration(tag: int) -> bool:
     """Whether the tag names a Calibration, and so asks for int8 activations as well as weights."""
-    return tag > INT4
+    return tag >= _FIRST_CALIBRATION
 
 
 def is_quantised(tag: int) -> bool:
-    return tag in FORMATS.values() or is_calibration(tag)
+    return tag > FROZEN
 
 
 def tags_in(program: Program, argument_tags: Mapping[int, int]) -> dict[Op, int]:

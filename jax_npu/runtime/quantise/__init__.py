@@ -1,1 +1,1 @@
-"""Has NNCF quantise a region, where the user asked for that."""
+"""Compresses a region's weights, or quantises its activations too, where the user asked for that."""

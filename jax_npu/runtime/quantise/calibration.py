@@ -23,7 +23,7 @@ class Calibration:
         self.by_tag[self.tag] = self
 
     def require_same_function(self, program: Program, signature: Signature) -> None:
-        """Allows the function to be jitted again, but not inside a larger one, where its arguments could differ."""
+        """Allows `jax.jit(quantized)`, but not `jax.jit(lambda x: quantized(2 * x))`, which the batches do not fit."""
         ops = Counter(op.name for op in program.main.all_ops() if op.dtype in FLOATS and op.name != "constant")
         if "calibrated_weights" in signature.groups:
             self.known_ops.append(ops)

@@ -1,34 +1,22 @@
-"""Has NNCF quantise a region, as far as the tags on its weights ask."""
+"""Chooses which of a region's weights are compressed, and how, by the tags on their arrays."""
 
-import contextlib
-import io
-import sys
-import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler.emit.openvino_model import build_model, build_named_model, renumber
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.copies import Compression, Copy, compression_of
-from jax_npu.compiler.ir.graph import Unsupported, walk
+from jax_npu.compiler.ir.compression import WIDEST, compression_of
+from jax_npu.compiler.ir.copies import Compression, Copy
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.plan.region import Region
-from jax_npu.profiler.progress import progress
-from jax_npu.runtime.arrays.tags import INT4, is_calibration, is_quantised
-from jax_npu.runtime.quantise.exact import as_inputs
-from jax_npu.runtime.quantise.nncf_import import import_nncf
-
-Samples = Sequence[Sequence[np.ndarray]]  # The region's inputs, in each batch of a calibration.
-
-_console_lock = threading.RLock()
+from jax_npu.runtime.arrays.tags import FORMAT_TAGS, is_calibration, is_quantised
 
 _SMALLEST_WEIGHT = 1024
 _MOST_RESULTS_A_WEIGHT = 4
-_INT4_GROUP = 128
 _VOCABULARY = 16384  # A language model's last layer suffers most from int4, so a layer this wide gets int8.
 
 
@@ -62,75 +50,19 @@ def _resident_of(layer: Node) -> ops.Resident | None:
     return None
 
 
-def resident_compressions(layers: Iterable[Node], int4: set[Node]) -> dict[Node, Compression]:
-    """How the device copies of these layers' weights are compressed. NNCF compresses only constants."""
-    found: dict[Node, Compression] = {}
-    for layer in layers:
-        if weights := _resident_of(layer):
-            found[weights] = compression_of(layer.inputs[1].shape[-1], layer in int4)
+def compressions_of(layers: Mapping[Node, int], narrowest: str) -> dict[Node, Compression]:
+    """How to compress the weights of layers with these tags, as `build_model` takes it, down to the given format."""
+    names = {tag: name for name, tag in FORMAT_TAGS.items() if tag <= FORMAT_TAGS[narrowest]}
+    found = {}
+    for layer, tag in layers.items():
+        weights, is_dense = layer.inputs[1], isinstance(layer, ops.Matmul)
+        may_be_narrow = is_dense and layer.shape[-1] < _VOCABULARY and not is_calibration(tag)
+        inputs = weights.size // weights.shape[0]
+        if is_dense:  # A constant is (inputs, outputs), and a resident weight is (outputs, inputs).
+            inputs = weights.shape[-2 if isinstance(weights, ops.Constant) else -1]
+        name = names.get(tag, narrowest) if may_be_narrow else WIDEST
+        found[_resident_of(layer) or layer] = compression_of(inputs, name)
     return found
-
-
-def int4_layers(layers: Mapping[Node, int]) -> set[Node]:
-    return {x for x, tag in layers.items() if tag == INT4 and isinstance(x, ops.Matmul) and x.shape[-1] < _VOCABULARY}
-
-
-def compressed(region: Region, int4: set[Node], int8: set[Node], residents: Mapping[Node, Compression]) -> Any:
-    model, names = build_named_model(region, residents)
-    int4, int8 = ({layer for layer in layers if not _resident_of(layer)} for layers in (int4, int8))
-    if not int4 and not int8:
-        return model
-    nncf = import_nncf()
-
-    def only(chosen: set[Node]) -> Any:
-        others = [name for node, name in names.items() if isinstance(node, ops.Layer | ops.Take) and node not in chosen]
-        return nncf.IgnoredScope(names=others, validate=False)
-
-    with progress("compressing weights"), _running_nncf(io.StringIO()):
-        if int4:
-            smaller_groups = nncf.AdvancedCompressionParameters(
-                group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST
-            )
-            options = {"group_size": _INT4_GROUP, "all_layers": True, "advanced_parameters": smaller_groups}
-            model = nncf.compress_weights(
-                model, mode=nncf.CompressWeightsMode.INT4_SYM, ignored_scope=only(int4), **options
-            )
-        if int8:
-            model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM, ignored_scope=only(int8))
-    renumber(model)
-    return model
-
-
-def calibrated(region: Region, samples: Samples) -> Any:
-    nncf = import_nncf()
-    model = build_model(region)
-    dataset = nncf.Dataset([as_inputs(model, sample) for sample in samples])
-    is_transformer = any(isinstance(node, ops.Attention | ops.Norm) for node in region.nodes)
-    options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
-    # NNCF's overflow fix costs the first layer's weights one bit, to avoid a fault that only CPUs have.
-    options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
-    with _running_nncf(sys.stderr):  # NNCF draws its progress bars there.
-        model = nncf.quantize(model, dataset, subset_size=len(samples), **options)
-    renumber(model)
-    return model
-
-
-@contextlib.contextmanager
-def _running_nncf(output: TextIO) -> Iterator[None]:
-    """Sends NNCF's progress bars to `output` by swapping rich's console. Swapping stdout would affect every thread."""
-    import rich.console  # It comes with NNCF.
-
-    console = rich.get_console()
-    with _console_lock:
-        before = console.__dict__
-        # If rich took the file for a terminal, it would swap `sys.stdout` itself.
-        console.__dict__ = rich.console.Console(file=output, force_terminal=False, force_jupyter=False).__dict__
-        try:
-            yield
-        except Exception as error:  # NNCF's errors share no base class.
-            raise Unsupported(f"NNCF failed: {error}") from error
-        finally:
-            console.__dict__ = before
 
 
 def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:
@@ -141,12 +73,8 @@ def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Constant":
             kind = node.get_output_element_type(0)
-            name, bits = (
-                (f"int{kind.bitwidth}", kind.bitwidth)
-                if kind.bitwidth in (4, 8) and not kind.is_real()
-                else ("f16", 16)
-            )
-            sizes[name] += int(np.prod(node.get_output_shape(0))) * bits // 8
+            bits = kind.bitwidth if kind.bitwidth in (4, 8) and not kind.is_real() else 16
+            sizes["f16" if bits == 16 else f"int{bits}"] += int(np.prod(node.get_output_shape(0))) * bits // 8
     names = "+".join(
         sorted(name for name, size in sizes.items() if name != "f16" and size >= 0.01 * sum(sizes.values()))
     )

@@ -15,7 +15,7 @@ def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
     """The arrays, by the names of the model's ports. An array for a port of four bits must be packed already."""
     inputs = {}
     for port, x in zip(model.inputs, arrays, strict=True):
-        if port.partial_shape.is_dynamic:  # Such a port takes large weights, so it shares their memory if it can.
+        if port.partial_shape.is_dynamic:  # The port takes large weights, so the tensor shares their memory.
             x = np.require(x, x.dtype if x.itemsize == port.element_type.size else np.float32, ["C", "W"])
             inputs[port.any_name] = ov.Tensor(x.view(np.uint8), ov.Shape([x.size]), port.element_type)
             continue

@@ -1,8 +1,9 @@
-"""Finds what quantisation the user asked of a region. Most ask for none, and then NNCF is not loaded."""
+"""Finds what quantisation the user asked of a region. Only `quantize` loads NNCF."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.arranging import arranged
-from jax_npu.runtime.arrays.tags import is_quantised, tags_in
+from jax_npu.runtime.arrays.tags import FORMAT_TAGS, is_quantised, tags_in
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.quantise.calibration import Calibration
+from jax_npu.runtime.quantise.compression import compressions_of, layer_tags
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Format:
     name: str = "f16"
     quantise: Callable[[], Any] | None = None
     is_calibrated: bool = False
-    compressions: Mapping[Node, Compression] = field(default_factory=dict)  # For the resident weights that have one.
+    compressions: Mapping[Node, Compression] = field(default_factory=dict)  # As `build_model` takes them.
 
     @property
     def copies(self) -> list[Copy]:
@@ -41,7 +43,7 @@ class Format:
 
     @cached_property
     def quantised(self) -> Any:
-        """The quantised model, or None for the plain precision. Raises Unsupported if NNCF fails."""
+        """The quantised model, or None for the plain format. Raises Unsupported if it cannot be made."""
         return self.quantise() if self.quantise else None
 
     def model(self) -> Any:
@@ -58,25 +60,26 @@ def formats_of(
     weights: Mapping[int, np.ndarray],
     argument_tags: Mapping[int, int],
 ) -> Iterator[Format]:
-    """Yields each precision to try, narrowest first. The last is the plain one."""
+    """Yields each format to try, narrowest first. The last is the plain one."""
     tags = tags_in(plan.program, argument_tags)
     if any(map(is_quantised, tags.values())):
-        from jax_npu.runtime.quantise import compression
+        from jax_npu.compiler.emit.openvino_model import build_model  # These load OpenVINO.
+        from jax_npu.runtime.quantise.activations import calibrated
 
-        layers = compression.layer_tags(region, tags, plan.fixed)
+        layers = layer_tags(region, tags, plan.fixed)
         if calibration := Calibration.by_tag.get(max(layers.values(), default=0)):
             calibration.require_same_function(plan.program, signature)
             if samples := _samples(calibration, region, plan, weights):
-                yield Format(region, "int8 activations", partial(compression.calibrated, region, samples), True)
+                yield Format(region, "int8 activations", partial(calibrated, region, samples), True)
             else:
                 warn_once(
                     f"the region at {source_line(region.dots[0])} is in or after a loop, so only its weights are int8"
                 )
-        narrow = compression.int4_layers(layers)
-        for name, int4 in [("int4 weights", narrow)] * bool(narrow) + [("int8 weights", set())] * bool(layers):
-            residents = compression.resident_compressions(layers, int4)
-            quantise = partial(compression.compressed, region, int4, layers.keys() - int4, residents)
-            yield Format(region, name, quantise, compressions=residents)
+        # A format is tried only if it differs from the next wider one.
+        choices = [("f16", {}), *((name, compressions_of(layers, name)) for name in FORMAT_TAGS)]
+        for (name, chosen), (_, wider) in pairwise(reversed(choices)):
+            if chosen != wider:
+                yield Format(region, f"{name} weights", partial(build_model, region, chosen), compressions=chosen)
     yield Format(region)
 
 

@@ -1,0 +1,50 @@
+"""Has NNCF give a region int8 weights and activations, from samples of the region's inputs."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_npu.compiler.emit.openvino_model import build_model, renumber
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.region import Region
+from jax_npu.runtime.quantise.exact import as_inputs
+from jax_npu.runtime.quantise.nncf_import import import_nncf
+
+_console_lock = threading.RLock()
+
+
+def calibrated(region: Region, samples: Sequence[Sequence[np.ndarray]]) -> Any:
+    nncf = import_nncf()
+    model = build_model(region)
+    dataset = nncf.Dataset([as_inputs(model, sample) for sample in samples])
+    is_transformer = any(isinstance(node, ops.Attention | ops.Norm) for node in region.nodes)
+    options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
+    # NNCF's overflow fix costs the first layer's weights one bit, to avoid a fault that only CPUs have.
+    options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
+    with _running_nncf():
+        model = nncf.quantize(model, dataset, subset_size=len(samples), **options)
+    renumber(model)
+    return model
+
+
+@contextlib.contextmanager
+def _running_nncf() -> Iterator[None]:
+    """Sends NNCF's progress bars to stderr by swapping rich's console. Swapping stdout would affect every thread."""
+    import rich.console  # It comes with NNCF.
+
+    console = rich.get_console()
+    with _console_lock:
+        before = console.__dict__
+        # If rich took the file for a terminal, it would swap `sys.stdout` itself.
+        console.__dict__ = rich.console.Console(file=sys.stderr, force_terminal=False, force_jupyter=False).__dict__
+        try:
+            yield
+        except Exception as error:  # NNCF's errors share no base class.
+            raise Unsupported(f"NNCF failed: {error}") from error
+        finally:
+            console.__dict__ = before
