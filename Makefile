@@ -9,6 +9,7 @@
 #   make test-driver [ARGS=tests]  only the tests that run on the stand-in for the NPU's driver, or any others
 #   make stand-in               build that stand-in, and print the settings that use it
 #   make test-models            the tests of real models, with all their layers
+#   make test-grids             the combinations of parameters and the random programs that `make test` leaves out
 #   make differential           compare 2,000 random models with the CPU backend
 #   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
 #   make sweep [ARGS=dense-3d]  Intel's estimates of ordinary layers over their limits, to find those that crawl
@@ -53,7 +54,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models differential bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models test-grids differential bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -84,14 +85,19 @@ transcribe: $(if $(value AUDIO),$(VENV)/transcribe.group $(VENV)/installed)
 embed: $(VENV)/demo.group $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py $(ARGS)
 
+# An idle worker takes over tests that wait for the other, so that both end together.
+IN_PARALLEL := --numprocesses 2 --dist worksteal
+# The tests start hundreds of Pythons. Without cached bytecode, each would compile the package again.
+test test-driver: export PYTHONDONTWRITEBYTECODE :=
+
 # Without Intel's compiler or the stand-in driver, the tests that need them are left out. CI must not pass that way.
 test: $(VENV)/test.group $(VENV)/installed
 	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
-	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest --numprocesses 2 $(ARGS)
+	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 	$(if $(ARGS),,if tools/level_zero_headers.sh >/dev/null; then $(MAKE) test-driver; else [ "$$CI" != true ]; fi)
 
 test-driver: $(VENV)/test.group stand-in
-	$(WITH_THE_STAND_IN) $(BIN)/pytest --device npu --numprocesses 2 $(or $(ARGS),$(DRIVER_TESTS))
+	$(WITH_THE_STAND_IN) $(BIN)/pytest --device npu $(IN_PARALLEL) $(or $(ARGS),$(DRIVER_TESTS))
 
 # It is built every time, since it links to whichever OpenVINO is installed.
 stand-in: $(VENV)/installed
@@ -100,11 +106,15 @@ stand-in: $(VENV)/installed
 
 test-models: $(VENV)/test-models.group $(VENV)/installed
 	@command -v espeak-ng >/dev/null || { echo "The tests of Whisper need speech: install espeak-ng" >&2; exit 1; }
-	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora chat transcribe) $(ARGS)
+	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora pretrained chat transcribe) $(ARGS)
+
+test-grids: $(VENV)/test.group $(VENV)/installed
+	$(BIN)/pytest $(IN_PARALLEL) --whole-grids -m thinned $(ARGS)
+	JAX_NPU_TEST_GRAPHS=40 JAX_NPU_TEST_PROGRAMS=7 $(BIN)/pytest $(IN_PARALLEL) $(patsubst %,tests/end_to_end/test_%.py,random_graphs differential)
 
 PROGRAMS ?= 2000
 differential: $(VENV)/test.group $(VENV)/installed
-	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest --numprocesses 2 tests/end_to_end/test_differential.py $(ARGS)
+	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest $(IN_PARALLEL) tests/end_to_end/test_differential.py $(ARGS)
 
 # The tests need Transformers 4 for its Flax models, and the benchmarks need 5, so they get their own environment.
 bench:

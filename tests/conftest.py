@@ -1,7 +1,9 @@
+import functools
 import gc
 import os
 import tempfile
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from importlib import metadata
 
 import pytest
@@ -10,6 +12,7 @@ import stand_in
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, on a core that another worker needs.
 # The tests compile thousands of small programs for the host, and run each once or twice.
 QUICK_COMPILES = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true"]
 if metadata.version("jaxlib").startswith("0.10."):  # Later releases drop these flags.
@@ -30,6 +33,7 @@ NEED_THE_EMULATOR = (
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="emulator", choices=["emulator", "npu"], help="where regions run")
+    parser.addoption("--whole-grids", action="store_true", help="run every combination of the tests marked `thinned`")
 
 
 def pytest_configure(config):
@@ -44,6 +48,7 @@ def pytest_configure(config):
     os.environ["JAX_NPU_CACHE_DIR"] = folder.name
     config.add_cleanup(folder.cleanup)
     config.addinivalue_line("markers", "emulator: runs on the plain emulator, whatever --device says")
+    config.addinivalue_line("markers", "thinned: runs with each value of each parameter, but not in every combination")
     if config.getoption("--device") == "npu":
         require_an_npu()
 
@@ -62,6 +67,33 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "driver" and not (config.getoption("--device") == "npu" and stand_in.is_in_use()):
         return True
     return None
+
+
+@pytest.hookimpl(trylast=True)  # After `-k`, which may ask for any one combination.
+def pytest_collection_modifyitems(config, items):
+    grids = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("thinned") and not config.getoption("--whole-grids"):
+            grids[item.function].append(item)
+    left_out = {item for grid in grids.values() for item in set(grid) - thinned(grid)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def thinned(grid):
+    """Cases that have each value of each parameter, about equally often: 5 masks on 2 devices make 5 cases, not 10."""
+    values = {item: [(name, id(value)) for name, value in item.callspec.params.items()] for item in grid}
+    uses, chosen = Counter(), set()
+    while with_new_values := [item for item in grid if not all(uses[value] for value in values[item])]:
+        chosen.add(item := min(with_new_values, key=lambda item: sum(uses[value] for value in values[item])))
+        uses.update(values[item])
+    return chosen
+
+
+def pytest_collection_finish():
+    """Spares later collections of garbage the many objects that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_report_header(config):
@@ -85,6 +117,21 @@ def fresh_programs(monkeypatch):
     monkeypatch.setattr("jax_npu.profiler.progress.QUIET_SECONDS", 3600)
     jax.clear_caches()
     warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def one_context_for_lowering(monkeypatch):
+    """JAX 0.10 spends 5 ms on a new MLIR context for each function that it lowers. Later releases reuse theirs."""
+    import jax
+    from jax._src.interpreters import mlir
+
+    if jax.__version_info__ < (0, 11):
+        initialise, context_of = mlir.ModuleContext.__init__, functools.cache(lambda thread: mlir.make_ir_context())
+
+        def in_the_threads_context(self, *, context=None, **fields):
+            initialise(self, context=context or context_of(threading.get_ident()), **fields)
+
+        monkeypatch.setattr(mlir.ModuleContext, "__init__", in_the_threads_context)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,10 +17,17 @@ import jax_npu
 # Half-precision hardware is held to the promise in docs/precision.md.
 TOLERANCE = 2e-2 if os.environ.get("JAX_NPU_DEVICE") == "npu" else 1e-4
 PORT_BYTES = 2 if os.environ.get("JAX_NPU_DEVICE") == "npu" else 4  # For each float.
+WHOLE_MODELS = bool(os.environ.get("JAX_NPU_TEST_WHOLE_MODELS"))  # `make test-models` sets it.
 
 
 def normal(*shape, seed=0, scale=1.0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def with_few_words(embedding, ids):
+    """A real embedding cut to its first rows and those of `ids`, and the ids in it. It is most of a small model."""
+    kept = np.union1d(np.arange(len(embedding["weight"]) if WHOLE_MODELS else 4096), ids)
+    return {"weight": embedding["weight"][kept]}, np.searchsorted(kept, ids).astype(np.int32)
 
 
 def into_a_dot(y):
@@ -64,7 +72,8 @@ def counting():
 def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, fallbacks=0):
     """Asserts placement, then values. Returns how many nodes of each kind the regions have."""
     placed = on_npu(args)
-    report = jax_npu.explain(function, *placed)
+    with mock.patch.dict(os.environ, JAX_NPU_DEBUG="0"):  # The call below plans again, and verifies each pass.
+        report = jax_npu.explain(function, *placed)
     plan = report.to_dict()
     assert len(plan["regions"]) == regions, report
     if host_ops is None:
@@ -79,6 +88,18 @@ def check(function, *args, regions=1, host_ops=None, tolerance=TOLERANCE, fallba
     return sum((Counter(region["ops"]) for region in plan["regions"]), Counter())
 
 
+def check_each(function, args, last_args):
+    """Checks a function of one region with each of several last arguments, at the cost of one compile."""
+    jitted, placed = jax.jit(function), on_npu(args)
+    plan = jax_npu.explain(jitted, *placed, on_npu(last_args[0])).to_dict()
+    assert (len(plan["regions"]), plan["offloaded_flops_fraction"]) == (1, 1)
+    for last in last_args:
+        with counting() as grown:
+            actual = jax.block_until_ready(jitted(*placed, on_npu(last)))
+        assert (grown["device_flops"], grown["host_fallbacks"]) == (plan["total_flops"], 0), last
+        assert_close(actual, on_cpu(function, *args, last))
+
+
 def places(function, *args):
     """For each argument's name, how it reaches the regions."""
     return {array["name"]: array["place"] for array in jax_npu.explain(function, *args).to_dict()["arrays"]}
@@ -86,13 +107,11 @@ def places(function, *args):
 
 def assert_a_cache_hit_is_exact(function, *args):
     """For a test that has the `cache_folder` fixture. Returns the result, which a hit repeats bit for bit."""
-    runs = []
-    for _ in range(2):
-        jax.clear_caches()
-        with counting() as grown:
-            runs.append((jax.device_get(jax.jit(function)(*args)), grown))
-    (fresh, _), (again, second) = runs
-    assert second["cache_hits"] and second["device_flops"] and not second["device_compiles"]
+    fresh = jax.device_get(jax.jit(function)(*args))
+    jax.clear_caches()
+    with counting() as grown:
+        again = jax.device_get(jax.jit(function)(*args))
+    assert grown["cache_hits"] and grown["device_flops"] and not grown["device_compiles"]
     jax.tree.map(np.testing.assert_array_equal, again, fresh)
     return fresh
 

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import assert_close, check, counting, normal, on_cpu, on_npu
+from support import assert_close, check, check_each, counting, normal, on_cpu, on_npu
 
 BATCH, POSITIONS, GROUPS, HEADS, FEATURES = 3, 12, 2, 4, 8
 PARAMS = {
@@ -89,9 +89,9 @@ def test_a_decode_step_is_one_region_that_returns_only_rows(attend, write):
 
 
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("at", [(POSITIONS, -2, 4), (POSITIONS + 3, 0, -POSITIONS - 1), (2**31 - 1, -(2**31), 1)])
-def test_a_row_out_of_range_is_clamped_or_dropped_on_the_device(write, at):
-    check(decoder(by_library, WRITES[write]), PARAMS, CACHE, normal(BATCH, 1, 32), np.array(at, np.int32))
+def test_a_row_out_of_range_is_clamped_or_dropped_on_the_device(write):
+    positions = np.int32([(POSITIONS, -2, 4), (POSITIONS + 3, 0, -POSITIONS - 1), (2**31 - 1, -(2**31), 1)])
+    check_each(decoder(by_library, WRITES[write]), (PARAMS, CACHE, normal(BATCH, 1, 32)), positions)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +122,7 @@ def test_any_order_of_a_product(order):
     check(product, normal(4, 4), normal(2, 3, 5, 2, 4), normal(2, 3, 6, 3, 4))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("first", [1, np.nan])
 def test_attention_in_16_bits_is_one_region(dtype, first):

@@ -13,7 +13,7 @@ from random_models import BEYOND_HALF, FACTORISATIONS, Model
 from support import counting, on_npu
 from yardstick import like_a_tpu
 
-FIRST, COUNT = (int(os.environ.get(f"JAX_NPU_TEST_{name}", n)) for name, n in (("FIRST_SEED", 0), ("PROGRAMS", 7)))
+FIRST, COUNT = (int(os.environ.get(f"JAX_NPU_TEST_{name}", n)) for name, n in (("FIRST_SEED", 0), ("PROGRAMS", 4)))
 # For each device: the error that it may have, and the size of its own rounding.
 LIMITS = {"emulator": (1e-4, 2.0**-22), "emulator-fp16": (2e-2, 2.0**-10), "emulator-fp16-saturating": (2e-2, 2.0**-10)}
 DRAWS = 16

@@ -94,6 +94,7 @@ def test_fake_quantisation_keeps_its_ties(function):
     check(lambda w, x: function(x @ w) @ (EYE / 2), jax_npu.freeze(EYE), x, host_ops=[])
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("shape", "axes"),
@@ -155,6 +156,7 @@ MASKS = {
 }
 
 
+@pytest.mark.thinned
 @each(MASKS)
 @pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
 def test_masks_combine_as_written(function, gradient, half):
@@ -169,6 +171,7 @@ WITH_A_GATHER = {
 }
 
 
+@pytest.mark.thinned
 @each(WITH_A_GATHER)
 @pytest.mark.parametrize(("before", "regions"), [(jnp.asarray, 1), (jnp.sort, 2)], ids=["on the device", "on the host"])
 def test_a_mask_beside_relative_positions(function, before, regions, half):
@@ -216,6 +219,7 @@ READERS = {
 }
 
 
+@pytest.mark.thinned
 @each(READERS)
 @pytest.mark.parametrize("fill", [-1e4, -1e9])
 @pytest.mark.parametrize("is_added", [False, True])

@@ -111,6 +111,7 @@ DECODERS = {
 ONE_ROW = {"where": {"write": by_where}, "by sequence": {"write": by_sequence, "attend": by_repeating}}
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "tokens"), [*((name, n) for name in DECODERS for n in (1, 5)), *((name, 1) for name in ONE_ROW)]
 )
@@ -141,6 +142,7 @@ def test_a_prompt_and_its_tokens_want_one_layout():
     for at in (np.arange(6), [6], np.arange(7, 13)):
         with counting() as grown:
             _, placed = function(weights, placed, normal(BATCH, len(at), WIDTH), np.int32([at] * BATCH))
+        assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
         assert at[0] == 0 or grown["bytes_copied"] < PORT_BYTES * sum(x.size for x in jax.tree.leaves(cache)) / 2
 
 
@@ -197,6 +199,7 @@ def of_half_the_features(x, cos, sin):
     return jnp.concatenate([by_halves(x[..., :4], cos[..., :2], sin[..., :2]), x[..., 4:]], -1)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("rotate", [by_halves, by_swapping_halves, interleaved, in_pairs, of_half_the_features])
 @pytest.mark.parametrize(("tokens", "heads"), [(1, HEADS), (1, 1), (40, HEADS)])
 def test_the_rotary_embedding_of_one_token_is_one_matmul(rotate, tokens, heads):

@@ -1,6 +1,4 @@
-"""Real language and speech models stay on the device. `make test-models` runs all their layers."""
-
-import os
+"""Real language and speech models stay on the device. `make test-models` runs all their layers and words."""
 
 import jax
 import numpy as np
@@ -11,28 +9,29 @@ from tokenizers import Tokenizer
 import jax_npu
 from jax_npu.runtime.guard.comparison import relative_error
 from models import llama, whisper
-from support import assert_a_cache_hit_is_exact, counting, normal, on_cpu, on_npu
+from support import WHOLE_MODELS, assert_a_cache_hit_is_exact, counting, normal, on_cpu, on_npu, with_few_words
 
-IS_WHOLE = bool(os.environ.get("JAX_NPU_TEST_WHOLE_MODELS"))
 CHAT = "<|im_start|>user\nTell me a long story about a lighthouse keeper.<|im_end|>\n<|im_start|>assistant\n"
 
 pytestmark = pytest.mark.usefixtures("cost_model")
 
 
 def first_layers(params, count):
-    return params if IS_WHOLE else params | {"layers": {str(i): params["layers"][str(i)] for i in range(count)}}
+    return params if WHOLE_MODELS else params | {"layers": {str(i): params["layers"][str(i)] for i in range(count)}}
 
 
 @pytest.fixture(scope="module")
 def smollm():
     prompt = Tokenizer.from_file(hf_hub_download(llama.NAME, "tokenizer.json")).encode(CHAT).ids
-    return first_layers(llama.load(), 2), np.array([prompt], np.int32)
+    params = first_layers(llama.load(), 2)
+    params["embed_tokens"], prompt = with_few_words(params["embed_tokens"], [prompt])
+    return params, prompt
 
 
 @pytest.mark.parametrize("batched", [True, False])
 def test_whispers_encoder(batched, monkeypatch, caplog):
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
-    params, frames = first_layers(whisper.load(), 2), 3000 if IS_WHOLE else 600
+    params, frames = first_layers(whisper.load(), 2), 3000 if WHOLE_MODELS else 600
     encode = whisper.encode if batched else lambda params, mel: whisper.encode(params, mel)[0]
     mel = normal(1, 80, frames, scale=0.3)
     mel[..., frames // 4 :] = -0.7  # A few tokens of such silence are off by 4%, and the whole by 0.3%.

@@ -1,9 +1,7 @@
 """LoRA on SmolLM2 in bf16 trains on a half-precision device as it does on the CPU.
 
-A few layers are used, or all of them if JAX_NPU_TEST_WHOLE_MODELS is set. The largest activations come only deeper in.
+A few layers and words are used, or all of them under `make test-models`. The largest activations come only deeper in.
 """
-
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +13,9 @@ from tokenizers import Tokenizer
 import jax_npu
 from models import llama
 from models.common import in_order, linear, split_heads
-from support import counting, normal, on_npu
+from support import WHOLE_MODELS, counting, normal, on_npu, with_few_words
 
-LAYERS = 30 if os.environ.get("JAX_NPU_TEST_WHOLE_MODELS") else 2
+LAYERS = 30 if WHOLE_MODELS else 2
 RANK, STEPS = 8, 8
 TEXT = (
     "The lighthouse keeper climbed the stairs every evening at dusk, trimmed the wick, "
@@ -73,7 +71,8 @@ def test_the_loss_falls_as_on_the_cpu(monkeypatch, cost_model):
         {name: new_adapter(layer["self_attn"][name]["weight"], seed) for name in ("q_proj", "v_proj")}
         for seed, layer in enumerate(in_order(params["layers"]))
     ]
-    ids = np.array([Tokenizer.from_file(hf_hub_download(llama.NAME, "tokenizer.json")).encode(TEXT).ids], np.int32)
+    ids = Tokenizer.from_file(hf_hub_download(llama.NAME, "tokenizer.json")).encode(TEXT).ids
+    params["embed_tokens"], ids = with_few_words(params["embed_tokens"], [ids])
     arguments = params, adapters, OPTIMISER.init(adapters), ids
 
     placed = on_npu(arguments)

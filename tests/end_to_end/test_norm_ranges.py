@@ -68,6 +68,7 @@ NORMALISERS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", NORMALISERS)
 def test_rows_of_zeros_beside_huge_and_tiny_ones(name):
     check(lambda w, x: into_a_dot(NORMALISERS[name](x @ w)), W, PADDED, host_ops=[], tolerance=1e-2)
@@ -89,6 +90,7 @@ GUARDED = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", GUARDED)
 def test_an_epsilon_that_would_vanish_is_applied_on_the_host(name):
     x = X * (np.arange(8) % 2)[:, None].astype("f")
@@ -108,6 +110,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("scanned", [False, True])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_stream_of_large_gains(name, scanned):
@@ -144,6 +147,7 @@ NORMS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", NORMS)
 def test_the_gradient_of_a_norm(name):
     def both_ways(p, x, cotangent):
@@ -154,13 +158,13 @@ def test_the_gradient_of_a_norm(name):
     massive[:, 3] *= 20
     params = {"in": massive, "out": W}
     jitted, frozen = jax.jit(both_ways), jax_npu.freeze(on_npu(params))
+    plan = jax_npu.explain(both_ways, frozen, *on_npu((X, X))).to_dict()
+    assert (len(plan["regions"]), plan["offloaded_flops_fraction"]) == (1, 1)
     for scale in (400, 1, 1e-3):
         inputs = X * np.float32(scale), normal(8, WIDTH, seed=1)
-        plan = jax_npu.explain(both_ways, frozen, *on_npu(inputs)).to_dict()
-        assert (len(plan["regions"]), plan["offloaded_flops_fraction"]) == (1, 1)
         with counting() as grown:
             actual = jax.block_until_ready(jitted(frozen, *on_npu(inputs)))
-        assert grown["host_fallbacks"] == 0
+        assert (grown["device_flops"], grown["host_fallbacks"]) == (plan["total_flops"], 0)
         assert_close(actual, on_cpu(both_ways, params, *inputs), 1e-2)
 
 
@@ -172,6 +176,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_gradient_of_a_cross_entropy_over_many_classes(name):
     def gradient(w, x, labels):
@@ -181,6 +186,7 @@ def test_the_gradient_of_a_cross_entropy_over_many_classes(name):
     check(gradient, w, normal(2, 8, 8), np.arange(16, dtype=np.int32).reshape(2, 8), tolerance=5e-3)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "layer",
     [

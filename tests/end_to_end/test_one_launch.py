@@ -230,6 +230,7 @@ def recurrent(cell, p, xs, reverse=False):
     return lax.scan(lambda h, x: (h := jnp.tanh(cell(p, h, x)), h), jnp.zeros((3, 4)), xs, reverse=reverse)[1]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", CELLS)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_inputs_of_a_recurrent_layer_are_projected_at_once(name, reverse):

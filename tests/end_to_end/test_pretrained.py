@@ -1,4 +1,4 @@
-"""Real weights in half precision: right, and still on the device."""
+"""Real weights in half precision: right, and still on the device. `make test-models` keeps all their words."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 import jax_npu
 from models import gpt2, minilm, resnet, t5
-from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu
+from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu, with_few_words
 
 TEXTS = ["Half precision fails quietly in real models, and so every region is checked against the host.", "A cat."]
 
@@ -20,11 +20,20 @@ def padded_batch(name, length=32):
     return np.array([e.ids for e in encodings]), np.array([e.attention_mask for e in encodings])
 
 
+def for_text(function, params, embedding, ids, *mask):
+    """The function and its arguments. `embedding` is the part of `params` that has a row for each word."""
+    few, ids = with_few_words(embedding, ids)
+    embedding.update(few)
+    return function, params, ids, *mask
+
+
 MODELS = {
     "resnet18": lambda: (resnet.resnet18, resnet.load(), normal(1, 3, 224, 224)),
-    "minilm": lambda: (minilm.embed, minilm.load(), *padded_batch(minilm.NAME)),
-    "distilgpt2": lambda: (gpt2.logits, gpt2.load(), padded_batch(gpt2.NAME)[0][:1, :16]),
-    "flan-t5": lambda: (t5.encode, t5.load(), *padded_batch(t5.NAME)),
+    "minilm": lambda: for_text(
+        minilm.embed, p := minilm.load(), p["embeddings"]["word_embeddings"], *padded_batch(minilm.NAME)
+    ),
+    "distilgpt2": lambda: for_text(gpt2.logits, p := gpt2.load(), p["wte"], padded_batch(gpt2.NAME)[0][:1, :16]),
+    "flan-t5": lambda: for_text(t5.encode, p := t5.load(), p["shared"], *padded_batch(t5.NAME)),
 }
 
 

@@ -2,7 +2,7 @@ import os
 
 import jax
 import jax.numpy as jnp
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -51,8 +51,10 @@ def assert_each_step_follows_its_inputs(plan):
     assert ready.issuperset(plan.program.main.results)
 
 
-@settings(max_examples=int(os.environ.get("JAX_NPU_TEST_GRAPHS", 40)), deadline=None, derandomize=True, database=None)
+@settings(max_examples=int(os.environ.get("JAX_NPU_TEST_GRAPHS", 16)), deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.sampled_from(sorted(OPS)), back, back), min_size=3, max_size=12), st.booleans())
+@example([(name, 1, 2) for name in list(OPS)[::2]], True)  # So that a short run has every op.
+@example([(name, 1, 2) for name in list(OPS)[1::2]], False)
 def test_partitions_have_no_cycle_and_give_the_cpus_values(steps, frozen):
     def function(params, x):
         values = [x, x @ params["w"]]

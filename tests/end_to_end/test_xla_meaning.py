@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu
+from support import assert_close, check, check_each, counting, into_a_dot, normal, on_cpu, on_npu
 
 W, X = normal(16, 16, scale=0.25), normal(8, 16)
 LOSES_NAN = {
@@ -69,15 +69,14 @@ def test_integers_stay_exact():
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int8])
-@pytest.mark.parametrize("index", [-100, -1, 3, 7, 100])
-def test_indices_out_of_range_clamp_or_drop(index, dtype):
+def test_indices_out_of_range_clamp_or_drop(dtype):
     def function(w, x, i):
         y = x @ w
         updated = lax.dynamic_update_slice_in_dim(y, 2 * y[:2], i, 0)
         writes = updated, y.at[i].set(2 * y[0]), y.at[1, i].set(3.0), y.at[:, i].set(y[:, 0], mode="clip")
         return [z @ w for z in (lax.dynamic_slice_in_dim(y, i, 2), y[jnp.stack([i, i])], *writes)], y.at[i].set(1.0)
 
-    check(function, W, X, np.array(index).astype(dtype))
+    check_each(function, (W, X), np.array([-100, -1, 3, 7, 100]).astype(dtype))
 
 
 @pytest.mark.parametrize(("row", "fallbacks"), [(2, 0), (100, 1)])

@@ -14,18 +14,19 @@ def test_every_rule_has_a_case():
 
 
 @every_case
-def test_with_bound_weights(case, npu, cache_folder):
+def test_with_bound_weights(case, cache_folder):
     weights, x = case.arguments()
+    function, placed = jax.jit(case.function), (jax_npu.freeze(weights), on_npu(x))
     if jax.__version_info__ >= case.since:
-        assert f".{case.op}" in jax.jit(case.function).lower(on_npu(weights), x).as_text()
-    plan = jax_npu.explain(case.function, jax_npu.freeze(weights), x).to_dict()
+        assert f".{case.op}" in function.lower(*placed).as_text()
+    plan = jax_npu.explain(function, *placed).to_dict()
     assert len(plan["regions"]) == 1
     assert not [op for op in plan["host_ops"] if op["op"] == case.op and "exact on the host" not in op["reason"]]
+    expected = run_on(jax.devices("cpu")[0], case)
     with counting() as grown:
-        actual = run_on(npu, case)
-    assert grown["device_flops"] == plan["total_flops"]
-    assert_close(actual, run_on(jax.devices("cpu")[0], case))
-    assert_close(assert_a_cache_hit_is_exact(case.function, jax_npu.freeze(weights), on_npu(x)), actual, 0)
+        actual = assert_a_cache_hit_is_exact(case.function, *placed)
+    assert grown["device_flops"] == 2 * plan["total_flops"]
+    assert_close(actual, expected)
 
 
 @pytest.mark.parametrize(

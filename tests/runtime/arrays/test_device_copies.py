@@ -120,13 +120,16 @@ def test_swapped_weights_are_freed_without_the_garbage_collector():
     gc.disable()
     try:
         for seed in range(4):
-            function(jax_npu.freeze({name: normal(64, 64, seed=seed, scale=0.1) for name in "ab"}), X)
+            with counting() as grown:
+                function(jax_npu.freeze({name: normal(64, 64, seed=seed, scale=0.1) for name in "ab"}), X)
+            assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
             now = _plugin.live_objects()
             assert now["arrays"] <= before["arrays"] and now["copies"] <= before["copies"]
     finally:
         gc.enable()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("compress", ["int8", "int4"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_compressed_copy_holds_what_a_compressed_constant_does(compress, dtype, monkeypatch):
@@ -161,6 +164,7 @@ def test_one_function_takes_weights_of_each_format():
     assert max(errors[0], errors[3]) < 2e-3 < errors[2] < 0.02 < errors[1]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8, jnp.int4, jnp.uint4])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_weights_that_are_integers_stay_so(dtype, groups):

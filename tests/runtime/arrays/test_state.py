@@ -158,8 +158,11 @@ def test_a_branch_from_an_old_cache_is_right():
     _, trunk = function(w, X, on_npu(list(STACK)), 0)
     plain = jax.device_get(trunk)
     for at in (1, 2, 1):
-        _, branch = function(w, at * X, trunk, at)
-        assert_close(function(w, X, branch, 3), on_cpu(by_layer, W, X, on_cpu(by_layer, W, at * X, plain, at)[1], 3))
+        with counting() as grown:
+            _, branch = function(w, at * X, trunk, at)
+            actual = function(w, X, branch, 3)
+        assert (grown["region_calls"], grown["host_fallbacks"]) == (2, 0)
+        assert_close(actual, on_cpu(by_layer, W, X, on_cpu(by_layer, W, at * X, plain, at)[1], 3))
 
 
 def test_a_prompt_and_then_tokens_share_the_copy():
@@ -168,6 +171,7 @@ def test_a_prompt_and_then_tokens_share_the_copy():
     plain = jax.device_get(cache)
     with counting() as grown:
         actual = jax.jit(by_layer, donate_argnums=2)(w, X, cache, 3)
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
     assert grown["bytes_copied"] < WHOLE / 8
     assert_close(actual, on_cpu(by_layer, W, X, plain, 3))
 
@@ -202,6 +206,7 @@ def with_scan(step):
     return generate
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("loop", [with_while, with_scan])
 @pytest.mark.parametrize("name", ["update_slice", "by sequence", "in_the_stack", "scanned"])
 def test_a_loop_copies_its_cache_once(loop, name):

@@ -54,6 +54,7 @@ MASKS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", MASKS)
 def test_masks_stay_on_the_device_even_with_a_row_masked_throughout(name):
     def attend(p, x, keep):
@@ -64,6 +65,7 @@ def test_masks_stay_on_the_device_even_with_a_row_masked_throughout(name):
     assert check(attend, PARAMS, X, keep, tolerance=2e-2)["softmax"] == 1
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("fill", [-np.inf, LOWEST])
 def test_masks_as_constants_and_as_arguments(fill):
     bias = np.where(np.tri(8, dtype=bool), 0, fill).astype(np.float32)
@@ -84,6 +86,7 @@ def norm(centres, epsilon, w, x):
     return into_a_dot(y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + epsilon))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("scale", "epsilon"), [(1000, 1e-6), (1e-3, 1e-12), (1e-2, 1e-12), (0, 1e-12)])
 def test_norms_whose_squares_or_epsilon_leave_the_range(scale, epsilon):
     kinds = [False] if scale == 1e-3 else [False, True]  # The next test has the layer norm of such rows.
@@ -127,6 +130,7 @@ def test_fine_for_three_calls_and_overflowing_on_the_fourth(caplog):
     assert [(f["source"], f["calls"]) for f in jax_npu.explain(jitted, params, X).to_dict()["fallbacks"]] == [(line, 1)]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("verify", ["auto", "off"])
 @pytest.mark.parametrize("scale", [np.nan, np.inf, 1e6, 1e-7])
 def test_inputs_that_half_precision_cannot_hold(scale, verify, monkeypatch):
@@ -197,6 +201,7 @@ def test_a_device_error_inside_a_loop_with_donated_buffers(caplog):
     assert "the device failed" in caplog.text
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "normalise",
     [

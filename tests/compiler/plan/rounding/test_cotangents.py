@@ -101,7 +101,7 @@ def test_a_converged_classifier_keeps_its_gradient(name):
 
     def in_f64(*args):  # f32 has lost the difference from 1 as well.
         with jax.enable_x64():
-            return gradient(*jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), args))
+            return jax.jit(gradient)(*jax.tree.map(np.float64, args))
 
     assert_right_on_the_device(gradient, [(X, np.float32(margin)) for margin in (0, 8, 15, 0)], in_f64)
 
