@@ -7,6 +7,7 @@ import pytest
 from jax_npu.compiler.emit import openvino_model
 from jax_npu.compiler.lowering import RULES
 from jax_npu.compiler.passes.normalise import layout
+from jax_npu.compiler.rewrites.pipeline import REWRITES
 from support import assert_close, check, counting, normal, on_npu
 
 X, W = normal(4, 8), normal(8, 8)
@@ -40,8 +41,6 @@ def test_a_test_fails(broken_stage):
 
 def test_a_half_prepared_program_is_read_again(monkeypatch, caplog):
     monkeypatch.delenv("JAX_NPU_DEBUG")
-    monkeypatch.setattr(
-        "jax_npu.compiler.rewrites.pipeline.hoist_input_projections", lambda program: program.main.ops.clear() or [][0]
-    )
+    monkeypatch.setitem(REWRITES, "pick-rows-first", lambda program: program.main.ops.clear() or [][0])
     check(jnp.dot, X, W)
-    assert "a fault in jax-npu, in preparing the program" in caplog.text
+    assert "a fault in jax-npu, in the rewrite pick-rows-first" in caplog.text

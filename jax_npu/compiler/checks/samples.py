@@ -7,8 +7,8 @@ summed over it, as attention sums over tokens and the gradient of a weight sums 
 from collections.abc import Sequence
 
 from jax_npu.compiler.hlo.axes import axis_in_result
-from jax_npu.compiler.hlo.program import Op
-from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.hlo.program import Op, upstream
+from jax_npu.compiler.ir.types import long_axes
 
 
 def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]:
@@ -17,10 +17,10 @@ def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]
     numbers = {op: 1 << number for number, op in enumerate(inputs)}
     along: dict[Op, list[int]] = {}  # For each axis of an op, the inputs whose first axis it is.
     summed: dict[Op, int] = {}  # The inputs whose first axis a dot before the op has summed over.
-    for op in walk(results, lambda op: () if op in numbers else op.inputs):
+    for op in upstream(results, numbers.__contains__):
         along[op], summed[op] = [0] * len(op.shape), 0
         if op in numbers:
-            if (first := _first_long(op.shape[:-1])) is not None:
+            for first in long_axes(op.shape[:-1])[:1]:
                 along[op][first] = numbers[op]
             continue
         for position, x in enumerate(op.inputs):
@@ -28,7 +28,7 @@ def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]
             for axis, batches in enumerate(along[x]):
                 if batches and (new := axis_in_result(op, position, axis)) is not None:
                     along[op][new] |= batches
-                elif op.name in ("convolution", "dot_general"):
+                elif op.is_dot:
                     summed[op] |= batches
 
     def axis_of(op: Op) -> int | None:
@@ -36,7 +36,3 @@ def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]
         return next((axis for axis in axes if axis < len(op.shape) - 1 or len(op.shape) == 1), None)
 
     return [axis_of(op) for op in results]
-
-
-def _first_long(shape: Sequence[int]) -> int | None:
-    return next((axis for axis, length in enumerate(shape) if length > 1), None)

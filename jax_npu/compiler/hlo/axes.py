@@ -1,10 +1,12 @@
 """Follows an axis from an operand to the op's result."""
 
 import math
+from typing import Any
 
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.types import long_axes
 
 AxisMap = dict[int, int]  # For each axis of an op that is longer than 1, where it lies in another op.
 
@@ -30,6 +32,17 @@ def axis_in_result(op: Op, position: int, axis: int) -> int | None:
         case "dot_general":
             return _axis_in_product(op, position, axis)
     return axis if len(shape) == len(op.shape) else None
+
+
+def own_axes(op: Op) -> AxisMap:
+    return {axis: axis for axis in long_axes(op.shape)}
+
+
+def moved_axes(view: Op) -> AxisMap | None:
+    """Where a view has the long axes of its input, or None if it splits or merges some."""
+    (x,) = view.inputs
+    moved: Any = {axis: axis_in_result(view, 0, axis) for axis in long_axes(x.shape)}
+    return moved if all(view.shape[new] == x.shape[old] for old, new in moved.items()) else None
 
 
 def _axis_in_product(dot: Op, position: int, axis: int) -> int | None:

@@ -8,10 +8,15 @@ from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.types import F32
 
 
+def contracted_axes(dot: Op) -> list[list[int]]:
+    """The axes that a `dot_general` sums over, in each of its two operands."""
+    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
+    return [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
+
+
 def terms(dot: Op) -> int:
     """How many products a dot sums for each element of its result."""
-    contracted = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers")).lhs_contracting_dimensions
-    return math.prod(dot.inputs[0].shape[axis] for axis in contracted)
+    return math.prod(dot.inputs[0].shape[axis] for axis in contracted_axes(dot)[0])
 
 
 def flops_of(op: Op) -> int:

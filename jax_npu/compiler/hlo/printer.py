@@ -9,7 +9,7 @@ from jax_npu.compiler.hlo.program import Block, Op, Program
 
 def printed(program: Program) -> list[str]:
     """A line for each op, such as `%2 = add %0 %1 : f32[2,3]`. The blocks of a loop or a branch follow it, indented."""
-    # Not `program.ops`, which would be kept, since the program may be printed between two rewrites.
+    # Reading `program.ops` here would cache the ops of a program that later rewrites still change.
     numbers = {op: f"%{number}" for number, op in enumerate(program.main.listed())}
     return list(_lines(program.main, numbers, ""))
 
@@ -28,8 +28,7 @@ def _details(op: Op) -> Iterator[str]:
         yield str(op.index)
     if op.size == 1 and (value := op.literal()) is not None:
         yield f"{float(value.item()):g}"
-    if op.waives_precision:
-        yield "waives_precision"
+    yield from (flag for flag in ("waives_precision", "may_return_rounded") if getattr(op, flag))
 
 
 def _type(mlir_type: ir.Type) -> str:

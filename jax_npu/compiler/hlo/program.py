@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.groups import DOTS, VIEWS
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import Shape
 
 
@@ -29,8 +32,9 @@ class Op:
     index: int = 0
     callers: tuple[ir.Location, ...] = ()  # The locations of the inlined calls, innermost first.
     has_effect: bool = False
-    waives_precision: bool = False  # True if a rewrite has shown that f16 suffices for the op.
+    waives_precision: bool = False  # A dot that asks for the highest precision, but may run in f16.
     build: Callable[..., ir.Value] | None = None  # Writes a helper op that we add, which has no `operation`.
+    may_return_rounded: bool = False  # No dot, but the host may use its value as the device has rounded it.
 
     @property
     def is_dot(self) -> bool:
@@ -43,6 +47,17 @@ class Op:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize if self.dtype else 0
+
+    @property
+    def direction(self) -> str:
+        """What a comparison tests, such as "LT". It is empty for any other op."""
+        is_test = self.name == "compare"
+        return hlo.ComparisonDirectionAttr(self.attribute("comparison_direction")).value if is_test else ""
+
+    @property
+    def tests_for_nan(self) -> bool:
+        """True of `isfinite(x)` and `x != x`, as in a softplus. Rounding cannot tip these, as it can other tests."""
+        return self.name == "is_finite" or (self.name == "compare" and self.inputs[0] is self.inputs[1])
 
     def attribute(self, name: str) -> Any:
         attributes = self.operation.attributes
@@ -88,6 +103,14 @@ class Block:
             for block in op.blocks:
                 yield from block.listed()
 
+    def reads(self) -> Counter[Op]:
+        """How often each op is an input or a result, here and in inner blocks."""
+        inner_results = (x for op in self.all_ops() for inner in op.blocks for x in inner.results)
+        return Counter([*self.results, *inner_results, *(x for op in self.all_ops() for x in op.inputs)])
+
+    def substitute(self, replacements: Mapping[Op, list[Op]]) -> None:
+        self.ops = [new for op in self.ops for new in replacements.get(op, [op])]
+
 
 @dataclass(eq=False)
 class Program:
@@ -102,6 +125,10 @@ class Program:
 
     def blocks(self) -> list[Block]:
         return [self.main, *(inner for op in self.main.all_ops() for inner in op.blocks)]
+
+    def carries(self) -> list[Op]:
+        """The arguments of loops' blocks."""
+        return [x for block in self.blocks()[1:] for x in block.arguments]
 
 
 def with_sources(op: Op) -> tuple[Op, ...]:
@@ -123,9 +150,24 @@ def downstream(ops: Iterable[Op], roots: Iterable[Op]) -> set[Op]:
     return found
 
 
+def after_dots(ops: Collection[Op]) -> set[Op]:
+    """The dots among these ops, which are in program order, and all that depend on one."""
+    return downstream(ops, (op for op in ops if op.is_dot))
+
+
+def upstream(roots: Iterable[Op], until: Callable[[Op], object] = lambda op: False) -> list[Op]:
+    """The roots and all that they depend on, inputs first. An op that `until` accepts is listed, but not passed."""
+    return walk(roots, lambda op: () if until(op) else op.inputs)
+
+
 def combiner(op: Op, region: int = 0) -> Any:
     """The operation that a reduction or a scatter applies to two values, or None if it does more than one."""
     block = op.operation.regions[region].blocks[0]
     first, *rest = (view.operation for view in block)
     is_plain = len(rest) == 1 and set(first.operands) == set(block.arguments)
     return first if is_plain and rest[0].operands[0] == first.results[0] else None
+
+
+def combines_by(op: Op) -> str:
+    """The name of the op's `combiner`, such as "add", or else an empty string."""
+    return "" if (step := combiner(op)) is None else step.name.removeprefix("stablehlo.")

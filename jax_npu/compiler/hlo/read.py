@@ -1,7 +1,7 @@
 """Reads a StableHLO module into a Program, inlining every call."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -10,7 +10,6 @@ from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.signature import entry_function
 from jax_npu.compiler.hlo.types import shape_and_dtype
 
-Scope = dict[ir.Value, Op]
 Callers = tuple[ir.Location, ...]
 
 _EFFECTS = {"stablehlo.infeed", "stablehlo.outfeed", "stablehlo.send", "stablehlo.recv", "stablehlo.rng"}
@@ -18,18 +17,16 @@ _IDENTITIES = {"sdy.sharding_constraint", "sdy.reshard"}  # These do nothing, si
 
 
 def read_program(module: ir.Module) -> Program:
-    reader = _Reader(ir.SymbolTable(module.operation))
     body = _body(entry_function(module))
-    main = Block([reader.op("argument", (), [value.type], index=i) for i, value in enumerate(body.arguments)])
-    main.results = reader.read(body, main.arguments, {}, main, ())
+    main = Block([_op("argument", (), [value.type], index=i) for i, value in enumerate(body.arguments)])
+    main.results = _Reader(ir.SymbolTable(module.operation), main.ops).read(body, main.arguments)
     return Program(module, main)
 
 
 def read_inline(function: Any, arguments: Sequence[Op], callers: Callers) -> list[Op]:
     """The ops of a function that calls no other, on these arguments."""
-    block = Block([])
-    _Reader({}).read(_body(function), arguments, {}, block, callers)
-    return block.ops
+    (reader := _Reader({}, [], callers)).read(_body(function), arguments)
+    return reader.ops
 
 
 def captured_operands(operation: Any) -> list[tuple[Any, int]]:
@@ -58,26 +55,30 @@ def _body(function: Any) -> ir.Block:
     return function.regions[0].blocks[0]
 
 
+def _op(name: str, inputs: Sequence[Op], types: Sequence[ir.Type], **fields: Any) -> Op:
+    shape, dtype = shape_and_dtype(types[0]) if len(types) == 1 else ((), None)
+    return Op(name, tuple(inputs), tuple(types), shape, dtype, **fields)
+
+
+@dataclass
 class _Reader:
-    def __init__(self, functions: Any) -> None:
-        self.functions = functions
-        self.shape_and_dtype = cache(shape_and_dtype)
+    """Reads one block of MLIR."""
 
-    def op(self, name: str, inputs: Sequence[Op], types: Sequence[ir.Type], **fields: Any) -> Op:
-        shape, dtype = self.shape_and_dtype(types[0]) if len(types) == 1 else ((), None)
-        return Op(name, tuple(inputs), tuple(types), shape, dtype, **fields)
+    functions: Any
+    ops: list[Op]  # New ops are appended here.
+    callers: Callers = ()
+    scope: dict[ir.Value, Op] = field(default_factory=dict)
 
-    def read(self, source: ir.Block, arguments: Sequence[Op], outer: Scope, into: Block, callers: Callers) -> list[Op]:
-        """Appends the ops of `source` to `into`, and returns its results."""
-        scope = outer | dict(zip(source.arguments, arguments, strict=True))
+    def read(self, source: ir.Block, arguments: Sequence[Op]) -> list[Op]:
+        """Returns the block's results."""
+        self.scope = self.scope | dict(zip(source.arguments, arguments, strict=True))
         *operations, terminator = (view.operation for view in source)
         for operation in operations:
-            results = self._read_operation(operation, scope, into, callers)
-            scope.update(zip(operation.results, results, strict=True))
-        return [scope[value] for value in terminator.operands]
+            self.scope.update(zip(operation.results, self._read_operation(operation), strict=True))
+        return [self.scope[value] for value in terminator.operands]
 
-    def _read_operation(self, operation: Any, scope: Scope, into: Block, callers: Callers) -> list[Op]:
-        inputs = [scope[value] for value in operation.operands]
+    def _read_operation(self, operation: Any) -> list[Op]:
+        inputs = [self.scope[value] for value in operation.operands]
         name = operation.name
         if name in _IDENTITIES:
             return inputs
@@ -87,24 +88,24 @@ class _Reader:
             # These stay whole, since the host and the device have their own kernels for them.
             name = operation.attributes["name"].value
         elif not asks_for_the_host(operation) and (callee := self._callee(operation)):
-            return self.read(_body(callee), inputs, {}, into, (operation.location, *callers))
+            return _Reader(self.functions, self.ops, (operation.location, *self.callers)).read(_body(callee), inputs)
         if name == "stablehlo.while":
-            return self._read_loop(operation, inputs, scope, into, callers)
+            return self._read_loop(operation, inputs)
 
         blocks = []
         if name == "stablehlo.case":
-            blocks = [self._read_block(region.blocks[0], [], scope, callers) for region in operation.regions]
+            blocks = [self._read_block(region.blocks[0], []) for region in operation.regions]
         elif len(operation.regions):
-            inputs += [scope[inner.operands[i]] for inner, i in captured_operands(operation)]
+            inputs += [self.scope[inner.operands[i]] for inner, i in captured_operands(operation)]
         types = [value.type for value in operation.results]
-        return self._add(name, operation, inputs, types, blocks, into, callers)
+        return self._add(name, operation, inputs, types, blocks)
 
-    def _read_block(self, source: ir.Block, arguments: list[Op], scope: Scope, callers: Callers) -> Block:
+    def _read_block(self, source: ir.Block, arguments: list[Op]) -> Block:
         block = Block(arguments)
-        block.results = self.read(source, arguments, scope, block, callers)
+        block.results = replace(self, ops=block.ops).read(source, arguments)
         return block
 
-    def _read_loop(self, operation: Any, inputs: list[Op], scope: Scope, into: Block, callers: Callers) -> list[Op]:
+    def _read_loop(self, operation: Any, inputs: list[Op]) -> list[Op]:
         """Reads a loop. A value that the body passes on unchanged is read from outside, and no longer carried."""
         sources = [region.blocks[0] for region in operation.regions]
         returned = list(sources[1].operations)[-1].operands
@@ -112,31 +113,22 @@ class _Reader:
 
         blocks = []
         for source in sources:
-            own = {i: self.op("argument", (), inputs[i].types, index=n) for n, i in enumerate(carried)}
-            block = self._read_block(source, [own.get(i, op) for i, op in enumerate(inputs)], scope, callers)
+            own = {i: _op("argument", (), inputs[i].types, index=n) for n, i in enumerate(carried)}
+            block = self._read_block(source, [own.get(i, op) for i, op in enumerate(inputs)])
             block.arguments = list(own.values())
             blocks.append(block)
         blocks[1].results = [blocks[1].results[i] for i in carried]
 
         initial = [inputs[i] for i in carried]
-        results = self._add(operation.name, operation, initial, [op.types[0] for op in initial], blocks, into, callers)
+        results = self._add(operation.name, operation, initial, [op.types[0] for op in initial], blocks)
         final = dict(zip(carried, results, strict=True))
         return [final.get(i, op) for i, op in enumerate(inputs)]
 
-    def _add(
-        self,
-        name: str,
-        operation: Any,
-        inputs: list[Op],
-        types: list[ir.Type],
-        blocks: list[Block],
-        into: Block,
-        callers: Callers,
-    ) -> list[Op]:
-        op = self.op(name.partition(".")[2], inputs, types, operation=operation, blocks=tuple(blocks), callers=callers)
+    def _add(self, name: str, operation: Any, inputs: list[Op], types: list[ir.Type], blocks: list[Block]) -> list[Op]:
+        op = _op(name.partition(".")[2], inputs, types, operation=operation, blocks=tuple(blocks), callers=self.callers)
         op.has_effect = self._has_effect(operation)
-        results = [op] if len(types) == 1 else [self.op("result", [op], [t], index=i) for i, t in enumerate(types)]
-        into.ops += results if len(types) == 1 else [op, *results]
+        results = [op] if len(types) == 1 else [_op("result", [op], [t], index=i) for i, t in enumerate(types)]
+        self.ops += results if len(types) == 1 else [op, *results]
         return results
 
     def _callee(self, operation: Any) -> Any:

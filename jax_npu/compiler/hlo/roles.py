@@ -9,14 +9,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from jax_npu.compiler.hlo.dots import flops_of, has_batch_axes
-from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.groups import EXCERPTS
 from jax_npu.compiler.hlo.program import Op, Program, downstream
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
-
-_PARTS = (*VIEWS, "convert", "dynamic_slice", "slice")
-_LOOKUPS = {"dynamic_slice", "gather"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Roles:
     """Each field has the numbers of some arguments."""
 
     kernels: set[int]
-    model: set[int]  # Its leaves, but for those that the program updates.
+    model: set[int]  # The model's leaves, except those that the program updates.
     # Matrices reach matmuls as they are, and tables are only looked up. Both gain little as constants.
     matrices: set[int]
     tables: set[int]
@@ -51,7 +48,7 @@ def roles_of(program: Program, signature: Signature, known: Collection[int]) -> 
     names = _model_trees(uses, trees)
     model = {op for op in candidates if trees.get(op) in names}
     # If next to none of the FLOPs depend on other arguments, the model's tree holds the data too.
-    fed = downstream(ops, (op for op in (*arguments, *_carries(program)) if op not in model))
+    fed = downstream(ops, (op for op in (*arguments, *program.carries()) if op not in model))
     if sum(flops_of(op) for op in fed if op.is_dot) <= 0.1 * sum(flops_of(op) for op in ops if op.is_dot):
         model = set()
     return Roles(*({op.index for op in each} for each in (uses.kernels & candidates, model, *_plainly_used(program))))
@@ -62,12 +59,11 @@ def can_be_weight(op: Op) -> bool:
     return op.dtype is not None and (op.dtype in FLOATS or op.dtype.name in (*NARROW, "bool"))
 
 
-def _carries(program: Program) -> list[Op]:
-    return [x for op in program.main.all_ops() for block in op.blocks for x in block.arguments]
-
-
 def _updated(program: Program, signature: Signature) -> set[Op]:
-    """The arguments that a result is a new version of, such as a cache or a running mean."""
+    """What cannot be a weight: `signature.replaced`, and all that reaches a result of its own type past no dot.
+
+    Examples are a cache, and the `mean` in `return 0.9 * mean + 0.1 * x.mean(0)`.
+    """
     results = defaultdict(list)
     for op in program.main.results:
         results[op.shape, op.dtype].append(op)
@@ -93,7 +89,7 @@ def _model_trees(uses: _Uses, trees: Mapping[Op, str]) -> set[str]:
 
 def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses:
     uses, first = _Uses(), list[tuple[Op, Op, Op]]()
-    computed = set(_carries(program))  # The activations: what follows a layer, a look-up or a loop.
+    computed = set(program.carries())  # The activations: what follows a layer, a look-up or a loop.
     source = {op: op for op in program.main.arguments}  # For any other op, the largest argument that it is made from.
     sizes = {op: op.size for op in source}  # How much of that argument the op holds, which may be one layer of a stack.
     for op in program.main.all_ops():
@@ -120,7 +116,10 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses
 
 
 def _judge_first_layers(layers: list[tuple[Op, Op, Op]], uses: _Uses, trees: Mapping[Op, str], known: set[Op]) -> None:
-    """Each is a dot with the arguments on its two sides. A gradient's later dots would make both look like kernels."""
+    """Decides which side of each `(dot, left argument, right argument)` is the kernel, and which is the data.
+
+    Their other uses are ignored, since a backward pass multiplies both by activations, as if both were kernels.
+    """
     in_first = {x for _, *both in layers for x in both}
     uses.kernels -= in_first
     uses.certain -= in_first
@@ -143,9 +142,9 @@ def _plainly_used(program: Program) -> tuple[set[Op], set[Op]]:
     for op in program.main.all_ops():
         for x in filter(viewing.__contains__, op.inputs):
             scales = op.name in ("multiply", "subtract") and op.dtype in FLOATS and viewing[x].dtype.name in NARROW
-            if (scales or (op.name in _PARTS and x is op.inputs[0])) and x.name != "broadcast_in_dim":
+            if (scales or (op.name in EXCERPTS and x is op.inputs[0])) and x.name != "broadcast_in_dim":
                 viewing[op] = viewing[x]
             else:
                 readers[viewing[x]].add(op.name)
-    others = {op: names - _LOOKUPS for op, names in readers.items()}
+    others = {op: names - {"dynamic_slice", "gather"} for op, names in readers.items()}
     return {op for op in others if others[op] == {"dot_general"}}, {op for op in others if not others[op]}

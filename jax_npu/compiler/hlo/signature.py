@@ -42,7 +42,7 @@ class Signature:
     def groups(self) -> dict[str, list[int]]:
         """The leaves of each argument of the Python function, by its name."""
         names = {index: port.name for index, port in enumerate(self.arguments) if port.dtype and not port.closed_over}
-        # `*args` holds many arguments, and so may a lone argument of any name.
+        # `args[0]` and `args[1]` are groups of their own, and so are `x['a']` and `x['b']` if x is the only argument.
         is_lone = len({name.partition("[")[0] for name in names.values()}) == 1
         groups = defaultdict(list)
         for index, name in names.items():
@@ -52,15 +52,18 @@ class Signature:
 
     @cached_property
     def replaced(self) -> frozenset[int]:
-        """The arguments that a call replaces: those donated, and trees that are mirrored in the results."""
+        """The arguments that the caller swaps for results, as in `state = step(state)`, by their types alone.
+
+        They are the donated ones, and each tree of which most leaves have a result of the same type.
+        """
         returned = Counter((port.shape, port.dtype) for port in self.results)
-        state = {index for index, port in enumerate(self.arguments) if port.donated}
+        found = {index for index, port in enumerate(self.arguments) if port.donated}
         for group in self.groups.values():
             leaves = [index for index in group if index not in self.forwarded]
             types = Counter((self.arguments[index].shape, self.arguments[index].dtype) for index in leaves)
             if len(leaves) > 1 and (types & returned).total() > len(leaves) / 2:
-                state.update(leaves)
-        return frozenset(state)
+                found.update(leaves)
+        return frozenset(found)
 
 
 def entry_function(module: ir.Module) -> Any:

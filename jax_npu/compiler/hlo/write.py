@@ -7,10 +7,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Block, Op, Program
+from jax_npu.compiler.hlo.program import Block, Op, Program, upstream
 from jax_npu.compiler.hlo.read import captured_operands
 from jax_npu.compiler.hlo.signature import entry_function
-from jax_npu.compiler.ir.graph import walk
 
 
 def part_module(
@@ -18,7 +17,7 @@ def part_module(
 ) -> ir.Module:
     """The original ops that lead from `arguments` to `results`."""
     given = set(arguments)
-    ops = [op for op in walk(results, lambda op: () if op in given else op.inputs) if op not in given]
+    ops = [op for op in upstream(results, given.__contains__) if op not in given]
     return module_of(program, writer or Writer(), arguments, ops, results)
 
 

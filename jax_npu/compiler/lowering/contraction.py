@@ -12,14 +12,14 @@ from jax_npu.compiler.hlo.read import asks_for_the_host
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.rules import Operands, as_result, lowers, require_floats
 
 Pairs = list[tuple[int, int]]
 _SMALLEST_PATCH = 8
 
 
 def _require_default_precision(op: Op) -> None:
-    require_floats(op, *op.inputs)
+    require_floats(*op.inputs)
     if asks_for_highest(op) and not op.waives_precision:
         raise Unsupported("it asks for the highest precision")
     if (algorithm := op.attribute("algorithm")) is not None and not _is_one_narrow_pass(algorithm):
@@ -42,7 +42,7 @@ def _dot(op: Op, node: Operands) -> Node:
         (node(op.inputs[0]), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
         (node(op.inputs[1]), numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
     ]
-    # Weights belong on the right. Otherwise the left is for an operand that is contracted along its last axis.
+    # A matmul's right operand should be the weights. If neither is, its left should be summed along its last axis.
     left, right = ((not isinstance(x, ops.Stored), x.rank - 1 in inner) for x, _, inner in sides)
     swapped = right > left
     (x, x_batch, x_inner), (y, y_batch, y_inner) = sides[::-1] if swapped else sides
@@ -72,9 +72,8 @@ def _convolution(op: Op, node: Operands) -> Node:
     if spatial > 3:
         raise Unsupported(f"it has {spatial} spatial axes")
 
-    x = builders.transpose(
-        node(op.inputs[0]), [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions]
-    )
+    layout = [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions]
+    x = builders.transpose(node(op.inputs[0]), layout)
     features = [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension]
     kernel = builders.transpose(node(op.inputs[1]), features + n.kernel_spatial_dimensions)
     kernel = builders.reverse(kernel, (2 + i for i, flipped in enumerate(op.ints("window_reversal")) if flipped))
@@ -98,7 +97,7 @@ def _convolution(op: Op, node: Operands) -> Node:
         )
 
     order = [n.output_batch_dimension, n.output_feature_dimension, *n.output_spatial_dimensions]
-    return builders.transpose(builders.reshape(result, [op.shape[axis] for axis in order]), np.argsort(order))
+    return as_result(result, op, order)
 
 
 def padding_of(op: Op, axes: int) -> Pairs:

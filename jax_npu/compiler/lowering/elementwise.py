@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.program import Op, viewed
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, subtract
 from jax_npu.compiler.ir.graph import Unsupported
@@ -18,6 +17,7 @@ from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 _ONE_TO_ONE: dict[str, type[ops.Elementwise]] = {
     "abs": ops.Abs,
     "add": ops.Add,
+    "and": ops.LogicalAnd,
     "ceil": ops.Ceiling,
     "cosine": ops.Cos,
     "divide": ops.Divide,
@@ -30,13 +30,15 @@ _ONE_TO_ONE: dict[str, type[ops.Elementwise]] = {
     "log_plus_one": ops.Log1p,
     "maximum": ops.Maximum,
     "minimum": ops.Minimum,
+    "not": ops.LogicalNot,
+    "or": ops.LogicalOr,
     "round_nearest_even": ops.Round,
     "sign": ops.Sign,
     "sine": ops.Sin,
     "sqrt": ops.Sqrt,
     "tanh": ops.Tanh,
+    "xor": ops.LogicalXor,
 }
-_LOGIC = {"and": ops.LogicalAnd, "or": ops.LogicalOr, "xor": ops.LogicalXor, "not": ops.LogicalNot}
 _COMPARISONS = {
     "EQ": ops.Equal,
     "NE": ops.NotEqual,
@@ -45,12 +47,12 @@ _COMPARISONS = {
     "GT": ops.Greater,
     "GE": ops.GreaterEqual,
 }
-_MEASURES_A_ROUNDING = "it computes a rounding error, which the NPU would get wrong"
+_MEASURES_A_ROUNDING = "it measures a rounding error, as `x - bf16(x)` does, which the NPU would get wrong"
 
 
 @lowers(*_ONE_TO_ONE)
 def _one_to_one(op: Op, node: Operands) -> Node:
-    require_floats(op, *op.inputs)
+    require_floats(*op.inputs, or_bool=True)
     return elementwise(_ONE_TO_ONE[op.name], *map(node, op.inputs))
 
 
@@ -67,13 +69,11 @@ def _require_no_rounding_test(x: Op, y: Op) -> None:
 
 @lowers("multiply")
 def _multiply(op: Op, node: Operands) -> Node:
-    require_floats(op)
     return fake_quantize(op, node) or multiply(*map(node, op.inputs))
 
 
 @lowers("subtract")
 def _subtract(op: Op, node: Operands) -> Node:
-    require_floats(op)
     _require_no_rounding_test(*op.inputs)
     return subtract(*map(node, op.inputs))
 
@@ -84,7 +84,6 @@ def _without_sign(op: Op) -> Op:
 
 @lowers("fma")
 def _fma(op: Op, node: Operands) -> Node:
-    require_floats(op)
     *factors, term = map(_without_sign, op.inputs)
     undoes_a_product = term.name == "multiply" and set(map(_without_sign, term.inputs)) == set(factors)
     if undoes_a_product or any(x.name in ("divide", "sqrt") and x.inputs[0] is term for x in factors):
@@ -106,7 +105,6 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
 
 @lowers(*_SPELLED_OUT)
 def _spelled_out(op: Op, node: Operands) -> Node:
-    require_floats(op)
     return _SPELLED_OUT[op.name](*(_at_rank(node(x), op) for x in op.inputs))
 
 
@@ -135,7 +133,6 @@ def _power(op: Op, node: Operands) -> Node:
 def _convert(op: Op, node: Operands) -> Node:
     """A conversion between floats does nothing. XLA, too, may keep more precision than a program asks for."""
     (x,) = op.inputs
-    require_floats(op)
     if whole := int8_as_floats(x, node):
         return whole
     require_floats(x, or_bool=True)
@@ -147,39 +144,30 @@ def _compare(op: Op, node: Operands) -> Node:
     require_floats(*op.inputs)
     if "TOTALORDER" in str(op.attribute("compare_type")):
         raise Unsupported("it orders NaN and signed zeros")
-    direction = hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value
     x, y = op.inputs
     _require_no_rounding_test(x, y)
-    if x is y and direction in ("EQ", "NE"):  # This is how a program tests for NaN.
-        return ops.IfFinite(node(x), direction == "EQ")
-    return elementwise(_COMPARISONS[direction], node(x), node(y))
+    if x is y and op.direction in ("EQ", "NE"):  # This is how a program tests for NaN.
+        return ops.IfFinite(node(x), op.direction == "EQ")
+    return elementwise(_COMPARISONS[op.direction], node(x), node(y))
 
 
 @lowers("is_finite")
 def _is_finite(op: Op, node: Operands) -> Node:
     require_floats(*op.inputs)
     if op.inputs[0].name == "convert" and op.inputs[0].dtype == F16:
-        raise Unsupported("it tests for an overflow that the device skips")
+        raise Unsupported("it tests whether a conversion to float16 overflowed, and the device skips conversions")
     return ops.IfFinite(node(op.inputs[0]), True)
-
-
-@lowers(*_LOGIC)
-def _logic(op: Op, node: Operands) -> Node:
-    return elementwise(_LOGIC[op.name], *map(node, op.inputs))
 
 
 @lowers("select")
 def _select(op: Op, node: Operands) -> Node:
-    require_floats(op)
     condition, on_true, on_false = op.inputs
     if condition in node.known and (always := without_repeats(node.known[condition])).size == 1:
         return node(on_true if always.item() else on_false)
     if on_true.name == "gather" and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
         # This is how jnp.take answers an index out of range.
-        while condition.name == "broadcast_in_dim":
-            condition = condition.inputs[0]
-        return ops.Assume(node(on_true), condition)
-    # The host computes an arm with an infinite factor, as erf_inv has, and could never send it to the device.
+        return ops.Assume(node(on_true), viewed(condition, ["broadcast_in_dim"]))
+    # In `where(abs(x) == 1, x * inf, y)`, as in erf_inv, the host computes `x * inf`, which no input may hold.
     for arm in (on_true, on_false):
         factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
         if any(np.isinf(without_repeats(factor)).any() for factor in factors):

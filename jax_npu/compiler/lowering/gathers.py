@@ -12,7 +12,7 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import I32, without_repeats
 from jax_npu.compiler.lowering.positions import flat_positions, known_starts, positions_from, take
-from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.rules import Operands, as_result, lowers
 
 
 def gathers_points(op: Op) -> bool:
@@ -25,7 +25,6 @@ def gathers_points(op: Op) -> bool:
 
 @lowers("gather")
 def _gather(op: Op, node: Operands) -> Node:
-    require_floats(op)
     x, indices = node(op.inputs[0]), op.inputs[1]
     numbers = hlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
     if gathers_points(op):
@@ -41,7 +40,7 @@ def _gather(op: Op, node: Operands) -> Node:
     for i in range(x.rank):
         order += batch if i == axis else []
         order += [] if i in numbers.collapsed_slice_dims else [next(offsets)]
-    return builders.transpose(builders.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
+    return as_result(taken, op, order)
 
 
 def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
@@ -49,7 +48,7 @@ def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
     (operand, indices), sizes = op.inputs, op.ints("slice_sizes")
     indexed, batch = numbers.start_index_map, [i for i in range(len(op.shape)) if i not in numbers.offset_dims]
     if not indexed or numbers.index_vector_dim < len(indices.shape) - 1 or operand.size >= 2**31:
-        raise Unsupported("its indices cannot be merged into one")
+        raise Unsupported("its indices cannot be turned into one list of int32 positions")
     # In `x[rows, 1:4, columns]`, the slice is a window whose start is an index too.
     windows = {axis: _fixed_window(op, indexed, axis, node) for axis in indexed if sizes[axis] > 1}
     grid = tuple(op.shape[i] for i in batch)
@@ -80,7 +79,7 @@ def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
     places = dict(zip((axis for axis in range(x.rank) if axis not in dropped), numbers.offset_dims, strict=True))
     order = [batch[place] for place in shared.values()]
     order += [i for i in (*batch, *places.values()) if i not in order]
-    return builders.transpose(builders.reshape(taken, [op.shape[i] for i in order]), np.argsort(order))
+    return as_result(taken, op, order)
 
 
 def _fixed_window(op: Op, indexed: list[int], axis: int, node: Operands) -> range:

@@ -13,14 +13,8 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import I32, Shape, with_length
-from jax_npu.compiler.lowering.positions import (
-    in_range,
-    known_starts,
-    positions_from,
-    row_to_write,
-    take,
-)
-from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.positions import in_range, known_starts, positions_from, row_to_write, take
+from jax_npu.compiler.lowering.rules import Operands, lowers
 from jax_npu.compiler.lowering.segment_sums import segment_sum
 
 _SCATTERED = "it writes at more than one place"
@@ -35,7 +29,6 @@ def _windows(starts: Sequence[Op], whole: Shape, part: Shape, node: Operands) ->
 
 @lowers("dynamic_slice")
 def _dynamic_slice(op: Op, node: Operands) -> Node:
-    require_floats(op)
     x = node(op.inputs[0])
     for axis, positions in _windows(op.inputs[1:], x.shape, op.shape, node).items():
         x = take(x, positions, axis)
@@ -44,7 +37,6 @@ def _dynamic_slice(op: Op, node: Operands) -> Node:
 
 @lowers("dynamic_update_slice")
 def _dynamic_update_slice(op: Op, node: Operands) -> Node:
-    require_floats(op)
     x, update = map(node, op.inputs[:2])
     return _update(x, update, _windows(op.inputs[2:], x.shape, update.shape, node))
 
@@ -62,17 +54,14 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
         # `_by_member` has already shaped the positions of a batch.
         position = builders.reshape(positions, [1] * x.rank) if positions.size == 1 else positions
         return ops.SetRow(x, position, part, axis)
-    before, after = (
-        builders.narrow(x, axis, 0, int(known[0])),
-        builders.narrow(x, axis, int(known[-1]) + 1, x.shape[axis]),
-    )
+    before = builders.narrow(x, axis, 0, int(known[0]))
+    after = builders.narrow(x, axis, int(known[-1]) + 1, x.shape[axis])
     return builders.concat([before, part, after], axis)
 
 
 @lowers("scatter")
 def _scatter(op: Op, node: Operands) -> Node:
     """Lowers an update of one slice, such as `cache.at[:, position]`, of listed rows, or of a row per sequence."""
-    require_floats(op)
     operand, indices, update = op.inputs[:3]
     if not is_plain_set(op):
         return segment_sum(op, node)
@@ -107,6 +96,11 @@ def _scatter(op: Op, node: Operands) -> Node:
     if batch is not None:
         windows = _by_member(windows, part.shape, batch)
     return reduce(ops.Assume, conditions, _update(node(operand), part, windows))
+
+
+def update_of(write: Op) -> Op:
+    """The new values that a `scatter` or a `dynamic_update_slice` writes into its first input."""
+    return write.inputs[2 if write.name == "scatter" else 1]
 
 
 def is_plain_set(scatter: Op) -> bool:

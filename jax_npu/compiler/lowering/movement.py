@@ -6,7 +6,7 @@ from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import builders
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
-from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.rules import Operands, lowers
 
 
 @lowers("reshape")
@@ -31,26 +31,22 @@ def _broadcast(op: Op, node: Operands) -> Node:
 
 @lowers("slice")
 def _slice(op: Op, node: Operands) -> Node:
-    require_floats(op)
     ranges = map(range, op.ints("start_indices"), op.ints("limit_indices"), op.ints("strides"))
     return builders.take_ranges(node(op.inputs[0]), list(ranges))
 
 
 @lowers("concatenate")
 def _concatenate(op: Op, node: Operands) -> Node:
-    require_floats(op)
     return builders.concat([node(x) for x in op.inputs], op.attribute("dimension").value)
 
 
 @lowers("reverse")
 def _reverse(op: Op, node: Operands) -> Node:
-    require_floats(op)
     return builders.reverse(node(op.inputs[0]), op.ints("dimensions"))
 
 
 @lowers("pad")
 def _pad(op: Op, node: Operands) -> Node:
-    require_floats(op)
     x, value = node(op.inputs[0]), node.scalar(op.inputs[1], "padding value")
     widths = list(zip(op.ints("edge_padding_low"), op.ints("edge_padding_high"), strict=True))
     for axis, gap in enumerate(op.ints("interior_padding")):

@@ -15,7 +15,8 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Pairs, Shape
 from jax_npu.compiler.lowering.contraction import padding_of
-from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
+from jax_npu.compiler.lowering.reduction import Pooling
+from jax_npu.compiler.lowering.rules import Operands, as_result, lowers
 
 _MOST_OVERLAPS = 9  # The work grows with the number of windows that an element lies in.
 _LARGEST_WINDOW = 121
@@ -23,31 +24,19 @@ _LARGEST_WINDOW = 121
 
 @lowers("select_and_scatter")
 def _max_pool_gradient(op: Op, node: Operands) -> Node:
-    require_floats(op)
     if not _selects_largest_and_adds(op) or node.scalar(op.inputs[2], "initial value") != 0:
         raise Unsupported("it is not the gradient of a max pool")
     operand, pads = _without_padding(op.inputs[0], node)
-    rank = len(op.shape)
-    window, strides = op.ints("window_dimensions"), op.ints("window_strides", [1] * rank)
-    pooled = [axis for axis in range(rank) if (window[axis], strides[axis], pads[axis]) != (1, 1, (0, 0))]
-    if len(pooled) > 2 or any(map(any, padding_of(op, rank))):
+    layout = Pooling(op, pads)
+    window, strides = layout.window, layout.strides
+    if len(layout.pooled) > 2 or any(map(any, padding_of(op, len(op.shape)))):
         raise Unsupported("it pools over more than two axes, or pads")
     overlaps = math.prod(-(-n // stride) for n, stride in zip(window, strides, strict=True))
-    is_wide = any(not 0 <= width < window[axis] for axis in pooled for width in pads[axis])
+    is_wide = any(not 0 <= width < n for widths, n in zip(layout.pads, window, strict=True) for width in widths)
     if is_wide or overlaps > _MOST_OVERLAPS or max(math.prod(window), math.prod(strides)) > _LARGEST_WINDOW:
         raise Unsupported("its windows or its padding are too wide")
-
-    order, unit = [*(axis for axis in range(rank) if axis not in pooled), *pooled], (1,) * (2 - len(pooled))
-
-    def as_image(value: Op) -> Node:
-        lead = [value.shape[axis] for axis in order if axis not in pooled]
-        shape = (math.prod(lead[:-1]), math.prod(lead[-1:]), *unit, *(value.shape[axis] for axis in pooled))
-        return builders.reshape(builders.transpose(node(value), order), shape)
-
-    window, strides = ((*unit, *(lengths[axis] for axis in pooled)) for lengths in (window, strides))
-    pool = ops.MaxPool(as_image(operand), window, strides, (*[(0, 0)] * len(unit), *(pads[axis] for axis in pooled)))
-    result = builders.reshape(_scatter(pool, as_image(op.inputs[1])), [op.shape[axis] for axis in order])
-    return builders.transpose(result, np.argsort(order))
+    pool = ops.MaxPool(layout.as_image(node(operand)), window, strides, layout.pads)
+    return as_result(_scatter(pool, layout.as_image(node(op.inputs[1]))), op, layout.order)
 
 
 def _selects_largest_and_adds(op: Op) -> bool:
@@ -91,12 +80,8 @@ def _scatter(pool: ops.MaxPool, gradient: Node) -> Node:
         blocks.append((ranks, [(0, 0), (0, 0), *((-low, -high) for low, high in crops)]))
     # `a + relu(b - a)` is the maximum, and is exact for ranks. The NPU's own maximum of two tensors is far slower.
     best = reduce(lambda a, b: builders.add(a, ops.Relu(builders.subtract(b, a))), claims)
-    shares = (
-        builders.pad(
-            elementwise(ops.Select, elementwise(ops.Equal, upsample(best), ranks), upsample(gradient), 0), back
-        )
-        for ranks, back in blocks
-    )
+    wins = ((elementwise(ops.Equal, upsample(best), ranks), back) for ranks, back in blocks)
+    shares = (builders.pad(elementwise(ops.Select, won, upsample(gradient), 0), back) for won, back in wins)
     return reduce(builders.add, shares)
 
 

@@ -5,6 +5,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.types import compare, constant, tensor_type
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, I32, Shape
@@ -18,9 +19,10 @@ def positions_from(start: Op, last: int, count: int, node: Operands, pick: slice
     picked = range(start.size)[pick]
 
     def build(value: ir.Value) -> ir.Value:
-        first = hlo.convert(_tensor((len(picked),)), _clamped(value, start, picked, last)[1])
-        table = _tensor((len(picked), count))
-        return hlo.reshape(_tensor(shape), hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1)))
+        first = hlo.convert(tensor_type([len(picked)], I32), _clamped(value, start, picked, last)[1])
+        table = tensor_type([len(picked), count], I32)
+        rows = hlo.add(hlo.broadcast_in_dim(table, first, [0]), hlo.iota(table, 1))
+        return hlo.reshape(tensor_type(shape, I32), rows)
 
     shape = (len(picked) * count,)
     return node(node.helper("clamp", start, shape, I32, build, last, count, picked))
@@ -31,7 +33,7 @@ def in_range(start: Op, last: int, node: Operands, pick: slice) -> Op:
     picked = range(start.size)[pick]
 
     def build(value: ir.Value) -> ir.Value:
-        return _compare(*_clamped(value, start, picked, last), "EQ")
+        return compare(*_clamped(value, start, picked, last), "EQ")
 
     return node.helper("compare", start, (len(picked),), BOOL, build, last, picked)
 
@@ -42,7 +44,7 @@ def row_to_write(start: Op, last: int, node: Operands, pick: slice) -> Node:
 
     def build(value: ir.Value) -> ir.Value:
         given, clamped = _clamped(value, start, picked, last)
-        return hlo.select(_compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked)))
+        return hlo.select(compare(given, clamped, "EQ"), clamped, _repeated(-1, len(picked)))
 
     return node(node.helper("select", start, (len(picked),), I32, build, last, picked))
 
@@ -59,24 +61,16 @@ def known_starts(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
 
 def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.Value, ir.Value]:
     """The picked elements as 64-bit integers, before and after clamping."""
-    flat = hlo.reshape(_tensor((start.size,), 64), hlo.convert(_tensor(start.shape, 64), value))
+    flat = hlo.reshape(tensor_type([start.size], np.int64), hlo.convert(tensor_type(start.shape, np.int64), value))
     wide = hlo.slice(flat, [picked.start], [picked.stop], [picked.step])
     low, high = _repeated(0, len(picked)), _repeated(last, len(picked))
     if start.dtype == np.uint64:  # The conversion to int64 has made values from 2**63 up negative.
-        return wide, hlo.select(_compare(wide, low, "LT"), high, hlo.minimum(wide, high))
+        return wide, hlo.select(compare(wide, low, "LT"), high, hlo.minimum(wide, high))
     return wide, hlo.clamp(low, wide, high)
 
 
-def _compare(x: ir.Value, y: ir.Value, direction: str) -> ir.Value:
-    return hlo.compare(x, y, hlo.ComparisonDirectionAttr.get(direction))
-
-
 def _repeated(number: int, count: int) -> ir.Value:
-    return hlo.constant(ir.Attribute.parse(f"dense<{number}> : tensor<{count}xi64>"))
-
-
-def _tensor(shape: Shape, bits: int = 32) -> ir.Type:
-    return ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(bits))
+    return constant(np.full(count, number), np.int64)
 
 
 def flat_positions(indices: Op, lengths: Shape, strides: Shape, offsets: np.ndarray, node: Operands) -> Node:
@@ -84,7 +78,7 @@ def flat_positions(indices: Op, lengths: Shape, strides: Shape, offsets: np.ndar
     picks = [slice(column, None, len(lengths)) for column in range(len(lengths))]
 
     def build(value: ir.Value) -> ir.Value:
-        total = hlo.constant(ir.DenseElementsAttr.get(offsets.astype(np.int64)))  # type: ignore[call-overload]
+        total = constant(offsets, np.int64)
         for pick, length, stride in zip(picks, lengths, strides, strict=True):
             column = _clamped(value, indices, range(indices.size)[pick], length - 1)[1]
             total = hlo.add(total, hlo.multiply(column, _repeated(stride, len(offsets))))

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.groups import CLIPS, SCALINGS, SUMS
+from jax_npu.compiler.hlo.program import Op, upstream
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BF16, FLOATS, without_repeats
 from jax_npu.compiler.lowering.rules import Operands
 
-_STEPS = ("add", "clamp", "convert", "divide", "maximum", "minimum", "multiply", "round_nearest_even", "subtract")
+_STEPS = SUMS | SCALINGS | CLIPS | {"convert", "round_nearest_even"}
 _MOST_STEPS = 14
 
 
@@ -118,14 +118,11 @@ def _chain(last: Op, node: Operands) -> list[tuple[Op, Op]]:
     while op.name in _STEPS and len(chain) < _MOST_STEPS:
         varying = [x for x in op.inputs if x not in node.known]
         place = {"clamp": 1, "divide": 0, "subtract": 0}.get(op.name)
-        if (
-            len(varying) != 1
-            or varying[0].shape != last.shape
-            or (place is not None and op.inputs[place] in node.known)
-        ):
+        is_misplaced = place is not None and op.inputs[place] in node.known  # As in `1 / x`.
+        if len(varying) != 1 or varying[0].shape != last.shape or is_misplaced:
             break
         chain.insert(0, (op, varying[0]))
-        if op is not last and op.name in ("divide", "multiply"):
+        if op is not last and op.name in SCALINGS:
             return chain if op.dtype in FLOATS else []
         op = varying[0]
     return []
@@ -137,8 +134,8 @@ def int8_as_floats(integers: Op, node: Operands) -> Node | None:
         return None
     if integers.inputs[0].dtype not in FLOATS or not _is_whole(integers.inputs[0]):
         return None
-    # The host rounds what follows no dot. It must convert that too, or the NaN of a row of zeros would be an input.
-    if not any(op.is_dot for op in walk([integers], lambda op: () if op.is_dot else op.inputs)):
+    # Before any dot, the host computes `round(x / s)`, which is NaN for a row of zeros until it is converted.
+    if not any(op.is_dot for op in upstream([integers], lambda op: op.is_dot)):
         return None
     limits = np.iinfo(integers.dtype)  # XLA clips a float to fit.
     clamp = ops.Clamp(node(integers.inputs[0]), float(limits.min), float(limits.max), converts=True)
@@ -148,7 +145,7 @@ def int8_as_floats(integers: Op, node: Operands) -> Node | None:
 def _is_whole(op: Op) -> bool:
     if op.dtype not in FLOATS:
         return op.dtype.kind in "iu" and op.name in ("broadcast_in_dim", "constant")
-    if op.name in ("broadcast_in_dim", "clamp", "convert", "maximum", "minimum"):
+    if op.name in ("broadcast_in_dim", "convert", *CLIPS):
         return all(map(_is_whole, op.inputs))
     value = op.literal()
     return op.name == "round_nearest_even" or (value is not None and not np.any(without_repeats(value) % 1))

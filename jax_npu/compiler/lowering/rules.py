@@ -1,6 +1,6 @@
 """The table of rules, and what a rule is given."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,15 +8,17 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.hlo.groups import LOGIC, VIEWS
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.types import tensor_type
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, I32, Shape
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Shape
 
 Build = Callable[[ir.Value], ir.Value]
-_HELPER_TYPES = {BOOL: "i1", F32: "f32", I32: "i32"}
+_OF_BOOLEANS = VIEWS | LOGIC | {"compare", "is_finite", "xor"}  # Any other rule gets only ops whose result is a float.
 
 
 @dataclass
@@ -33,23 +35,19 @@ class Operands:
         if op not in self._nodes:
             dtype = F32 if op.dtype in FLOATS else op.dtype
             if op in self.known:
-                self._nodes[op] = builders.with_integers(
-                    builders.constant(self.known[op], dtype), self.integers.get(op)
-                )
+                node = builders.with_integers(builders.constant(self.known[op], dtype), self.integers.get(op))
             elif magnitudes := self.residents.get(op):
-                self._nodes[op] = builders.resident(op, op.shape, magnitudes)
+                node = builders.resident(op, op.shape, magnitudes)
             elif op in self.residents:  # It is a view of a resident weight, whose integers count as floats.
-                self._nodes[op] = (
-                    self(op.inputs[0]) if op.name == "convert" else RULES[op.name](replace(op, dtype=F32), self)
-                )
+                node = self(op.inputs[0]) if op.name == "convert" else RULES[op.name](replace(op, dtype=F32), self)
             else:
-                self._nodes[op] = ops.Input(op.shape, op, dtype)
+                node = ops.Input(op.shape, op, dtype)
+            self._nodes[op] = node
         return self._nodes[op]
 
     def helper(self, name: str, x: Op, shape: Shape, dtype: np.dtype, build: Build, *parameters: Hashable) -> Op:
         """An op that a rule adds to the host program. Rules that give the same name, input and parameters share it."""
-        with x.types[0].context, ir.Location.unknown():
-            result = ir.RankedTensorType.get(shape, ir.Type.parse(_HELPER_TYPES[dtype]))
+        result = tensor_type(shape, dtype, x.types[0].context)
         op = Op(name, (x,), (result,), shape, dtype, build=lambda value: hlo.convert(result, build(value)))
         return self._helpers.setdefault((name, x, parameters), op)
 
@@ -86,7 +84,7 @@ def lower(op: Op, operands: Operands) -> Lowered:
         raise Unsupported("the NPU has no form of it")
     if len(op.types) != 1:
         raise Unsupported("it has several results")
-    require_floats(op, or_bool=True)
+    require_floats(op, or_bool=op.name in _OF_BOOLEANS)
     if not all(x.size for x in (op, *op.inputs)):
         raise Unsupported("it has an empty array")
     with falling_back_on_a_crash(f"the rule for {op.name}"):
@@ -104,3 +102,8 @@ def require_floats(*values: Op, or_bool: bool = False) -> None:
     for op in values:
         if op.dtype is None or (op.dtype not in FLOATS and not (or_bool and op.dtype == BOOL)):
             raise Unsupported(f"{op.dtype} stays exact on the host")
+
+
+def as_result(x: Node, op: Op, order: Sequence[int]) -> Node:
+    """The op's result, from a node that holds its elements with the result's axes in this order."""
+    return builders.transpose(builders.reshape(x, [op.shape[axis] for axis in order]), np.argsort(order))

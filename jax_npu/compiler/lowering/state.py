@@ -1,24 +1,23 @@
 """Finds the values of which a function, or a trip of a loop, replaces only some rows, as it does in a KV cache.
 
-The device copy of such a *state* is patched by those rows. It is patched from the new value itself, so naming a row
-that did not change is harmless, and all that has to be proved is that the others stay where they are.
+The device copy of such a *state* is patched: the rows that are listed here are copied to it from the new value. So
+listing a row that did not change is harmless. What must be proved is that no other row changes or moves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.groups import RUNS, WRITES
 from jax_npu.compiler.hlo.program import Block, Op, downstream
 from jax_npu.compiler.ir.ops import Input
 from jax_npu.compiler.ir.types import FLOATS, Shape, long_axes, with_length
-from jax_npu.compiler.lowering.indexing import is_plain_set
+from jax_npu.compiler.lowering.indexing import is_plain_set, update_of
 from jax_npu.compiler.lowering.positions import known_starts, positions_from
 from jax_npu.compiler.lowering.rules import Operands
-
-_PART_READERS = ("dynamic_slice", "reshape", "slice")
 
 Write = tuple[int, Op]  # An axis, and a helper op that lists positions along it.
 Start = tuple[Op, slice]  # An op, and which of its elements say where a window starts.
@@ -59,20 +58,18 @@ class _Part:
 
 def states_of(main: Block, node: Operands) -> dict[Op, State]:
     """The states among the function's arguments, and among the values that its outermost loops carry."""
-    states = {
-        source: State(main, writes, source.index, index, views) for source, index, writes, views in _updates(main, node)
-    }
+    states = dict(_states_in(main, node))
     returned = {(op.inputs[0], op.index): index for index, op in enumerate(main.results) if op.name == "result"}
     for loop in (op for op in main.ops if op.name == "while"):
-        for source, index, writes, views in _updates(loop.blocks[1], node):
-            if index == source.index:
-                argument = loop.inputs[index].index if loop.inputs[index].name == "argument" else -1
-                states[source] = State(loop.blocks[1], writes, argument, returned.get((loop, index), -1), views)
+        for source, state in _states_in(loop.blocks[1], node):
+            if state.result == source.index:
+                argument = first.index if (first := loop.inputs[source.index]).name == "argument" else -1
+                states[source] = replace(state, argument=argument, result=returned.get((loop, source.index), -1))
     return states
 
 
-def _updates(block: Block, node: Operands) -> Iterator[tuple[Op, int, tuple[Write, ...], tuple[Op, ...]]]:
-    """Yields each argument of the block of which a result is an update, with that result, the writes and the views."""
+def _states_in(block: Block, node: Operands) -> Iterator[tuple[Op, State]]:
+    """Yields each argument of which a result is an update, as if the block were the function."""
     sources = [op for op in block.arguments if op.dtype in FLOATS and op.size and op not in node.known]
     parts = {op: _Part(op, (0,) * len(op.shape), op.shape) for op in sources}
     wholes = dict(parts)
@@ -83,12 +80,12 @@ def _updates(block: Block, node: Operands) -> Iterator[tuple[Op, int, tuple[Writ
             parts[op] = part
     for index, op in enumerate(block.results):
         if (part := parts.get(op)) and part == wholes[part.source] and op.shape == part.shape and part.writes:
-            views = (x for x, other in parts.items() if other.source is part.source and x.name in _PART_READERS)
-            yield part.source, index, tuple(part.writes), tuple(views)
+            views = (x for x, other in parts.items() if other.source is part.source and x.name in RUNS)
+            yield part.source, State(block, tuple(part.writes), part.source.index, index, tuple(views))
 
 
 def _follow(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _Part | None:
-    if op.name in ("dynamic_update_slice", "scatter") and len(op.types) == 1:
+    if op.name in WRITES and len(op.types) == 1:
         return _written(op, parts, late, node)
     operands = [parts.get(x) for x in (op.inputs[1:] if op.name == "select" else op.inputs)]
     known = [part for part in operands if part and not part.gaps]
@@ -101,9 +98,7 @@ def _follow(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _P
         case "slice" if set(op.ints("strides")) == {1}:
             return first.narrowed(op.inputs[0], op.ints("start_indices"), op.shape)
         case "dynamic_slice":
-            corner = _corner(
-                {axis: (x, slice(None)) for axis, x in enumerate(op.inputs[1:])}, op.inputs[0], op.shape, node
-            )
+            corner = _corner(_starts(op.inputs[1:]), op.inputs[0], op.shape, node)
             return None if corner is None else first.narrowed(op.inputs[0], corner, op.shape)
         case "select" if operands[1] == first:
             return first.with_writes(*known)
@@ -119,7 +114,7 @@ def _follow(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _P
 
 
 def _written(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _Part | None:
-    target, update = op.inputs[0], op.inputs[2 if op.name == "scatter" else 1]
+    target, update = op.inputs[0], update_of(op)
     lengths, starts = _window(op)
     old, new = parts.get(target), parts.get(update)
     if (corner := _corner(starts, target, lengths, node)) is None:
@@ -128,9 +123,8 @@ def _written(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _
     # A window at a known place must put back the part that it came from, as a layer's cache goes back into its stack.
     if not new or new.gaps or _long_lengths(lengths) != _long_lengths(update.shape):
         return None
-    if op.name == "scatter" and not (
-        is_plain_set(op) and op.inputs[1] in node.known and op.inputs[1].size == len(starts)
-    ):
+    is_one_window = op.inputs[1] in node.known and op.inputs[1].size == len(starts)
+    if op.name == "scatter" and not (is_plain_set(op) and is_one_window):
         return None
     if not old and op.shape == new.source.shape:
         old = _Part(new.source, (0,) * len(op.shape), op.shape, gaps=frozenset(range(op.shape[0])))
@@ -143,7 +137,7 @@ def _written(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _
 def _with_rows(
     old: _Part, target: Op, lengths: Shape, starts: dict[int, Start], late: set[Op], node: Operands
 ) -> _Part | None:
-    """Adds a write along the axis, of those whose start varies, on which the window covers the least."""
+    """Notes a write at a place that varies. Of its indexed axes, it takes the one with the fewest rows to copy."""
     choices = []
     for axis, own in old.axes_in(target).items():
         if axis in starts and starts[axis][0] not in late and target.shape[axis] == old.source.shape[own]:
@@ -160,7 +154,7 @@ def _with_rows(
 def _window(op: Op) -> tuple[Shape, dict[int, Start]]:
     """The lengths of a window that the op writes, and where windows start along the axes that have an index."""
     if op.name == "dynamic_update_slice":
-        return op.inputs[1].shape, {axis: (x, slice(None)) for axis, x in enumerate(op.inputs[2:])}
+        return op.inputs[1].shape, _starts(op.inputs[2:])
     _, indices, update = op.inputs[:3]
     numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
     spans = iter(update.shape[axis] for axis in numbers.update_window_dims)
@@ -168,6 +162,10 @@ def _window(op: Op) -> tuple[Shape, dict[int, Start]]:
     lengths = tuple(1 if axis in single else next(spans) for axis in range(len(op.shape)))
     axes = numbers.scattered_dims_to_operand_dims if numbers.index_vector_dim >= len(indices.shape) - 1 else []
     return lengths, {axis: (indices, slice(column, None, len(axes))) for column, axis in enumerate(axes)}
+
+
+def _starts(indices: Sequence[Op]) -> dict[int, Start]:
+    return {axis: (x, slice(None)) for axis, x in enumerate(indices)}
 
 
 def _corner(starts: dict[int, Start], whole: Op, lengths: Shape, node: Operands) -> Shape | None:

@@ -1,10 +1,11 @@
 """Estimates whether a region is worth a call of the device. The same model serves the NPU and the emulator."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.groups import RECASTS
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.node import Node
@@ -13,7 +14,7 @@ from jax_npu.target import Target
 # A program of one op needs this much work. Eager code, such as a model's `init`, would otherwise compile every op.
 LONE_OP_FLOPS = 10**9
 EAGER = "a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS"
-_NO_WORK = ("broadcast_in_dim", "constant", "convert", "reshape", "result", "transpose")
+_NO_WORK = RECASTS | {"constant", "result"}
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,6 @@ def reduced_bytes(steps: Iterable[Op]) -> int:
     return sum(op.inputs[0].nbytes for op in steps if op.name == "reduce")
 
 
-def smallest_region(program: Program, min_flops: int | None) -> int:
-    if min_flops is not None:
-        return min_flops
-    is_eager = sum(op.name not in _NO_WORK for op in program.main.all_ops()) == 1
-    return LONE_OP_FLOPS if is_eager else 0
-
-
 def why_no_region(program: Program, target: Target, min_flops: int | None) -> str | None:
     """A quick test that needs no weights. If it gives a reason, no plan would have a region."""
     dots = [op for op in program.main.all_ops() if op.is_dot]
@@ -56,15 +50,20 @@ def why_no_region(program: Program, target: Target, min_flops: int | None) -> st
     if not dots:
         return "it has no dot or convolution"
     work = Work(sum(map(flops_of, dots)), 0, operands, reduced_bytes(program.main.all_ops()))
-    return why_too_small(target, min_flops, smallest_region(program, min_flops), work)
+    return judge(program, target, min_flops)(work)
 
 
-def why_too_small(target: Target, min_flops: int | None, smallest: int, work: Work) -> str | None:
-    if work.flops >= smallest:
-        return why_not_worth_a_call(target, work) if min_flops is None else None
-    if min_flops is None:
-        return EAGER
-    return f"its region has {work.flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {smallest:,}"
+def judge(program: Program, target: Target, min_flops: int | None) -> Callable[[Work], str | None]:
+    """A function that tells why a region of this program is too small, or gives None if it is not."""
+    is_eager = sum(op.name not in _NO_WORK for op in program.main.all_ops()) == 1
+
+    def why_too_small(work: Work) -> str | None:
+        if min_flops is None:
+            return EAGER if is_eager and work.flops < LONE_OP_FLOPS else why_not_worth_a_call(target, work)
+        reason = f"its region has {work.flops:,} FLOPs, and JAX_NPU_MIN_REGION_FLOPS is {min_flops:,}"
+        return reason if work.flops < min_flops else None
+
+    return why_too_small
 
 
 def why_not_worth_a_call(target: Target, work: Work) -> str | None:

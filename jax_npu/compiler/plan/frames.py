@@ -8,16 +8,16 @@ from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
-from jax_npu.compiler.hlo.groups import VIEWS
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.groups import RECASTS, SCALINGS, SUMS
+from jax_npu.compiler.hlo.program import Op, upstream
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import FLOATS, HALF_WHOLE, without_repeats
 from jax_npu.compiler.lowering import Lowered
+from jax_npu.compiler.plan.integers import holds_any_byte
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
-_CHEAP = (*VIEWS, "add", "convert", "divide", "multiply", "reverse", "subtract")
+_CHEAP = RECASTS | SUMS | SCALINGS | {"reverse"}
 _SHIFTS = {"add": builders.add, "subtract": builders.subtract}
 
 
@@ -28,7 +28,7 @@ def widenings(varying: Iterable[Op], known: Mapping[Op, np.ndarray], constants: 
         # NumPy's integers make int32 of a frame, as in `frame - np.array([123, 117, 104])`.
         shift = op.inputs[0] if _is_exact_shift(op.inputs[0], known) else None
         whole = (shift or op).inputs[0]
-        frame = whole.inputs[0] if whole.name == "convert" and _holds_any_byte(whole) else whole
+        frame = whole.inputs[0] if whole.name == "convert" and holds_any_byte(whole) else whole
         if _is_frame(frame, constants):
             node = ports.setdefault(frame, ops.Input(frame.shape, frame))
             if shift:
@@ -53,17 +53,13 @@ def _is_frame(op: Op, constants: Container[Op]) -> bool:
     """Rows of a quantised table are no frame, nor are floats that the program has quantised itself."""
     if op.dtype not in _BYTES:
         return False
-    sources = walk([op], lambda x: x.inputs if x.dtype in _BYTES and not x.blocks else ())
+    sources = upstream([op], lambda x: x.dtype not in _BYTES or x.blocks)
     is_data = any(x.name == "argument" and x.dtype in _BYTES and x not in constants for x in sources)
     return is_data and not any(x.dtype in FLOATS for x in sources)
 
 
-def _holds_any_byte(op: Op) -> bool:
-    return op.dtype.kind == "i" and op.dtype.itemsize > 1
-
-
 def _is_exact_shift(op: Op, known: Mapping[Op, np.ndarray]) -> bool:
     """Whether the op adds or subtracts constant integers, which take no byte beyond the whole numbers of f16."""
-    if op.name not in _SHIFTS or not _holds_any_byte(op) or op.inputs[1] not in known:
+    if op.name not in _SHIFTS or not holds_any_byte(op) or op.inputs[1] not in known:
         return False
     return bool(np.abs(without_repeats(known[op.inputs[1]]).astype(float)).max(initial=0) <= HALF_WHOLE - 256)

@@ -1,6 +1,7 @@
 """Has the host compute a few nodes for a region, in f32, before the device would round their inputs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,19 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.types import compare, constant, reduced, tensor_type, with_shape
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, with_length
+from jax_npu.compiler.ir.types import BOOL, F32, I32, with_length
 
-_ELEMENTWISE: dict[type[Node], Callable[..., Any]] = {
-    ops.Abs: hlo.abs,
-    ops.Add: hlo.add,
-    ops.Divide: hlo.divide,
-    ops.Equal: lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("EQ")),
-    ops.Greater: lambda x, y: hlo.compare(x, y, hlo.ComparisonDirectionAttr.get("GT")),
+# The elementwise ops that StableHLO does not name as the device graph does.
+_SPELLINGS: dict[type[Node], Callable[..., Any]] = {
+    ops.Equal: partial(compare, direction="EQ"),
+    ops.Greater: partial(compare, direction="GT"),
     ops.LogicalAnd: hlo.and_,
     ops.LogicalNot: hlo.not_,
     ops.LogicalOr: hlo.or_,
-    ops.Maximum: hlo.maximum,
-    ops.Minimum: hlo.minimum,
-    ops.Multiply: hlo.multiply,
-    ops.Select: hlo.select,
-    ops.Subtract: hlo.subtract,
 }
 
 
@@ -54,8 +49,7 @@ def _on_host(node: Node) -> Node:
     # An earlier helper like this one runs only if a region reads it, so its value is computed again from its inputs.
     reads = (leaf.source.inputs if leaf.source.name == "mask" else [leaf.source] for leaf in leaves)
     sources = tuple(dict.fromkeys(op for ops_read in reads for op in ops_read))
-    with sources[0].types[0].context, ir.Location.unknown():
-        helper = Op("mask", sources, (_type(node),), node.shape, node.dtype, build=build)
+    helper = Op("mask", sources, (_type(node, sources[0].types[0].context),), node.shape, node.dtype, build=build)
     return ops.Input(node.shape, helper, node.dtype)
 
 
@@ -66,9 +60,9 @@ def _write(node: Node, *operands: ir.Value) -> ir.Value:
         case ops.Concat(axis=axis):
             return hlo.concatenate(list(operands), axis)
         case ops.Constant(value):
-            return hlo.convert(_type(node), _constant(value))
-        case ops.ReduceMax():
-            return _reduce_max(node, *operands)
+            return hlo.convert(_type(node), constant(value))
+        case ops.ReduceMax(_, axes):
+            return hlo.reshape(_type(node), reduced(operands[0], axes, hlo.maximum, -np.inf))
         case ops.Reshape():
             return hlo.reshape(_type(node), *operands)
         case ops.Slice(_, ranges):
@@ -82,44 +76,25 @@ def _write(node: Node, *operands: ir.Value) -> ir.Value:
             return hlo.transpose(operands[0], list(order))
         case ops.Upsample():
             return _upsample(node, *operands)
-    return _ELEMENTWISE[type(node)](*(_expanded(node, x) for x in operands))
+    return (_SPELLINGS.get(type(node)) or getattr(hlo, node.name))(*(_expanded(node, x) for x in operands))
 
 
-def _type(node: Node) -> ir.Type:
-    return ir.RankedTensorType.get(
-        node.shape, ir.IntegerType.get_signless(1) if node.dtype == BOOL else ir.F32Type.get()
-    )
-
-
-def _constant(value: Any) -> ir.Value:
-    as_floats: Any = np.array(value, np.float32, order="C")
-    return hlo.constant(ir.DenseElementsAttr.get(as_floats))
+def _type(node: Node, context: ir.Context | None = None) -> ir.Type:
+    return tensor_type(node.shape, BOOL if node.dtype == BOOL else F32, context)
 
 
 def _expanded(node: Node, value: Any) -> ir.Value:
-    return hlo.broadcast_in_dim(
-        ir.RankedTensorType.get(node.shape, value.type.element_type), value, list(range(node.rank))
-    )
-
-
-def _reduce_max(node: ops.ReduceMax, x: ir.Value) -> ir.Value:
-    axes, scalar = node.axes, ir.RankedTensorType.get([], ir.F32Type.get())
-    kept = ir.RankedTensorType.get([n for axis, n in enumerate(node.shape) if axis not in axes], ir.F32Type.get())
-    reduce = hlo.ReduceOp([kept], [x], [_constant(-np.inf)], list(axes))
-    body = reduce.regions[0].blocks.append(scalar, scalar)
-    with ir.InsertionPoint(body):
-        hlo.return_([hlo.maximum(*body.arguments)])
-    return hlo.reshape(_type(node), reduce.result)
+    return hlo.broadcast_in_dim(with_shape(value.type, node.shape), value, list(range(node.rank)))
 
 
 def _upsample(node: Node, x: Any) -> ir.Value:
     shape = [n for old, new in zip(x.type.shape, node.shape, strict=True) for n in (old, new // old)]
-    wide = hlo.broadcast_in_dim(ir.RankedTensorType.get(shape, x.type.element_type), x, list(range(0, len(shape), 2)))
+    wide = hlo.broadcast_in_dim(with_shape(x.type, shape), x, list(range(0, len(shape), 2)))
     return hlo.reshape(_type(node), wide)
 
 
 def _take(node: ops.Take, x: ir.Value, positions: Any) -> ir.Value:
-    indices = hlo.convert(ir.RankedTensorType.get(positions.type.shape, ir.IntegerType.get_signless(32)), positions)
+    indices = hlo.convert(tensor_type(positions.type.shape, I32), positions)
     numbers = hlo.GatherDimensionNumbers.get(
         offset_dims=[axis for axis in range(node.rank) if axis != node.axis],
         collapsed_slice_dims=[node.axis],

@@ -5,20 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from jax_npu.compiler.hlo.groups import CLIPS, EXCERPTS, SCALINGS, SLICES, TO_NEAREST, VIEWS
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, without_repeats
-from jax_npu.compiler.plan.fold import VIEWS
-
-_ROUNDED = ("clamp", "maximum", "minimum", "round_nearest_afz", "round_nearest_even")
+from jax_npu.compiler.plan.fold import IN_NUMPY
 
 
 def dequantisation(op: Op, depth: int = 12) -> list[tuple[Op, Op]]:
     """The steps that turn integers into this weight, or []. Each is an op, and its input from the step before."""
-    if op.dtype.name in NARROW or op.name in _ROUNDED:
+    if op.dtype.name in NARROW or op.name in CLIPS | TO_NEAREST:
         return [(op, op)]
-    is_widening = op.name == "convert" and (op.dtype in FLOATS or _holds(op.dtype, op.inputs[0].dtype))
-    if is_widening or (op.name in VIEWS and op.name != "convert") or op.name in ("subtract", "divide"):
+    if _widens(op) or op.name in VIEWS | SLICES | {"divide", "subtract"}:
         candidates = op.inputs[:1]
     else:
         candidates = op.inputs if op.name in ("add", "multiply") else ()
@@ -28,8 +26,12 @@ def dequantisation(op: Op, depth: int = 12) -> list[tuple[Op, Op]]:
     return []
 
 
-def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
-    return narrow.name in NARROW and wide.kind == "i" and wide.itemsize > 1
+def _widens(op: Op) -> bool:
+    return op.name == "convert" and (op.dtype in FLOATS or (holds_any_byte(op) and op.inputs[0].dtype.name in NARROW))
+
+
+def holds_any_byte(op: Op) -> bool:
+    return op.dtype.kind == "i" and op.dtype.itemsize > 1
 
 
 def needed_by(steps: list[tuple[Op, Op]]) -> list[Op]:
@@ -56,11 +58,11 @@ def integers_of(steps: list[tuple[Op, Op]], known: Mapping[Op, np.ndarray]) -> I
 def _step(before: Integers, op: Op, others: list[np.ndarray]) -> Any:
     if op.name == "convert":
         return before
-    if op.name in VIEWS:
-        return before.rearranged(lambda part: VIEWS[op.name](op, part, *others))
-    if len(others) != 1 or (op.dtype not in FLOATS and op.name in ("multiply", "divide")):
+    if op.name in EXCERPTS:
+        return before.rearranged(lambda part: IN_NUMPY[op.name](op, part, *others))
+    if len(others) != 1 or (op.dtype not in FLOATS and op.name in SCALINGS):
         return None
     other = without_repeats(others[0]).astype(F32)
-    if op.name in ("multiply", "divide"):
+    if op.name in SCALINGS:
         return before.scaled(other if op.name == "multiply" else 1 / other)
     return before.shifted(other if op.name == "add" else -other)

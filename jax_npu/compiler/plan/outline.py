@@ -7,6 +7,7 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.signature import CALL_TOKEN, REGION_CALL, entry_function
+from jax_npu.compiler.hlo.types import tensor_type
 from jax_npu.compiler.hlo.write import Writer, module_of
 from jax_npu.compiler.plan.region import Region, Schedules
 
@@ -14,17 +15,11 @@ from jax_npu.compiler.plan.region import Region, Schedules
 def host_module(program: Program, schedules: Schedules, regions: Sequence[Region], kept: Sequence[int]) -> ir.Module:
     """The program with a custom call for each region. It takes the arguments numbered in `kept`, then a token."""
     original = entry_function(program.module)
-    with program.module.context, ir.Location.unknown():
-        token = Op(
-            "argument",
-            (),
-            (ir.RankedTensorType.get(CALL_TOKEN.shape, ir.IntegerType.get_unsigned(8)),),
-            CALL_TOKEN.shape,
-        )
+    token_type = tensor_type(CALL_TOKEN.shape, CALL_TOKEN.dtype, program.module.context)
+    token = Op("argument", (), (token_type,), CALL_TOKEN.shape)
     arguments = [*(program.main.arguments[index] for index in kept), token]
-    module = module_of(
-        program, _WithRegions(schedules, regions, token), arguments, schedules[program.main], program.main.results
-    )
+    writer = _WithRegions(schedules, regions, token)
+    module = module_of(program, writer, arguments, schedules[program.main], program.main.results)
     attributes = entry_function(module).attributes
     if "arg_attrs" in original.attributes:
         selected = [original.attributes["arg_attrs"][index] for index in kept]
@@ -50,10 +45,8 @@ class _WithRegions(Writer):
 
     def _call(self, region: Region) -> Sequence[ir.Value]:
         def row_major(ops: Sequence[Op]) -> ir.ArrayAttr:
-            layouts = (f"[{', '.join(map(str, reversed(range(len(op.shape)))))}]" if op.shape else "" for op in ops)
-            texts = (
-                f"dense<{layout}> : tensor<{len(op.shape)}xindex>" for layout, op in zip(layouts, ops, strict=True)
-            )
+            layouts = (list(reversed(range(len(op.shape)))) for op in ops)
+            texts = (f"dense<{layout or ''}> : tensor<{len(layout)}xindex>" for layout in layouts)
             return ir.ArrayAttr.get([ir.Attribute.parse(text) for text in texts])
 
         operands = [*region.operands, self.token]

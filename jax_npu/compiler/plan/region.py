@@ -11,7 +11,7 @@ from jax_npu.compiler.lowering.state import State
 from jax_npu.target import Target
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Region:
     ops: list[Op]  # In program order.
     results: list[Op]
@@ -28,7 +28,7 @@ class Region:
     history: list[str]  # The graph's text after each pass, if that is to be dumped.
     name: str = ""
     ends: list[Op] = field(default_factory=list)  # What the host makes of the results. A check judges these too.
-    magnified: set[Op] = field(default_factory=set)  # The results whose small values the ends magnify.
+    magnified: set[Op] = field(default_factory=set)  # The results that reach a log, a root or a divisor on the host.
 
     @property
     def operands(self) -> list[Op]:

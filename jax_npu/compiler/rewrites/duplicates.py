@@ -5,29 +5,28 @@ Each layer of a model repeats it, and a region would take every copy as an input
 
 from collections.abc import Hashable
 
-from jax_npu.compiler.hlo.program import Block, Op
+from jax_npu.compiler.hlo.program import Block, Op, Program
 
 
-def merge_index_arithmetic(block: Block, merged: dict[Op, Op] | None = None) -> None:
-    merged = {} if merged is None else merged
+def merge_index_arithmetic(program: Program) -> None:
+    _merge(program.main, {})
+
+
+def _merge(block: Block, merged: dict[Op, Op]) -> None:
     first: dict[Hashable, Op] = {}
     from_integers: set[Op] = set()  # These ops are computed from integers and constants alone.
     for op in block.ops:
         op.inputs = tuple(merged.get(x, x) for x in op.inputs)
         for inner in op.blocks:
-            merge_index_arithmetic(inner, merged)
+            _merge(inner, merged)
         if not _is_plain(op):
             continue
         if all(_is_integer(x) or x in from_integers or x.name == "constant" for x in op.inputs):
             from_integers.add(op)
         if _is_integer(op) or op in from_integers or op.name == "broadcast_in_dim":
             attributes = op.operation.attributes
-            key = (
-                op.name,
-                op.inputs,
-                op.types,
-                *((attributes[i].name, attributes[i].attr) for i in range(len(attributes))),
-            )
+            values = ((attributes[i].name, attributes[i].attr) for i in range(len(attributes)))
+            key = op.name, op.inputs, op.types, *values
             if first.setdefault(key, op) is not op:
                 merged[op] = first[key]
     block.ops = [op for op in block.ops if op not in merged]

@@ -35,25 +35,32 @@ class Editor:
     def transpose(self, x: Op, order: Sequence[int]) -> Op:
         return self.add(lambda value: hlo.transpose(value, list(order)), x)
 
-    def dot_like(self, dot: Op, operands: Sequence[Op], shape: Sequence[int], element: Op, **changes: Any) -> Op:
-        """Adds a copy of a dot, with some attributes changed. The result has the element type of `element`."""
-        names = (getattr(attribute, "name", attribute) for attribute in dot.operation.attributes)
-        attributes = {name: dot.attribute(name) for name in names} | changes
+    def copy(self, op: Op, inputs: Sequence[Op], shape: Sequence[int], element: Op, **attributes: Any) -> Op:
+        """Adds a copy of the op, with other inputs and attributes. Its result has the element type of `element`."""
 
         def build(*values: ir.Value) -> ir.Value:
-            result = with_shape(element.types[0], shape)
-            return ir.Operation.create(dot.operation.name, [result], values, attributes).result
+            copy: Any = op.operation.clone().operation
+            for number, value in enumerate(values):
+                copy.operands[number] = value
+            for name, attribute in attributes.items():
+                copy.attributes[name] = attribute
+            copy.results[0].set_type(with_shape(element.types[0], shape))
+            return copy.results[0]
 
-        return self.add(build, *operands)
+        return self.add(build, *inputs)
 
     def finish_as(self, op: Op) -> list[Op]:
-        """Overwrites `op` with the last added op, so that its readers see the new value. Returns the ops before it."""
+        """Overwrites `op` with the last added op, so that its readers see the new value. Returns the new ops."""
         *steps, last = self.ops
         op.name, op.inputs, op.operation = last.name, last.inputs, last.operation
-        return steps
+        return [*steps, op]
 
 
-def is_comparison(op: Op, *directions: str) -> bool:
-    return (
-        op.name == "compare" and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in directions
-    )
+def replace_ops(program: Program, rule: Callable[[Op], list[Op] | None]) -> None:
+    """Replaces each op by those that the rule gives for it, if it gives any."""
+    for block in program.blocks():
+        block.ops = [new for op in block.ops for new in rule(op) or [op]]
+
+
+def is_zero(op: Op) -> bool:
+    return (value := op.literal()) is not None and not value.any()

@@ -9,27 +9,25 @@ The power of two comes last, since `t * 2**k` may overflow. So a result below `2
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.axes import AxisMap, axis_in_result
+from jax_npu.compiler.hlo.axes import AxisMap, axis_in_result, moved_axes, own_axes
 from jax_npu.compiler.hlo.dots import asks_for_highest, flops_of
-from jax_npu.compiler.hlo.groups import VIEWS
-from jax_npu.compiler.hlo.program import Block, Op, Program, viewed
+from jax_npu.compiler.hlo.groups import CLIPS, JUMPS, RECASTS, SCALINGS, TO_NEAREST, VIEWS
+from jax_npu.compiler.hlo.program import Op, Program, upstream, viewed
 from jax_npu.compiler.hlo.read import asks_for_the_host
-from jax_npu.compiler.hlo.types import with_shape
+from jax_npu.compiler.hlo.types import constant, tensor_type, with_shape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F16, F32, FLOATS, NARROW, long_axes
 from jax_npu.compiler.rewrites.editing import Editor
 
-_ROUNDINGS = ("floor", "round_nearest_afz", "round_nearest_even")
-_STEP_FUNCTIONS = (*_ROUNDINGS, "ceil", "remainder", "sign")
-_VIEWS = (*VIEWS, "convert")
+_QUANTISING = TO_NEAREST | {"floor"}
 _HALF_EXPONENT = 15  # Half precision holds 2**15, and no higher power of two.
 
 
@@ -44,12 +42,12 @@ def scale_before_integer_dots(program: Program) -> None:
         return
     deciding = _before_decisions(program)
     for block in program.blocks():
-        if dots := list(filter(_is_integer_dot, block.ops)):
-            only_reader, replaced = _only_readers(block), dict[Op, list[Op]]()
-            for dot in dots:
-                if dot not in deciding or _follows_a_rounded_dot(dot):
-                    replaced |= _as_float_dot(program, dot, only_reader)
-            block.ops = [new for op in block.ops for new in replaced.get(op, [op])]
+        reads, replaced = block.reads(), dict[Op, list[Op]]()
+        only_reader = {x: op for op in block.ops for x in op.inputs if reads[x] == 1}
+        for dot in filter(_is_integer_dot, block.ops):
+            if dot not in deciding or _follows_a_rounded_dot(dot):
+                replaced |= _as_float_dot(program, dot, only_reader)
+        block.substitute(replaced)
 
 
 def _is_integer_dot(op: Op) -> bool:
@@ -84,39 +82,32 @@ def _before_decisions(program: Program) -> set[Op]:
         return () if op.is_dot else (*op.inputs, *carried.get(op, ()), *(x for b in op.blocks for x in b.results))
 
     between = walk((x for op in ops if op.is_dot for x in op.inputs), sources)
-    in_layers = {op for op in between if op.name in _ROUNDINGS or (op.name == "convert" and op.dtype.name in NARROW)}
+    in_layers = {op for op in between if op.name in _QUANTISING or (op.name == "convert" and op.dtype.name in NARROW)}
     for select in (op for op in between if op.name == "select"):
-        if any(viewed(choice, _VIEWS).name != "constant" for choice in select.inputs[1:]):
+        if any(viewed(choice, RECASTS).name != "constant" for choice in select.inputs[1:]):
             in_layers.add(viewed(select.inputs[0]))
     return set(walk((op for op in ops if _jumps(op) and op not in in_layers), sources))
 
 
 def _jumps(op: Op) -> bool:
     """Whether the least change of a float operand may change the result by a whole step."""
-    is_nan_test = op.name == "is_finite" or (op.name == "compare" and op.inputs[0] is op.inputs[1])
-    if is_nan_test or op.blocks or op.name == "optimization_barrier" or not any(x.dtype in FLOATS for x in op.inputs):
+    is_holder = op.blocks or op.name == "optimization_barrier"
+    if op.tests_for_nan or is_holder or not any(x.dtype in FLOATS for x in op.inputs):
         return False
-    return op.name in _STEP_FUNCTIONS or op.dtype is None or op.dtype.kind in "biu"  # An argmax has two results.
+    return op.name in (*JUMPS, "remainder") or op.dtype is None or op.dtype.kind in "biu"  # An argmax has two results.
 
 
 def _follows_a_rounded_dot(dot: Op) -> bool:
-    """If so, rounding has tipped some of the dot's integers already, and exact sums would not restore a tie."""
-    earlier = walk(dot.inputs, lambda op: op.inputs)
+    """Whether an f16 dot comes before this one. Its rounding has then changed this dot's integers, ties and all."""
+    earlier = upstream(dot.inputs)
     return any(op.is_dot and op.dtype in FLOATS and not (asks_for_highest(op) or _is_integer_dot(op)) for op in earlier)
-
-
-def _only_readers(block: Block) -> dict[Op, Op]:
-    """The reader of each op that has just one."""
-    inner_results = (x for op in block.all_ops() for inner in op.blocks for x in inner.results)
-    reads = Counter([*block.results, *inner_results, *(x for op in block.all_ops() for x in op.inputs)])
-    return {x: op for op in block.ops for x in op.inputs if reads[x] == 1}
 
 
 def _as_float_dot(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> dict[Op, list[Op]]:
     """What takes the place of the dot, and of each op from there to its last scale. Empty if there is no scale."""
-    chain, axes, factors, last = [dot], _own_axes(dot), list[_Factor](), None
+    chain, axes, factors, last = [dot], own_axes(dot), list[_Factor](), None
     while op := only_reader.get(chain[-1]):
-        if op.name in VIEWS and op.size == dot.size and (moved := _moved_axes(op)) is not None:
+        if op.name in VIEWS and op.size == dot.size and (moved := moved_axes(op)) is not None:
             axes = {moved[axis]: place for axis, place in axes.items()}
         elif op.dtype in FLOATS and (op.name == "multiply" or (op.name == "divide" and op.inputs[0] is chain[-1])):
             found = list(_factors(op.inputs[op.inputs[0] is chain[-1]], axes, op.name == "divide"))
@@ -136,7 +127,7 @@ def _as_float_dot(program: Program, dot: Op, only_reader: Mapping[Op, Op]) -> di
     product = _scaled_product(editor, dot, factors)
     order = [*(axes[axis] for axis in sorted(axes)), *(axis for axis, n in enumerate(dot.shape) if n == 1)]
     editor.add(partial(hlo.convert, result.types[0]), editor.reshape(editor.transpose(product, order), result.shape))
-    return {op: [] for op in steps} | {result: [*editor.finish_as(result), result]}
+    return {op: [] for op in steps} | {result: editor.finish_as(result)}
 
 
 def _scaled_product(editor: Editor, dot: Op, factors: list[_Factor]) -> Op:
@@ -150,26 +141,26 @@ def _scaled_product(editor: Editor, dot: Op, factors: list[_Factor]) -> Op:
     shift = 2.0 ** max(1, _largest_sum(dot).bit_length() - _HALF_EXPONENT)
     if unscaled is not None:
         operands[unscaled] = editor.add(partial(_times, 1 / shift), operands[unscaled])
-    product = editor.dot_like(dot, operands, dot.shape, operands[0])
+    product = editor.copy(dot, operands, dot.shape, operands[0])
     # The scales of rows and those of columns are applied apart, since their product has the size of the result.
     for is_of_columns in (False, True):
         group = [factor for factor in rest if _fits(factor, dot, 1) == is_of_columns]
-        product = _scaled(editor, product, group, _own_axes(dot))
+        product = _scaled(editor, product, group, own_axes(dot))
     return product if unscaled is None else editor.add(partial(_times, shift), product)
 
 
 def _quantisation(integers: Op) -> list[_Factor]:
     """The factors of the product that was rounded, and perhaps clipped, to give these integers."""
     op = integers
-    while op.name in ("clamp", "convert", "maximum", "minimum", *_ROUNDINGS):
-        varying = [x for x in op.inputs if viewed(x, _VIEWS).name != "constant"]
+    while op.name in ("convert", *CLIPS, *_QUANTISING):
+        varying = [x for x in op.inputs if viewed(x, RECASTS).name != "constant"]
         if len(varying) != 1 or varying[0].shape != integers.shape:
             return []
         (op,) = varying
-    if op.name not in ("divide", "multiply") or op.dtype not in FLOATS:
+    if op.name not in SCALINGS or op.dtype not in FLOATS:
         return []
     x, y = op.inputs
-    return [*_factors(x, _own_axes(op), False), *_factors(y, _own_axes(op), op.name == "divide")]
+    return [*_factors(x, own_axes(op), False), *_factors(y, own_axes(op), op.name == "divide")]
 
 
 def _take_inverses(factors: list[_Factor], applied: list[_Factor], places: AxisMap) -> list[_Factor]:
@@ -183,10 +174,6 @@ def _take_inverses(factors: list[_Factor], applied: list[_Factor], places: AxisM
     return inverses
 
 
-def _own_axes(op: Op) -> AxisMap:
-    return {axis: axis for axis in long_axes(op.shape)}
-
-
 def _operand_axes(dot: Op, position: int) -> AxisMap:
     """For each axis of the result that an operand has too, where the operand has it."""
     if dot.name == "convolution" and dot.attribute("batch_group_count").value > 1:
@@ -198,18 +185,11 @@ def _operand_axes(dot: Op, position: int) -> AxisMap:
     return {place: axis for place, axis in places.items() if place is not None}
 
 
-def _moved_axes(view: Op) -> AxisMap | None:
-    """Where a view has the axes of its input, or None if it splits or merges some."""
-    (x,) = view.inputs
-    moved: Any = {axis: axis_in_result(view, 0, axis) for axis in long_axes(x.shape)}
-    return moved if all(view.shape[new] == x.shape[old] for old, new in moved.items()) else None
-
-
 def _factors(op: Op, axes: AxisMap, divides: bool, depth: int = 3) -> Iterator[_Factor]:
     """The factors of a scale, each at its own small size. `axes` tells where the dot's result has the op's axes."""
-    if op.name in VIEWS and (moved := _moved_axes(op)) is not None:
+    if op.name in VIEWS and (moved := moved_axes(op)) is not None:
         yield from _factors(op.inputs[0], {old: axes[new] for old, new in moved.items()}, divides, depth)
-    elif op.name in ("divide", "multiply") and depth and op.dtype != F16:  # A product in f16 may overflow.
+    elif op.name in SCALINGS and depth and op.dtype != F16:  # A product in f16 may overflow.
         yield from _factors(op.inputs[0], axes, divides, depth - 1)
         yield from _factors(op.inputs[1], axes, divides != (op.name == "divide"), depth - 1)
     elif op.name == "convert" and op.inputs[0].dtype in FLOATS and op.dtype == F32:
@@ -234,7 +214,7 @@ def _scaled(editor: Editor, x: Op, factors: list[_Factor], places: AxisMap) -> O
 
     def build(whole: Any, *values: Any) -> ir.Value:
         small = with_shape(whole.type, [x.shape[axis] for axis in varying])
-        scale = _filled(small, 1)
+        scale = constant(np.ones([x.shape[axis] for axis in varying]))
         for value, (op, axes, divides) in zip(values, factors, strict=True):
             own = long_axes(op.shape)
             value = hlo.reshape(with_shape(small, [op.shape[i] for i in own]), _to_f32(value))
@@ -246,12 +226,8 @@ def _scaled(editor: Editor, x: Op, factors: list[_Factor], places: AxisMap) -> O
 
 
 def _to_f32(x: Any) -> ir.Value:
-    return hlo.convert(ir.RankedTensorType.get(x.type.shape, ir.F32Type.get()), x)
+    return hlo.convert(tensor_type(x.type.shape), x)
 
 
 def _times(number: float, x: Any) -> ir.Value:
-    return hlo.multiply(x, hlo.broadcast_in_dim(x.type, _filled(with_shape(x.type, []), number), []))
-
-
-def _filled(tensor: Any, number: float) -> ir.Value:
-    return hlo.constant(ir.DenseElementsAttr.get_splat(tensor, ir.FloatAttr.get_f32(number)))
+    return hlo.multiply(x, hlo.broadcast_in_dim(x.type, constant(number), []))

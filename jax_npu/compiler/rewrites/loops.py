@@ -1,67 +1,30 @@
-"""Counts the trips of loops, and unrolls those that run over a stack of layers."""
+"""Unrolls the loops that run over a stack of layers.
+
+A weight that is indexed at run time cannot become a constant, and XLA copies every slice for a custom call.
+"""
 
 from collections import Counter
 from dataclasses import replace
 
 from jax_npu.compiler.hlo.dots import has_batch_axes, terms
-from jax_npu.compiler.hlo.groups import VIEWS
-from jax_npu.compiler.hlo.program import Block, Op, viewed
-from jax_npu.compiler.rewrites.editing import is_comparison
+from jax_npu.compiler.hlo.groups import RECASTS, SUMS
+from jax_npu.compiler.hlo.loops import counters_of, trip_count
+from jax_npu.compiler.hlo.program import Block, Op, Program, viewed
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
 _MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.
-_VIEWS = (*VIEWS, "convert")
 
 
-def trip_count(loop: Op) -> int | None:
-    """The number of trips if the loop counts between constants, as `scan` and `fori_loop` do. Otherwise None."""
-    counter = _counter(loop)
-    if counter is None:
-        return None
-    start, stop = loop.inputs[counter].literal(), loop.blocks[0].results[0].inputs[1].literal()
-    return None if start is None or stop is None else max(0, int(stop) - int(start))
-
-
-def _counter(loop: Op) -> int | None:
-    """The index of the carried value that is tested with `<` and goes up by one, or None.
-
-    Such a counter cannot wrap, since it stops at a bound of its own type.
-    """
-    condition, body = loop.blocks
-    test = condition.results[0]
-    if not is_comparison(test, "LT"):
-        return None
-    if test.inputs[0] not in condition.arguments or test.inputs[0].dtype.kind not in "iu":
-        return None
-    return test.inputs[0].index if _counts(body, test.inputs[0].index) else None
-
-
-def counters_of(loop: Op) -> set[Op]:
-    """The arguments of the loop's body that count up from a constant."""
-    body = loop.blocks[1]
-    return {x for x in body.arguments if _counts(body, x.index) and loop.inputs[x.index].name == "constant"}
-
-
-def _counts(body: Block, index: int) -> bool:
-    step = body.results[index]
-    if step.name != "add" or step.shape or step.inputs[0] is not body.arguments[index]:
-        return False
-    return bool(step.inputs[1].literal() == 1)
-
-
-def unroll_layers(main: Block) -> Block:
-    """Unrolls the loops that run over a stack of layers.
-
-    A weight that is indexed at run time cannot become a constant, and XLA copies every slice for a custom call.
-    """
-    return _Unroller(_activations(main)).copy_block(main)
+def unroll_layers(program: Program) -> None:
+    if any(op.name == "while" for op in program.main.all_ops()):
+        program.main = _Unroller(_activations(program.main)).copy_block(program.main)
 
 
 def _activations(main: Block) -> set[Op]:
     """The ops that depend on a dot or a loop. An argument plus a product, as in a merged adapter, stays a weight."""
     found: set[Op] = set()
     for op in main.all_ops():
-        is_merged = op.name in ("add", "subtract") and any(x.name == "argument" for x in op.inputs)
+        is_merged = op.name in SUMS and any(x.name == "argument" for x in op.inputs)
         if op.is_dot or op.blocks or (not is_merged and not found.isdisjoint(op.inputs)):
             found.add(op)
     return found
@@ -83,8 +46,10 @@ def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
 
     dots = [op for op in body.all_ops() if op.is_dot and not by_carry.isdisjoint(op.inputs)]
     # A training step reads its batch twice: once forwards, and once for the gradient of the carried weights.
-    reads = Counter(viewed(x, _VIEWS) for op in dots for x in op.inputs)
-    return any(x in of_weights and reads[viewed(x, _VIEWS)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs)
+    reads = Counter(viewed(x, RECASTS) for op in dots for x in op.inputs)
+    return any(
+        x in of_weights and reads[viewed(x, RECASTS)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs
+    )
 
 
 def _is_layer(dot: Op, weights: Op) -> bool:
@@ -124,7 +89,7 @@ class _Unroller:
         return [self.copies[x] for x in block.results]
 
     def _trips_to_unroll(self, op: Op) -> int:
-        if op.name != "while" or op.has_effect or not (trips := trip_count(op)):
+        if op.has_effect or not (trips := trip_count(op)):
             return 0
         if trips > _MOST_LAYERS or not _runs_over_layers(op, self.activations):
             return 0

@@ -3,36 +3,27 @@
 The host computes f, and would need every row of the dot. With the pick next to it, the device computes only those rows.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend.mlir import ir
-
-from jax_npu.compiler.hlo.program import Op, Program, downstream
-from jax_npu.compiler.hlo.types import with_shape
+from jax_npu.compiler.hlo.groups import PICKS, POINTWISE
+from jax_npu.compiler.hlo.program import Op, Program, after_dots, upstream
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import Shape
 from jax_npu.compiler.rewrites.editing import Editor
 
-_ELEMENTWISE = {"abs", "add", "compare", "convert", "divide", "exponential", "log", "log_plus_one", "logistic"}
-_ELEMENTWISE |= {"is_finite", "maximum", "minimum", "multiply", "negate", "power", "rsqrt", "select", "sqrt"}
-_ELEMENTWISE |= {"exponential_minus_one", "square", "subtract", "tanh"}
-
 
 def pick_rows_first(program: Program) -> None:
     for block in program.blocks():
-        dots = [op for op in block.ops if op.is_dot]
-        last = downstream(block.ops, dots).difference(walk(dots, lambda op: op.inputs))
-        for op in [op for op in block.ops if op in last and op.name in ("dynamic_slice", "gather", "slice")]:
+        last = after_dots(block.ops).difference(upstream(op for op in block.ops if op.is_dot))
+        for op in [op for op in block.ops if op in last and op.name in PICKS]:
             if 0 < op.size < op.inputs[0].size and (replaced := _Pick(op, last).moved(program)):
-                block.ops = [new for old in block.ops for new in replaced.get(old, [old])]
+                block.substitute(replaced)
 
 
 class _Pick:
     def __init__(self, op: Op, after_last_dots: set[Op]) -> None:
         self.op, self.after_last_dots, self.full_shape = op, after_last_dots, op.inputs[0].shape
-        # A gather may change the rank, so it passes only ops of one shape. A slice passes all that keep these axes.
+        # `axes` are those that a slice shortens. A gather may change the rank, so it passes only pointwise ops.
         self.axes = [] if op.name == "gather" else [i for i, n in enumerate(op.shape) if n < self.full_shape[i]]
 
     def moved(self, program: Program) -> dict[Op, list[Op]]:
@@ -42,8 +33,7 @@ class _Pick:
         sources = [op for op in order if op not in passed]
         if not passed or not any(op.is_dot for op in sources) or any(op.shape != self.full_shape for op in sources):
             return {}
-        reads = Counter(x for block in program.blocks() for op in block.ops for x in op.inputs)
-        reads.update(x for block in program.blocks() for x in block.results)
+        reads = program.main.reads()
         reads.subtract([self.op.inputs[0], *(x for op in passed for x in self._rows_of(op) or ())])
         if any(reads[op] for op in order if op.is_dot or (op in passed and op in self.after_last_dots)):
             return {}
@@ -52,17 +42,16 @@ class _Pick:
         for op in order:
             rows = self._rows_of(op)
             inputs = [op, *self.op.inputs[1:]] if rows is None else [picked[x] if x in rows else x for x in op.inputs]
-            picked[op] = _copy(editor, self.op if rows is None else op, inputs, self._shape_of(op), op)
-        return {op: [] for op in passed & self.after_last_dots} | {self.op: [*editor.finish_as(self.op), self.op]}
+            picked[op] = editor.copy(self.op if rows is None else op, inputs, self._shape_of(op), op)
+        return {op: [] for op in passed & self.after_last_dots} | {self.op: editor.finish_as(self.op)}
 
     def _rows_of(self, op: Op) -> Sequence[Op] | None:
         """The inputs whose picked rows give the op's picked rows, or None if the pick cannot pass the op."""
         if op.operation is None or op.operation.name != f"stablehlo.{op.name}":
             return None
-        if op.name in _ELEMENTWISE:
-            return (
-                [x for x in op.inputs if x.shape] if op in self.after_last_dots or op.shape != self.full_shape else None
-            )
+        if op.name in POINTWISE:
+            is_passed = op in self.after_last_dots or op.shape != self.full_shape
+            return [x for x in op.inputs if x.shape] if is_passed else None
         if not self.axes or not op.inputs:
             return None
         x, depth = op.inputs[0], self.axes[-1] + 1
@@ -80,21 +69,5 @@ class _Pick:
         return None
 
     def _shape_of(self, op: Op) -> Shape:
-        return (
-            tuple(self.op.shape[i] if i in self.axes else n for i, n in enumerate(op.shape))
-            if self.axes
-            else self.op.shape
-        )
-
-
-def _copy(editor: Editor, op: Op, inputs: Sequence[Op], shape: Shape, type_from: Op) -> Op:
-    """Adds a copy of the op on other inputs. Its result has this shape, and the element type of `type_from`."""
-
-    def build(*values: ir.Value) -> ir.Value:
-        copy: Any = op.operation.clone().operation
-        for number, value in enumerate(values):
-            copy.operands[number] = value
-        copy.results[0].set_type(with_shape(type_from.types[0], shape))
-        return copy.results[0]
-
-    return editor.add(build, *inputs)
+        shape = tuple(self.op.shape[i] if i in self.axes else n for i, n in enumerate(op.shape))
+        return shape if self.axes else self.op.shape

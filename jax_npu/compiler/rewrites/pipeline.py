@@ -1,36 +1,72 @@
 """Reads a module, and runs the rewrites on it in order."""
 
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
 from jax.extend.mlir import ir
 
+from jax_npu import config
 from jax_npu.compiler.crashes import falling_back_on_a_crash
-from jax_npu.compiler.hlo.program import Program
+from jax_npu.compiler.hlo.printer import printed
+from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.read import read_program
+from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.compiler.rewrites.duplicates import merge_index_arithmetic
-from jax_npu.compiler.rewrites.integer_dots import scale_before_integer_dots
-from jax_npu.compiler.rewrites.loops import unroll_layers
-from jax_npu.compiler.rewrites.picks import pick_rows_first
-from jax_npu.compiler.rewrites.recurrences import hoist_input_projections
-from jax_npu.compiler.rewrites.resizes import waive_precision_of_resizes
-from jax_npu.compiler.rewrites.row_writes import selects_to_scatters
-from jax_npu.compiler.rewrites.streams import add_changes_apart, add_gradients_apart
+from jax_npu.compiler.rewrites import duplicates, integer_dots, loops, picks, recurrences, resizes, row_writes, streams
+
+# Each changes the program in place. Op numbers are stored, so what it makes must not depend on the order of a set.
+REWRITES: dict[str, Callable[[Program], None]] = {
+    "unroll-layers": loops.unroll_layers,
+    "selects-to-scatters": row_writes.selects_to_scatters,
+    "merge-index-arithmetic": duplicates.merge_index_arithmetic,
+    "scale-before-integer-dots": integer_dots.scale_before_integer_dots,
+    "hoist-input-projections": recurrences.hoist_input_projections,
+    "waive-precision-of-resizes": resizes.waive_precision_of_resizes,
+    "add-changes-apart": streams.add_changes_apart,
+    "add-gradients-apart": streams.add_gradients_apart,
+    "pick-rows-first": picks.pick_rows_first,
+}
 
 
 def prepare(module: ir.Module) -> Program:
     """The part of the pipeline that needs no weights."""
-    program = read_program(module)
-    try:
-        with falling_back_on_a_crash("preparing the program"):
-            if any(op.name == "while" for op in program.main.all_ops()):
-                program.main = unroll_layers(program.main)
-            selects_to_scatters(program)
-            merge_index_arithmetic(program.main)
-            scale_before_integer_dots(program)
-            hoist_input_projections(program)
-            waive_precision_of_resizes(program)
-            add_changes_apart(program)
-            add_gradients_apart(program)
-            pick_rows_first(program)
-    except Unsupported:  # The program may be half rewritten, but the module is as JAX gave it.
-        return read_program(module)
+    program, is_debugged = read_program(module), config.DEBUG.get()
+    folder = config.DUMP_DIR.get() if is_debugged else None
+    text = printed(program) if folder else []
+    history = ["# as read", *text]
+    for name, run in REWRITES.items():
+        try:
+            with falling_back_on_a_crash(f"the rewrite {name}", graph=text):
+                run(program)
+                if is_debugged:
+                    _verify(program.main, set())
+        except Unsupported:  # The program may be half rewritten, but the module is as JAX gave it.
+            return read_program(module)
+        if folder and (after := printed(program)) != text:
+            history += ["", f"# after {name}", *(text := after)]
+    if folder:
+        _dump(folder, read_signature(module).name, "\n".join(history) + "\n")
     return program
+
+
+def _verify(block: Block, outside: set[Op]) -> None:
+    """Raises an error if an op or a result reads an op that does not come before it, in its block or one around it."""
+    ready = outside.union(block.arguments)
+    for op in block.ops:
+        if not ready.issuperset(op.inputs):
+            raise ValueError(f"an input of {op} does not come before it")
+        for inner in op.blocks:
+            _verify(inner, ready)
+        ready.add(op)
+    if not ready.issuperset(block.results):
+        raise ValueError("a block returns an op that it does not have")
+
+
+def _dump(folder: Path, function: str, text: str) -> None:
+    name = function.encode()[-160:].decode(errors="ignore")  # Most file systems limit a whole name to 255 bytes.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.program.txt").write_text(text, "utf-8")
+    except OSError as error:
+        raise RuntimeError(f"cannot write to JAX_NPU_DUMP_DIR: {error}") from error

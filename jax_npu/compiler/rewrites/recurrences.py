@@ -7,26 +7,22 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.dots import has_batch_axes
-from jax_npu.compiler.hlo.program import Op, Program, downstream, viewed
-from jax_npu.compiler.hlo.types import with_shape
-from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.ir.types import F32, FLOATS, Shape, with_length
-from jax_npu.compiler.rewrites.editing import Editor
-from jax_npu.compiler.rewrites.loops import counters_of, trip_count
+from jax_npu.compiler.hlo.dots import contracted_axes, has_batch_axes
+from jax_npu.compiler.hlo.loops import counters_of, trip_count
+from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream, viewed
+from jax_npu.compiler.hlo.types import tensor_type, with_shape
+from jax_npu.compiler.ir.types import F32, FLOATS, I32, Shape, with_length
+from jax_npu.compiler.rewrites.editing import Editor, replace_ops
 
 _MOST_BYTES = 256e6  # The inputs and the projections of all steps are held at once.
 _STEP_VIEWS = ("convert", "reshape")
 
 
 def hoist_input_projections(program: Program) -> None:
-    for block in program.blocks():
-        ops = []
-        for op in block.ops:
-            if op.name == "while" and (trips := trip_count(op)) and trips > 1:
-                ops += _Loop(program, op, trips).hoist()
-            ops.append(op)
-        block.ops = ops
+    def hoisted(op: Op) -> list[Op] | None:
+        return [*_Loop(program, op, trips).hoist(), op] if (trips := trip_count(op) or 0) > 1 else None
+
+    replace_ops(program, hoisted)
 
 
 class _Loop:
@@ -43,11 +39,12 @@ class _Loop:
         if self.carried.isdisjoint(dots):  # A loop with no recurrence maps over data, often to save memory.
             return []
         dots = [op for op in dots if op.dtype in FLOATS and op.size]
-        added = {dot: self._project_before(dot, side) for dot in dots if (side := self._input_side(dot)) is not None}
-        ops = [new for op in self.body.ops for new in (*added.get(op, ()), op)]
-        moved = set(walk(self.before, lambda op: op.inputs)).intersection(ops)
-        self.body.ops = [op for op in ops if op not in moved]
-        return [*(op for op in ops if op in moved), *self.before]
+        sides = {dot: side for dot in dots if (side := self._input_side(dot)) is not None}
+        self.body.substitute({dot: self._project_before(dot, side) for dot, side in sides.items()})
+        needed = set(upstream(self.before))
+        moved = [op for op in self.body.ops if op in needed]
+        self.body.substitute({op: [] for op in moved})
+        return moved + self.before
 
     def _input_side(self, dot: Op) -> int | None:
         """Which operand holds a step's input, if the other is the same in every step."""
@@ -64,34 +61,29 @@ class _Loop:
         return entry.shape[:1] == (1,) and entry.inputs[0].shape == (self.trips, *entry.shape[1:])
 
     def _project_before(self, dot: Op, side: int) -> list[Op]:
-        """Makes the dot a sum over the parts of its operand. Returns the ops that the body now needs before it."""
+        """Makes the dot a sum over the parts of its operand. Returns the ops that take its place in the body."""
         inside, outside = Editor(self.program, dot), Editor(self.program, dot)
         parts, weights, terms, start = _parts(dot, side), dot.inputs[1 - side], [], 0
         for part in parts:
             rows = weights
             if len(parts) > 1:
-                (axis,), (other,) = _contracted(dot)[side], _contracted(dot)[1 - side]
+                (axis,), (other,) = contracted_axes(dot)[side], contracted_axes(dot)[1 - side]
                 rows = outside.add(partial(_narrow, other, start, start + part.shape[axis], weights.shape), weights)
                 start += part.shape[axis]
             if self._is_step(part):
                 every = _project(outside, dot, side, _all_steps(outside, part, self.trips), rows)
                 terms.append(inside.reshape(inside.add(_entry, every, viewed(part, _STEP_VIEWS).inputs[1]), dot.shape))
             else:
-                terms.append(inside.dot_like(dot, [rows, part] if side else [part, rows], dot.shape, dot))
+                terms.append(inside.copy(dot, [rows, part] if side else [part, rows], dot.shape, dot))
         reduce(partial(inside.add, hlo.add), terms)
         self.before += outside.ops
         return inside.finish_as(dot)
 
 
-def _contracted(dot: Op) -> list[list[int]]:
-    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
-    return [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
-
-
 def _parts(dot: Op, side: int) -> tuple[Op, ...]:
     """The operand, or its parts if it joins them along the summed axis, as some cells join input and state."""
     x = dot.inputs[side]
-    is_joined = x.name == "concatenate" and _contracted(dot)[side] == [x.attribute("dimension").value]
+    is_joined = x.name == "concatenate" and contracted_axes(dot)[side] == [x.attribute("dimension").value]
     return x.inputs if is_joined and dot.dtype == F32 else (x,)  # A narrower type would round each part's sum.
 
 
@@ -105,13 +97,13 @@ def _all_steps(editor: Editor, step: Op, trips: int) -> Op:
 
 def _project(editor: Editor, dot: Op, side: int, steps: Op, weights: Op) -> Op:
     """The dot's results for all steps, along a new first axis."""
-    axes = [[axis + (position == side) for axis in each] for position, each in enumerate(_contracted(dot))]
+    axes = [[axis + (position == side) for axis in each] for position, each in enumerate(contracted_axes(dot))]
     with dot.operation.context:
         numbers = hlo.DotDimensionNumbers.get([], [], axes[0], axes[1])
     place = len(weights.shape) - len(axes[0]) if side else 0
     shape = (*dot.shape[:place], steps.shape[0], *dot.shape[place:])
     operands = [weights, steps] if side else [steps, weights]
-    product = editor.dot_like(dot, operands, shape, dot, dot_dimension_numbers=numbers)
+    product = editor.copy(dot, operands, shape, dot, dot_dimension_numbers=numbers)
     return editor.transpose(product, [place, *(axis for axis in range(len(shape)) if axis != place)])
 
 
@@ -124,7 +116,7 @@ def _entry(every: Any, index: Any) -> ir.Value:
     trips, *shape = every.type.shape
     rows, width = math.prod(shape[:-1]), math.prod(shape[-1:])
     # The index may be out of range, or of a type too narrow to number the rows. A slice of 0, 1, 2... mends both.
-    steps: Any = ir.RankedTensorType.get([trips], ir.IntegerType.get_signless(32))
+    steps = tensor_type([trips], I32)
     step, column = hlo.dynamic_slice(hlo.iota(steps, 0), [index], [1]), with_shape(steps, [rows, 1])
     places = hlo.concatenate([hlo.broadcast_in_dim(column, step, [1]), hlo.iota(column, 0)], 1)
     numbers = hlo.GatherDimensionNumbers.get([1], [0, 1], [], [], [0, 1], 1)

@@ -13,20 +13,17 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import axis_in_result
 from jax_npu.compiler.hlo.dots import asks_for_highest
-from jax_npu.compiler.hlo.groups import VIEWS
-from jax_npu.compiler.hlo.program import Op, Program, viewed
-from jax_npu.compiler.hlo.types import with_shape
-from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.hlo.groups import EXCERPTS, RECASTS, REDUCTIONS, SUMS
+from jax_npu.compiler.hlo.program import Op, Program, upstream, viewed
+from jax_npu.compiler.hlo.types import reduced, with_shape
 from jax_npu.compiler.ir.types import F32, FLOATS, long_axes
-from jax_npu.compiler.rewrites.editing import Editor
+from jax_npu.compiler.rewrites.editing import Editor, is_zero, replace_ops
 
 _LEAST_SUM = 1000 * 2.0**-23  # JAX normalises the weights of a pixel only if their sum is above this.
-_VIEWS = (*VIEWS, "convert")
-_SUMS = ("add", "subtract")
-# These ops keep the relative error of their first operand...
-_KEEPING = (*_VIEWS, "divide", "dynamic_slice", "negate", "reverse", "slice")
-# ...and these that of all their float operands, which may also be zero.
-_JOINING = (*_SUMS, "concatenate", "maximum", "pad", "reduce", "reduce_window", "select")
+# If its first operand has a relative error, so has the result of one of these ops...
+_KEEPING = EXCERPTS | {"divide", "negate", "reverse"}
+# ...and of one of these, if all its float operands have, or are zero.
+_JOINING = SUMS | REDUCTIONS | {"concatenate", "maximum", "pad", "select"}
 
 
 def waive_precision_of_resizes(program: Program) -> None:
@@ -36,20 +33,14 @@ def waive_precision_of_resizes(program: Program) -> None:
         return
     ordinary = {op for op in ops if op.is_dot and op.dtype in FLOATS and op not in marked}
     exact = marked - resizes
-    feeding = set(walk(ordinary, lambda op: () if op in exact else op.inputs))
+    feeding = set(upstream(ordinary, exact.__contains__))
     seen = _seen_in_f32(program, ordinary, exact)
     rounded, biased = _results_of_layers(ops, ordinary, resizes)
     for op in resizes:
         # A value with a bias that feeds a later layer is a residual stream, which stays on the device.
         op.waives_precision = op in rounded or (op in feeding and (op in biased or op not in seen))
-
-    for block in program.blocks():
-        ops = []
-        for op in block.ops:
-            if op in resizes and not op.waives_precision:
-                ops += _add_bias_afterwards(program, op, rounded)
-            ops.append(op)
-        block.ops = ops
+    still_exact = {op for op in resizes if not op.waives_precision}
+    replace_ops(program, lambda op: _add_bias_afterwards(program, op, rounded) if op in still_exact else None)
 
 
 def _seen_in_f32(program: Program, ordinary: set[Op], exact: set[Op]) -> set[Op]:
@@ -60,19 +51,19 @@ def _seen_in_f32(program: Program, ordinary: set[Op], exact: set[Op]) -> set[Op]
     ends = ordinary | {op for op in ops if op.name == "reduce" and viewed(op.inputs[0]) in operands}
     results = [x for block in program.blocks() for x in block.results]
     others = [op for op in ops if op.has_effect or op.blocks or op.dtype not in FLOATS]
-    return set(walk([*results, *exact, *others], lambda op: () if op in ends else op.inputs))
+    return set(upstream([*results, *exact, *others], ends.__contains__))
 
 
 def _results_of_layers(ops: list[Op], ordinary: set[Op], resizes: set[Op]) -> tuple[set[Op], set[Op]]:
     """The ops whose relative error is as large as an ordinary dot's, and those for which that holds but for a bias.
 
     A bias has one number for each channel. It may be far larger than the dot's result, which f16 would then round away.
-    One that a ReLU follows counts as small, since the ReLU would otherwise do nothing or leave nothing.
+    In `relu(y + bias)` the bias counts as small: were it far larger than y, the ReLU would pass all or nothing.
     """
     rounded, biased = set(ordinary), set(ordinary)
     for op in (op for op in ops if op.dtype in FLOATS and not biased.isdisjoint(op.inputs)):
         terms = [x for x in op.inputs[: 1 if op.name.startswith("reduce") else None] if x.dtype in FLOATS]
-        terms = [x for x in terms if not _is_zero(x)]
+        terms = [x for x in terms if not is_zero(viewed(x, RECASTS))]
         for found in (rounded, biased):
             if op in resizes or op.name == "multiply":
                 is_kept = not found.isdisjoint(op.inputs)
@@ -80,17 +71,12 @@ def _results_of_layers(ops: list[Op], ordinary: set[Op], resizes: set[Op]) -> tu
                 is_kept = op.inputs[0] in found if op.name in _KEEPING else op.name in _JOINING and found >= {*terms}
             if is_kept:
                 found.add(op)
-        if op.name in _SUMS and all(x in biased or len(_varying_axes(x)) == 1 < len(x.shape) for x in op.inputs):
+        if op.name in SUMS and all(x in biased or len(_varying_axes(x)) == 1 < len(x.shape) for x in op.inputs):
             biased.add(op)
         is_relu = op.name == "maximum" and len(terms) == 1
         if op in biased and (is_relu or op.dtype != F32):  # A narrow type has rounded the bias in already.
             rounded.add(op)
     return rounded, biased
-
-
-def _is_zero(op: Op) -> bool:
-    value = viewed(op, _VIEWS).literal()
-    return value is not None and not value.any()
 
 
 def _varying_axes(op: Op) -> set[int]:
@@ -102,7 +88,7 @@ def _varying_axes(op: Op) -> set[int]:
 def _add_bias_afterwards(program: Program, dot: Op, rounded: set[Op]) -> list[Op]:
     """Turns `(y + bias) @ matrix` into `y @ matrix + bias * sum(matrix)`, so that the host can add the bias in f32.
 
-    Returns the ops that must come before the dot, which has become the sum. They are none if it has no such form.
+    Returns the ops that take the dot's place, or none if it has no such form.
     """
     side = int(_is_resampling_matrix(dot.inputs[0]))
     total, matrix = dot.inputs[side], dot.inputs[1 - side]
@@ -119,7 +105,7 @@ def _add_bias_afterwards(program: Program, dot: Op, rounded: set[Op]) -> list[Op
         return hlo.broadcast_in_dim(dot.types[0], reduce(x, kept), [at for at in places if at is not None])
 
     editor = Editor(program, dot)
-    product = editor.dot_like(dot, [matrix, y] if side else [y, matrix], dot.shape, dot)
+    product = editor.copy(dot, [matrix, y] if side else [y, matrix], dot.shape, dot)
     product.waives_precision = True
     rounded.add(product)
     varying = _varying_axes(bias)
@@ -136,13 +122,7 @@ def _first(x: Any, kept: list[int], varying: set[int]) -> ir.Value:
 
 
 def _sum(x: Any, kept: list[int]) -> ir.Value:
-    scalar: Any = with_shape(x.type, [])
-    zero = hlo.constant(ir.DenseElementsAttr.get_splat(scalar, ir.FloatAttr.get_f32(0)))  # type: ignore[arg-type]
-    summed = [axis for axis in range(x.type.rank) if axis not in kept]
-    total = hlo.ReduceOp([with_shape(x.type, [x.type.shape[axis] for axis in kept])], [x], [zero], summed)
-    with ir.InsertionPoint(body := total.regions[0].blocks.append(scalar, scalar)):
-        hlo.return_([hlo.add(*body.arguments)])
-    return total.result
+    return reduced(x, [axis for axis in range(x.type.rank) if axis not in kept], hlo.add, 0)
 
 
 def _is_resampling_matrix(op: Op) -> bool:

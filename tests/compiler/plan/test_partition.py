@@ -38,7 +38,7 @@ def test_what_magnifies_rounding_is_done_before_the_device_rounds():
     check(lambda w, x: jnp.sin(1000 * x) @ w, W, X, host_ops=["multiply", "sine"])
     check(lambda w, x: jnp.where(x > 0.1, 1.0, -1.0) @ w, W, X)
     assert reasons(lambda w, x: jnp.where(x > 0.1, 1.0, -1.0) @ w, W, X) == {
-        "compare": "its input is exact on the host"
+        "compare": "its input is exact on the host, and rounding it could change the result"
     }
 
 

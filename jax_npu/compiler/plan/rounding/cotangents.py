@@ -9,14 +9,12 @@ product is taken for its cotangent, the result is exact.
 import math
 from collections.abc import Collection
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.groups import SPLICES, VIEWS
+from jax_npu.compiler.hlo.groups import LAYOUTS
 from jax_npu.compiler.hlo.program import Op, viewed
+from jax_npu.compiler.hlo.types import constant, tensor_type
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
@@ -38,7 +36,7 @@ def with_scaled_cotangents(outputs: list[Node], backward: Collection[Op]) -> tup
     order = nodes_of(outputs) if backward else []
     carriers, evidence = _carriers(order, backward)
 
-    # No dot is computed twice. So a gradient that the region also needs at its true size is not scaled.
+    # If a dot's result were needed both scaled and unscaled, it would run twice. Its outputs then stay unscaled.
     scaled = [x for x in outputs if evidence.get(x, _Evidence.NONE) >= _Evidence.COMPUTED]
     while True:
         linear: list[Node] = walk(scaled, lambda node: [node.inputs[i] for i in carriers[node]])
@@ -66,11 +64,9 @@ def _carriers(order: list[Node], backward: Collection[Op]) -> tuple[dict[Node, l
     for node in order:
         carriers[node], evidence[node] = [], _Evidence.NONE
         if isinstance(node, ops.Input) and node.dtype == F32 and not node.is_state:
-            is_computed = viewed(node.source, (*VIEWS, *SPLICES)) in backward
-            is_first = viewed(node.source) in firsts
-            evidence[node] = (
-                _Evidence.COMPUTED if is_computed else _Evidence.FIRST_OPERAND if is_first else _Evidence.LEAF
-            )
+            evidence[node] = _Evidence.FIRST_OPERAND if viewed(node.source) in firsts else _Evidence.LEAF
+            if viewed(node.source, LAYOUTS) in backward:
+                evidence[node] = _Evidence.COMPUTED
         elif isinstance(node, ops.Constant) and node.dtype == F32:
             evidence[node] = _Evidence.LEAF if np.isfinite(node.value).all() else _Evidence.NONE
         elif node.origin in backward or isinstance(node, ops.Movement):
@@ -112,9 +108,6 @@ def _seed(leaf: Node, any_op: Op) -> Node:
         return leaf
     # An array c becomes `seed * (c / unit)`, where the seed is the scalar `unit`.
     unit = leaf.scalar or 2.0 ** math.floor(math.log2(largest))
-    value: Any = np.array(unit, F32)
-    with any_op.types[0].context, ir.Location.unknown():
-        scalar = ir.RankedTensorType.get([], ir.F32Type.get())
-    number = Op("seed", (), (scalar,), (), F32, build=lambda: hlo.constant(ir.DenseElementsAttr.get(value)))
+    number = Op("seed", (), (tensor_type((), F32, any_op.types[0].context),), (), F32, build=lambda: constant(unit))
     seed = builders.reshape(ops.Input((), number, is_seed=True), (1,) * leaf.rank)
     return seed if leaf.scalar else builders.multiply(seed, builders.constant(leaf.value / unit))

@@ -5,14 +5,12 @@ A logarithm or a sine on the host magnifies errors that are small in the region'
 
 from collections.abc import Collection, Sequence
 
-from jax_npu.compiler.hlo.groups import JUMPS, SPLICES, VIEWS
-from jax_npu.compiler.hlo.program import Block, Op, with_sources
-from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.hlo.groups import JUMPS, MOVES, ROOTS
+from jax_npu.compiler.hlo.program import Block, Op, upstream, with_sources
 from jax_npu.compiler.ir.types import F16, F32, FLOATS
 from jax_npu.compiler.plan.region import Region
 
-_MOVES = (*VIEWS, *SPLICES, "convert", "gather", "scatter")
-_MAGNIFYING = ("divide", "log", "log2", "power", "rsqrt", "sqrt")
+_MAGNIFYING = ROOTS | {"divide", "log", "log2"}  # Near zero, these magnify an error in their input or divisor.
 
 
 def follow_results(block: Block, steps: Sequence[Op | Region], backward: Collection[Op]) -> None:
@@ -20,9 +18,8 @@ def follow_results(block: Block, steps: Sequence[Op | Region], backward: Collect
     pure = {step for step in steps if isinstance(step, Op) and _is_pure(step)}
     for place, region in enumerate(steps):
         if isinstance(region, Region):
-            region.ends, rerun = _ends(region, block, steps[place + 1 :], backward), pure.difference(region.operands)
-            region.magnified = _magnified(region, rerun)
-            region.extras += _sources(region, rerun)
+            region.ends = _ends(region, block, steps[place + 1 :], backward)
+            _trace_back(region, pure.difference(region.operands))
 
 
 def _ends(region: Region, block: Block, later: Sequence[Op | Region], backward: Collection[Op]) -> list[Op]:
@@ -42,7 +39,7 @@ def _ends(region: Region, block: Block, later: Sequence[Op | Region], backward: 
             # The arms of a choice are not judged: `where(x > 0, log(x), 0)` drops the NaNs that rounding may make.
             used += step.inputs if step.name != "select" else ()
             not_followed.add(step)
-        elif followed.isdisjoint(step.inputs) or _tests_for_nan(step):
+        elif followed.isdisjoint(step.inputs) or step.tests_for_nan:
             continue
         elif _is_smooth(step) and (step in backward or not any(x in backward for x in followed & {*step.inputs})):
             followed.add(step)
@@ -50,38 +47,26 @@ def _ends(region: Region, block: Block, later: Sequence[Op | Region], backward: 
             used += step.inputs
             not_followed.add(step)
 
-    # Values are judged before they are moved, so that no other data hides their error, as in a cache.
+    # Of `cache.at[i].set(row)`, the end is the row. In the whole cache, the other rows would hide its error.
     computed = followed.difference(region.results)
-    last = walk(used, lambda op: op.inputs if op in computed and op.name in _MOVES else ())
-    return [op for op in last if op in computed and op.name not in _MOVES and op.dtype.kind == "f"]
+    last = upstream(used, lambda op: op not in computed or op.name not in MOVES)
+    return [op for op in last if op in computed and op.name not in MOVES and op.dtype.kind == "f"]
 
 
-def _magnified(region: Region, rerun: Collection[Op]) -> set[Op]:
-    """The results whose least values matter, since they reach a logarithm, a root or a divisor on the host."""
-    after = [op for op in walk(region.ends, lambda op: op.inputs if op in rerun else ()) if op in rerun]
-    operands = [op.inputs[op.name == "divide"] for op in after if op.name in _MAGNIFYING]
+def _trace_back(region: Region, rerun: set[Op]) -> None:
+    """Follows the ends back through the host's ops that a check can `rerun`, so that no call has to store them."""
+    needed, ports = upstream(region.ends, lambda op: op not in rerun), {*region.operands, *region.results}
+    region.extras += [op for op in needed if op not in rerun and op not in ports]
+    operands = [op.inputs[op.name == "divide"] for op in needed if op in rerun and op.name in _MAGNIFYING]
     # An exponential makes 1 of any small value, as in a softmax.
-    return set(walk(operands, lambda op: op.inputs if op in rerun and op.name != "exponential" else ())) & {
-        *region.results
-    }
-
-
-def _sources(region: Region, rerun: Collection[Op]) -> list[Op]:
-    """What the ends need beyond the region's ports. The check reruns the host's ops, so no call stores more for it."""
-    given = {*region.operands, *region.results}
-    needed = walk(region.ends, lambda op: op.inputs if op in rerun else ())
-    return [op for op in needed if op not in rerun and op not in given]
+    sources = upstream(operands, lambda op: op not in rerun or op.name == "exponential")
+    region.magnified = set(sources).intersection(region.results)
 
 
 def _is_pure(op: Op) -> bool:
     """Whether a check can run the op again, on operands that the plugin can hand over."""
     is_opaque = bool(op.blocks) or op.has_effect or op.name in ("call", "custom_call", "result")
     return not is_opaque and all(x.dtype in FLOATS or (x.dtype and x.dtype.kind != "V") for x in (op, *op.inputs))
-
-
-def _tests_for_nan(op: Op) -> bool:
-    """Such a test, as in `softplus` or `logsumexp`, is no choice that rounding could tip."""
-    return op.name == "is_finite" or (op.name == "compare" and op.inputs[0] is op.inputs[1])
 
 
 def _is_smooth(op: Op) -> bool:

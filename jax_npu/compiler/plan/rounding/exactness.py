@@ -7,22 +7,22 @@ position or a worse condition than the first, so these ops are found by the prog
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from jax_npu.compiler.hlo.dots import asks_for_highest, terms
-from jax_npu.compiler.hlo.groups import JUMPS, SPLICES, VIEWS
-from jax_npu.compiler.hlo.program import Block, Op, Program, downstream
+from jax_npu.compiler.hlo.dots import asks_for_highest, flops_of, terms
+from jax_npu.compiler.hlo.groups import LAYOUTS, ROOTS, SENSITIVE
+from jax_npu.compiler.hlo.program import Block, Op, Program, after_dots, downstream, upstream
+from jax_npu.compiler.hlo.streams import f32_inputs
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE
-from jax_npu.compiler.plan.rounding.choices import choices_of, routers_of
 from jax_npu.compiler.plan.rounding.whole_numbers import whole_ranges
-from jax_npu.compiler.rewrites.streams import f32_inputs
 
-_CANCELS = "it adds or subtracts inputs, which are exact on the host and may nearly cancel"
-_BEFORE_A_JUMP = "its result is exact on the host, and a sine or a step after it would magnify its rounding"
+_CANCELS = "it adds or subtracts inputs before the first dot, as in `x - mean`, so it stays in f32"
+_BEFORE_A_JUMP = "it is small, and a sine or a step function after it would magnify its rounding"
 _ROUTES = "it gives the scores for a choice, which half precision could tip"
 _FACTORISED = "a factorisation or a solve reads its result, and would magnify the rounding"
-_COUNTS = f"it sums whole numbers, and half precision has only those up to {HALF_WHOLE}"
+_COUNTS = f"it sums whole numbers, and half precision cannot count past {HALF_WHOLE}"
 
 _LONGEST_CHEAP_SUM = 3  # A dot that sums so few terms costs the host about as much as an elementwise op.
+_MOST_ROUTING = 0.05  # The share of a block's FLOPs that its routers may bring to the host.
 
 
 def exact_dots(program: Program) -> dict[Op, str]:
@@ -63,12 +63,28 @@ def small_dots_before_jumps(ops: Sequence[Op]) -> dict[Op, str]:
 
     Examples are the router of a mixture of experts, and the outer product that makes rotary angles.
     """
-    after_a_dot = downstream(ops, (op for op in ops if op.is_dot))
+    after_a_dot = after_dots(ops)
     first = {op for op in ops if op.name == "dot_general" and after_a_dot.isdisjoint(op.inputs)}
-    magnifying = (op for op in ops if op.name in ("cosine", "sine", *JUMPS))
-    sources = walk(magnifying, lambda op: op.inputs if op in after_a_dot and not op.is_dot else ())
+    magnifying = (op for op in ops if op.name in SENSITIVE)
+    sources = upstream(magnifying, lambda op: op not in after_a_dot or op.is_dot)
     cheap = (op for op in sources if op in first and terms(op) <= _LONGEST_CHEAP_SUM)
-    return dict.fromkeys(cheap, _BEFORE_A_JUMP) | dict.fromkeys(routers_of(ops, choices_of(ops)), _ROUTES)
+    return dict.fromkeys(cheap, _BEFORE_A_JUMP) | dict.fromkeys(_routers(ops), _ROUTES)
+
+
+def _routers(ops: Sequence[Op]) -> set[Op]:
+    """The last dots before each choice between layers, such as that of an expert, if the host can afford them."""
+    # With a second result, a reduction is an argmax and a sort is an argsort.
+    choices = (op for op in ops if op.name == "top_k" or (op.name in ("reduce", "sort") and len(op.types) > 1))
+    dots = {op for op in ops if op.is_dot}
+    routers = dots.intersection(upstream((op for op in choices if _steers_a_dot(op, ops)), lambda op: op.is_dot))
+    return routers if sum(map(flops_of, routers)) <= _MOST_ROUTING * sum(map(flops_of, dots)) else set()
+
+
+def _steers_a_dot(choice: Op, ops: Sequence[Op]) -> bool:
+    """Whether the choice feeds a dot, or is combined with the result of a dot that it does not depend on."""
+    before = set(upstream([choice]))
+    others = downstream(ops, (op for op in ops if op.is_dot and op not in before))
+    return not others.isdisjoint(downstream(ops, [choice]))
 
 
 def cancelling_ops(block: Block, constants: Collection[Op], quantising: Collection[Op]) -> dict[Op, str]:
@@ -82,11 +98,11 @@ def cancelling_ops(block: Block, constants: Collection[Op], quantising: Collecti
     sources = (*(op for op in f32_inputs(block) if op not in constants), *counts)
     rounded = downstream(ops, (*(op for op in ops if op.is_dot), *quantising))
     early = [op for op in ops if op not in rounded]
-    with_epsilon = {op.inputs[0] for op in early if op.name in ("power", "rsqrt", "sqrt")}
+    with_epsilon = {op.inputs[0] for op in early if op.name in ROOTS}
     data = downstream(early, sources)
     sums = (op for op in early if op in data and op.dtype == F32 and op.name in ("add", "fma", "subtract"))
     sums = (op for op in sums if op.name == "subtract" or op not in with_epsilon)
-    return {op: _CANCELS for op in downstream(early, sums) if op.name not in (*VIEWS, *SPLICES)}
+    return {op: _CANCELS for op in downstream(early, sums) if op.name not in LAYOUTS}
 
 
 def _is_wide(op: Op) -> bool:

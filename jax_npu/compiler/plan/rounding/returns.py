@@ -10,28 +10,22 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jax_npu.compiler.hlo.groups import SPLICES, VIEWS
-from jax_npu.compiler.hlo.program import Block, Op, combiner, downstream, viewed
-from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.hlo.groups import EXACT, RECASTS, REDUCTIONS, SCALINGS, SUMS, VIEWS, WRITES
+from jax_npu.compiler.hlo.program import Block, Op, after_dots, combines_by, downstream, upstream, viewed
+from jax_npu.compiler.hlo.streams import LONGEST_SUM_ON_HOST, carried_ops
 from jax_npu.compiler.ir.types import BF16, BOOL, F16, FLOATS, without_repeats
-from jax_npu.compiler.lowering.indexing import is_plain_set
-from jax_npu.compiler.rewrites.streams import LONGEST_SUM_ON_HOST, carried_ops
+from jax_npu.compiler.lowering.indexing import is_plain_set, update_of
 
-# These only move, pick or compare their operands' elements.
-_EXACT = {*VIEWS, *SPLICES, "abs", "clamp", "convert", "gather", "maximum", "minimum", "negate", "select", "sign"}
-_EXACT |= {"and", "compare", "not", "or"}
-_REDUCTIONS = ("reduce", "reduce_window")
-_LINEAR_ONLY_IN_ALL_INPUTS = ("add", "concatenate", "select", "subtract")
-_SCALINGS = ("divide", "multiply")
-_LINEAR_IN_ONE_INPUT = {*_EXACT, *_REDUCTIONS, *_SCALINGS, "fma", "scatter", "select_and_scatter"}
+_LINEAR_ONLY_IN_ALL_INPUTS = SUMS | {"concatenate", "select"}
+_LINEAR_IN_ONE_INPUT = EXACT | REDUCTIONS | SCALINGS | {"fma", "scatter", "select_and_scatter"}
 
 
 def returnable(block: Block, ops: Sequence[Op], feeding: Collection[Op], backward: Collection[Op]) -> set[Op]:
     """Those of the device's `ops`, which are in program order, that the host may use. `feeding` ones lead to a dot."""
-    after_a_dot = downstream(block.ops, (op for op in block.ops if op.is_dot))
-    found = {op for op in ops if op.is_dot or op.waives_precision}
+    after_a_dot = after_dots(block.ops)
+    found = {op for op in ops if op.is_dot or op.may_return_rounded}
     found |= _gradients(ops, backward, after_a_dot) | _rounded_by_the_program(block, ops, feeding, backward)
-    rounded_anyway = (_costly_to_repeat(ops) | _cached_rows(ops, after_a_dot)).intersection(feeding)
+    rounded_anyway = (_costly_to_repeat(ops) | _new_keys_and_values(ops, after_a_dot)).intersection(feeding)
     found |= rounded_anyway - carried_ops(block, backward)
 
     def is_held_exactly(x: Op) -> bool:
@@ -39,22 +33,22 @@ def returnable(block: Block, ops: Sequence[Op], feeding: Collection[Op], backwar
 
     for op in ops:
         # A reduction's second input is its initial value, such as -inf.
-        if _is_exact(op) and all(map(is_held_exactly, op.inputs[:1] if op.name in _REDUCTIONS else op.inputs)):
+        if _is_exact(op) and all(map(is_held_exactly, op.inputs[:1] if op.name in REDUCTIONS else op.inputs)):
             found.add(op)
     return found
 
 
 def _is_exact(op: Op) -> bool:
-    return op.name in _EXACT or (op.name in _REDUCTIONS and not _is_sum(op))
+    return op.name in EXACT or (op.name in REDUCTIONS and not _is_sum(op))
 
 
 def _is_sum(op: Op) -> bool:
-    return op.name in _REDUCTIONS and combiner(op).name == "stablehlo.add"
+    return op.name in REDUCTIONS and combines_by(op) == "add"
 
 
 def _is_half_literal(op: Op) -> bool:
     """Whether the op is a number that f16 holds exactly, such as the 0 and the 6 of a ReLU6."""
-    if (value := viewed(op, (*VIEWS, "convert")).literal()) is None or (value := without_repeats(value)).size > 1:
+    if (value := viewed(op, RECASTS).literal()) is None or (value := without_repeats(value)).size > 1:
         return False
     with np.errstate(over="ignore"):
         return bool(np.isfinite(value).all() and (value.astype(F16) == value).all())
@@ -77,7 +71,7 @@ def _gradients(ops: Sequence[Op], backward: Collection[Op], after_a_dot: Collect
         if is_linear or op.is_dot or (_is_sum(op) and viewed(op.inputs[0], (*VIEWS, "negate")) in operands):
             linear.add(op)
     # In `g * c`, where c follows no dot, the host multiplies: c may not fit f16.
-    return {op for op in linear if op.name not in _SCALINGS or all(x in after_a_dot for x in op.inputs)}
+    return {op for op in linear if op.name not in SCALINGS or all(x in after_a_dot for x in op.inputs)}
 
 
 def _rounded_by_the_program(
@@ -103,16 +97,15 @@ def _costly_to_repeat(ops: Sequence[Op]) -> set[Op]:
     for op in ops:
         dots[op] = frozenset([op]) if op.is_dot else frozenset().union(*(dots[x] for x in op.inputs))
         large = [dot.size for dot in dots[op] if dot.size >= op.size]
-        is_stream = op.name in ("add", "subtract") and all(dots[x] and viewed(x).size == op.size for x in op.inputs)
+        is_stream = op.name in SUMS and all(dots[x] and viewed(x).size == op.size for x in op.inputs)
         is_statistic = op.name == "reduce" and 0 in op.ints("dimensions") and op.size > 1
         if (len(large) if is_stream else sum(large) / op.size if is_statistic else 0) > LONGEST_SUM_ON_HOST:
             found.add(op)
     return found
 
 
-def _cached_rows(ops: Sequence[Op], after_a_dot: Collection[Op]) -> set[Op]:
-    """The rows that are written into a KV cache: an operand of a dot whose other operand comes from a dot too."""
+def _new_keys_and_values(ops: Sequence[Op], after_a_dot: Collection[Op]) -> set[Op]:
+    """The rows written into an operand of attention, which is taken to be a dot whose operands both follow a dot."""
     operands = (x for op in ops if op.is_dot and all(x in after_a_dot for x in op.inputs) for x in op.inputs)
-    caches = walk(operands, lambda op: op.inputs if op.name in (*_EXACT, "scatter") else ())
-    windows = {op.inputs[1] for op in caches if op.name == "dynamic_update_slice"}
-    return windows | {op.inputs[2] for op in caches if op.name == "scatter" and is_plain_set(op)}
+    caches = upstream(operands, lambda op: op.name not in EXACT | WRITES)
+    return {update_of(op) for op in caches if op.name in WRITES and (op.name != "scatter" or is_plain_set(op))}

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_npu.compiler.hlo.dots import flops_of
-from jax_npu.compiler.hlo.groups import JUMPS, SPLICES, VIEWS
+from jax_npu.compiler.hlo.groups import JUMPS, LAYOUTS
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.types import BOOL, FLOATS, without_repeats
 
@@ -83,4 +83,4 @@ def _range_from(op: Op, known: list[Range | None]) -> Range | None:
             terms = math.ceil(flops_of(op) / max(2 * op.size, 1)) if op.is_dot else 1
             products = [terms * x * y for x in operands[0] for y in operands[1]]
             return min(products), max(products)
-    return (min(lows), max(highs)) if op.name in (*VIEWS, *SPLICES, "convert", "gather", "select") else None
+    return (min(lows), max(highs)) if op.name in (*LAYOUTS, "convert", "gather", "select") else None
