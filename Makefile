@@ -127,6 +127,7 @@ bench-in-environment: $(VENV)/bench.group $(VENV)/installed $(if $(ARGS),,stand-
 	$(if $(ARGS),,$(BIN)/python benchmarks/overhead.py)
 	$(BIN)/python benchmarks/memory.py $(ARGS)
 	$(BIN)/python benchmarks/startup.py $(ARGS)
+	$(if $(ARGS),,$(WITH_THE_STAND_IN) JAX_NPU_DEVICE=npu $(BIN)/python benchmarks/startup.py --background)
 	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
 	$(if $(ARGS),,$(WITH_THE_STAND_IN) JAX_NPU_DEVICE=npu $(BIN)/python benchmarks/resident.py --only memory)
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)

@@ -6,6 +6,7 @@ These are estimates, not timings. Without an NPU, set JAX_NPU_COMPILER as docs/c
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,8 @@ import harness
 import intel_route
 import jax_npu
 from jax_npu.api.report import Report
-from jax_npu.runtime.device.intel_compiler import estimate_ir, properties_of
+from jax_npu.compiler.tuning import properties_of
+from jax_npu.runtime.device.intel_compiler import estimate_ir
 from jax_npu.runtime.device.worker import CompilerError
 from jax_npu.target import PLATFORMS, Target
 from workloads import WORKLOADS, OnDevice, Twin, Workload, with_twins
@@ -48,8 +50,8 @@ def attempt(estimate: Callable[[str], float], platform: str, what: str) -> float
 
 def tiles_of(report: Report, platform: str) -> str | None:
     """The NPU_TILES that jax-npu sets for the region with the most work, if it sets any."""
-    largest = max(report._precisions.values(), key=lambda precision: precision.region.flops)
-    return properties_of(largest.model(), Target(platform)).get("NPU_TILES")
+    largest = max(report._formats.values(), key=lambda form: form.region.flops)
+    return properties_of(replace(largest.region, target=Target(platform)), largest.copies, ()).get("NPU_TILES")
 
 
 def their_estimates(xml: Path, platform: str, tiles: str | None, name: str) -> list[float | None]:

@@ -19,6 +19,7 @@ from tokenizers.decoders import DecodeStream
 import jax_npu
 from models import llama
 from models.common import Params
+from takeover import Takeover
 
 with suppress(ImportError):
     import readline  # noqa: F401 (it gives `input` editing and long lines, where the system has it)
@@ -97,7 +98,7 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def load(args: argparse.Namespace) -> tuple[Model, Tokenizer]:
+def load(args: argparse.Namespace, takeover: Takeover) -> tuple[Model, Tokenizer]:
     def place(tensor: np.ndarray) -> ArrayLike:
         tensor = tensor.astype(np.float32) if args.float32 else tensor
         return jax_npu.freeze(tensor, args.compress) if args.compress else jax.device_put(tensor, jax.devices("npu")[0])
@@ -115,10 +116,11 @@ def load(args: argparse.Namespace) -> tuple[Model, Tokenizer]:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
         sys.exit(f"error: cannot load {args.model}: {reason}")
 
-    note(f"Compiling for chunks of {model.chunk} tokens (1 of 2)...")
-    logits = model.read(greeting[: model.context - 1])
-    note("Compiling for single tokens (2 of 2)...")
-    model.append(int(logits.argmax()))
+    with takeover.watching():
+        note(f"Compiling for chunks of {model.chunk} tokens (1 of 2)...")
+        logits = model.read(greeting[: model.context - 1])
+        note("Compiling for single tokens (2 of 2)...")
+        model.append(int(logits.argmax()))
     return model, tokenizer
 
 
@@ -150,7 +152,7 @@ def lines() -> Iterator[str]:
 
 
 def converse(args: argparse.Namespace) -> None:
-    model, tokenizer = load(args)
+    model, tokenizer = load(args, takeover := Takeover())
     sample = sampler(args.temperature, args.top_k, args.seed)
     full = f"The context of {model.context} tokens is full"
     history: list[Message] = []
@@ -164,7 +166,8 @@ def converse(args: argparse.Namespace) -> None:
             note(f"{full}, so this message starts a new conversation. --context sets the size.")
             history.clear()
         history.append(message)
-        text = reply(model, tokenizer, tokenizer.prompt(history), sample, args.tokens)
+        with takeover.watching():
+            text = reply(model, tokenizer, tokenizer.prompt(history), sample, args.tokens)
         history.append({"role": "assistant", "content": text})
         if len(model.held) == model.context:
             note(f"{full}, so the reply ends here, and a new conversation starts. --context sets the size.")

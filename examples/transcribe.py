@@ -14,7 +14,9 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from transformers import WhisperFeatureExtractor
 
+import jax_npu
 from models import whisper
+from takeover import Takeover
 
 RATE = 16_000
 WINDOW = 30 * RATE  # Whisper hears this much at a time.
@@ -71,13 +73,18 @@ def transcribe(path: str, language: str | None) -> None:
 
     note("Compiling and transcribing...")
     listen, spectrogram, began = jax.jit(whisper.transcribe), WhisperFeatureExtractor(), time.perf_counter()
+    takeover = Takeover()
     for piece in audible:
         mel = spectrogram(piece, sampling_rate=RATE, return_tensors="np").input_features
-        tokens = np.asarray(listen(encoder, decoder, rules, mel))
+        with takeover.watching():
+            tokens = np.asarray(listen(encoder, decoder, rules, mel))
         # From END on, tokens are not text.
         print(tokenizer.decode(tokens[tokens < whisper.END].tolist()).strip(), flush=True)
     seconds = time.perf_counter() - began
     note(f"[{len(sound) / RATE:.1f} s of sound in {seconds:.1f} s, with compiling, on {npu.device_kind}]")
+    if takeover.is_on_the_host:  # Otherwise short files would never get to the NPU.
+        note("Finishing the compile, so that the next run starts on the NPU. Ctrl-C skips this.")
+        jax_npu.wait_for_compiles()
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from jax_npu.api.quantization import quantize
     from jax_npu.profiler.counters import stats
     from jax_npu.profiler.profile import profile
+    from jax_npu.runtime.background import wait_for_compiles
 
-__all__ = ["explain", "freeze", "profile", "quantize", "stats"]
+__all__ = ["explain", "freeze", "profile", "quantize", "stats", "wait_for_compiles"]
 
 # JAX imports this package in every program, so the public names load on first use.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "profile": "profiler.profile",
     "quantize": "api.quantization",
     "stats": "profiler.counters",
+    "wait_for_compiles": "runtime.background",
 }
 
 

@@ -1,11 +1,11 @@
-"""Declares every option. Each is read from its environment variable when it is needed."""
+"""Declares every option, with its environment variable."""
 
 import difflib
 import math
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -166,6 +166,13 @@ PROPERTIES: Option[dict[str, str]] = Option(
     _properties,
     "OpenVINO's properties for the NPU and its compiler, such as `NPU_TILES=2`. An emulator does not check them.",
 )
+BACKGROUND = Option(
+    "JAX_NPU_BACKGROUND",
+    False,
+    *_SWITCH,
+    "No call waits for Intel's compiler: the host answers until the regions are ready. "
+    "`jax_npu.wait_for_compiles()` waits for them.",
+)
 COMPILE_SECONDS: Option[float] = Option(
     "JAX_NPU_COMPILE_SECONDS",
     600,
@@ -189,6 +196,27 @@ CACHE_DIR: Option[Path | None] = Option(
 CACHE_MB: Option[float] = Option(
     "JAX_NPU_CACHE_MB", 4096, "a number from 0 up", _amount, "The most that the cache holds. 0 turns it off."
 )
+
+
+@dataclass(frozen=True)
+class Options:
+    """`Options()` reads those that a variant is made with, and keeps all its life. Its repr goes into cache keys."""
+
+    min_region_flops: int | None = field(default_factory=MIN_REGION_FLOPS.get)
+    strict: bool = field(default_factory=STRICT.get)
+    bind: str = field(default_factory=BIND.get)
+    verify: str = field(default_factory=VERIFY.get)
+    tolerance: float = field(default_factory=TOLERANCE.get)
+    compiler: tuple[str, ...] | None = field(default_factory=COMPILER.get)
+    properties: dict[str, str] = field(default_factory=PROPERTIES.get)
+    # These two choose a device, which keys describe by its own facts.
+    device: str = field(default_factory=DEVICE.get, repr=False)
+    platform: str = field(default_factory=PLATFORM.get, repr=False)
+    # These change how a bundle is made, and not what it holds.
+    background: bool = field(default_factory=BACKGROUND.get, repr=False)
+    compile_seconds: float = field(default_factory=COMPILE_SECONDS.get, repr=False)
+    compile_mb: float | None = field(default_factory=COMPILE_MB.get, repr=False)
+    dump_dir: Path | None = field(default_factory=DUMP_DIR.get, repr=False)
 
 
 def check_all() -> None:

@@ -50,6 +50,6 @@ def _stop_other_threads() -> None:
 
 
 def _compile(code: bytes, options: bytes) -> Any:
-    from jax_npu.runtime.execution.executable import Executable
+    from jax_npu.runtime.execution.function import Function
 
-    return Executable(code, options)
+    return Function(code, options)

@@ -13,13 +13,13 @@
 #include <vector>
 
 #include "device_copy.h"
-#include "program.h"
+#include "function.h"
 #include "staging.h"
 
 namespace jax_npu {
 namespace {
 
-constexpr size_t kSamples = 1 << 12;  // jax_npu/runtime/execution/binding.py plans for the same sample.
+constexpr size_t kSamples = 1 << 12;  // jax_npu/runtime/arrays/handles.py plans for the same sample.
 
 // `Bits` is an integer as wide as an element.
 template <typename Bits>
@@ -55,7 +55,7 @@ Array::Array(Shape shape, std::shared_ptr<HostArray> result) : shape(std::move(s
 Array::~Array() {
   DropCopiesOf(serial);
   for (const auto& weak : bound_into_) {
-    if (auto program = weak.lock()) program->Forget(serial);
+    if (auto function = weak.lock()) function->Forget(serial);
   }
 }
 
@@ -80,11 +80,11 @@ const Magnitudes& Array::Measure() {
   });
 }
 
-void Array::BindInto(std::weak_ptr<Program> program) {
+void Array::BindInto(std::weak_ptr<Function> function) {
   std::lock_guard lock(mutex_);
-  const auto stale = [&](const auto& other) { return other.expired() || other.lock() == program.lock(); };
+  const auto stale = [&](const auto& other) { return other.expired() || other.lock() == function.lock(); };
   bound_into_.erase(std::remove_if(bound_into_.begin(), bound_into_.end(), stale), bound_into_.end());
-  bound_into_.push_back(std::move(program));
+  bound_into_.push_back(std::move(function));
 }
 
 }  // namespace jax_npu

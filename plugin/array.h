@@ -15,7 +15,7 @@
 
 namespace jax_npu {
 
-class Program;
+class Function;
 
 using Bytes = std::shared_ptr<std::byte>;
 
@@ -49,14 +49,14 @@ class Array : Census<Array> {
   // Measures a sample, once. Like Data, it may take the GIL.
   const Magnitudes& Measure();
 
-  // Notes that `program` has compiled these contents in, so that it is told when they are freed.
-  void BindInto(std::weak_ptr<Program> program);
+  // Notes that `function` has compiled these contents in, so that it is told when they are freed.
+  void BindInto(std::weak_ptr<Function> function);
 
   const Shape shape;
   const uint64_t serial = NewSerial();  // Equal numbers mean equal contents.
-  // The tag from `jax_npu.freeze` or `quantize`, or 0. Only Python gives the numbers a meaning.
+  // The tag from `jax_npu.freeze` or `quantize`, or 0. Arrays with different tags above 1 need different variants.
   std::atomic<int> tag{0};
-  // Python's number for the first program that took it as a weight, or 0.
+  // Python's number for the first function that took it as a weight, or 0.
   std::atomic<int64_t> first_user{0};
   bool transferred = false;
   // XLA's array, which owns the memory or is a view that is kept since making one is slow. Set only under the GIL.
@@ -66,7 +66,7 @@ class Array : Census<Array> {
   std::mutex mutex_;
   Bytes data_;
   Lazy<Magnitudes> magnitudes_;
-  std::vector<std::weak_ptr<Program>> bound_into_;
+  std::vector<std::weak_ptr<Function>> bound_into_;
 };
 
 using Arrays = std::vector<std::shared_ptr<Array>>;

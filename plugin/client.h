@@ -7,7 +7,7 @@
 #include <string>
 
 #include "device.h"
-#include "program.h"
+#include "function.h"
 
 struct PJRT_Client {
   PJRT_Device device;
@@ -20,7 +20,7 @@ struct Frontend {
   std::string version;
   std::string device_kind;
   std::array<int64_t, 3> stablehlo_version;
-  std::function<std::shared_ptr<Program>(const std::string& code, const std::string& options)> compile;
+  std::function<std::shared_ptr<Function>(const std::string& code, const std::string& options)> compile;
 };
 
 Frontend& TheFrontend();

@@ -36,8 +36,8 @@ std::map<std::string, std::vector<uint64_t>> AllTimes() {
   std::map<std::string, std::vector<uint64_t>> all;
   std::lock_guard lock(ledger.mutex);
   for (const auto& [name, each] : ledger.times) {
-    all[name] = {each.calls,  each.launches, each.total,    each.device.nanoseconds,
-                 each.copies, each.checks,   each.compiles, each.host_instead};
+    all[name] = {each.calls,  each.launches, each.total,        each.device.nanoseconds, each.copies,
+                 each.checks, each.compiles, each.host_instead, each.calls_meanwhile};
   }
   return all;
 }

@@ -36,6 +36,7 @@ struct Times {
   LaunchTimes device;
   std::atomic<uint64_t> copies{0}, checks{0}, compiles{0};
   std::atomic<uint64_t> host_instead{0};  // What the host would have taken for the launches. It is no part of `total`.
+  std::atomic<uint64_t> calls_meanwhile{0};  // Those that the host answered while regions compiled in the background.
 };
 Times& TimesOf(const std::string& name);
 // For each name, the fields of its Times in their order.

@@ -17,21 +17,21 @@
 #include "lazy.h"
 #include "shutdown.h"
 
-// What PJRT asks of a program, in the flat arrays that it wants.
+// What PJRT asks of a function, in the flat arrays that it wants.
 struct PJRT_Executable {
-  explicit PJRT_Executable(std::shared_ptr<jax_npu::Program> compiled) : program(std::move(compiled)) {
-    for (const jax_npu::Shape& shape : program->results) {
+  explicit PJRT_Executable(std::shared_ptr<jax_npu::Function> compiled) : function(std::move(compiled)) {
+    for (const jax_npu::Shape& shape : function->results) {
       types.push_back(shape.type);
       ranks.push_back(shape.dims.size());
       dims.insert(dims.end(), shape.dims.begin(), shape.dims.end());
     }
-    for (const std::string& kind : program->result_memories) {
+    for (const std::string& kind : function->result_memories) {
       memory_kinds.push_back(kind.data());
       memory_kind_sizes.push_back(kind.size());
     }
   }
 
-  std::shared_ptr<jax_npu::Program> program;
+  std::shared_ptr<jax_npu::Function> function;
   std::vector<PJRT_Buffer_Type> types;
   std::vector<size_t> ranks;
   std::vector<int64_t> dims;
@@ -45,7 +45,7 @@ struct PJRT_Executable {
 
 struct PJRT_LoadedExecutable {
   PJRT_Device* device;
-  std::shared_ptr<jax_npu::Program> program;
+  std::shared_ptr<jax_npu::Function> function;
   std::atomic<bool> deleted{false};
 };
 
@@ -62,19 +62,19 @@ void Compile(PJRT_Client_Compile_Args& args) {
     throw Error(PJRT_Error_Code_INVALID_ARGUMENT, "jax-npu compiles StableHLO only");
   }
   const auto start = std::chrono::steady_clock::now();
-  auto program =
+  auto function =
       TheFrontend().compile({source.code, source.code_size}, {args.compile_options, args.compile_options_size});
   const uint64_t spent = (std::chrono::steady_clock::now() - start) / std::chrono::nanoseconds(1);
-  program->times->compiles += spent, program->times->total += spent;
-  args.executable = new PJRT_LoadedExecutable{&args.client->device, std::move(program)};
+  function->times->compiles += spent, function->times->total += spent;
+  args.executable = new PJRT_LoadedExecutable{&args.client->device, std::move(function)};
 }
 
 void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   const CallInFlight in_flight;
-  Program& program = *args.executable->program;
-  if (args.num_devices != 1 || args.num_args != program.donated.size()) {
+  Function& function = *args.executable->function;
+  if (args.num_devices != 1 || args.num_args != function.donated.size()) {
     throw Error(PJRT_Error_Code_INVALID_ARGUMENT,
-                program.name + " takes " + std::to_string(program.donated.size()) + " arguments on one device");
+                function.name + " takes " + std::to_string(function.donated.size()) + " arguments on one device");
   }
 
   PJRT_Buffer* const* buffers = args.argument_lists[0];
@@ -85,12 +85,12 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   std::vector<PJRT_Buffer*> consumed;
   for (size_t i = 0; i < args.num_args; ++i) {
     arguments.push_back(buffers[i]->Contents());
-    if (!program.donated[i]) continue;
+    if (!function.donated[i]) continue;
     if (std::count(spared, spared_end, static_cast<int64_t>(i))) continue;
     if (std::count(buffers, buffers + args.num_args, buffers[i]) > 1) {
       throw Error(PJRT_Error_Code_INVALID_ARGUMENT,
                   "Attempt to donate a buffer which is used by the same call (argument " + std::to_string(i) + " of " +
-                      program.name + ")");
+                      function.name + ")");
     }
     consumed.push_back(buffers[i]);
   }
@@ -99,25 +99,25 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   for (PJRT_Buffer* buffer : consumed) buffer->Delete();
   for (size_t i = 0; i < arguments.size(); ++i) {
     // Another buffer or another call may still have these contents, as after a function returned its argument.
-    if (program.written[i] && arguments[i].use_count() > 1) arguments[i] = arguments[i]->Copy();
+    if (function.written[i] && arguments[i].use_count() > 1) arguments[i] = arguments[i]->Copy();
   }
   Arrays results;
   try {
-    results = program.Run(std::move(arguments));
+    results = function.Run(std::move(arguments));
   } catch (const Interrupted&) {
     // Return no error: JAX would raise it before the interrupt, and `except KeyboardInterrupt` would miss it.
   }
-  for (size_t i = 0; i < program.results.size(); ++i) {
-    PJRT_Memory* memory = args.executable->device->MemoryOfKind(program.result_memories[i]);
+  for (size_t i = 0; i < function.results.size(); ++i) {
+    PJRT_Memory* memory = args.executable->device->MemoryOfKind(function.result_memories[i]);
     args.output_lists[0][i] =
-        results.empty() ? new PJRT_Buffer(program.results[i], memory) : new PJRT_Buffer(std::move(results[i]), memory);
+        results.empty() ? new PJRT_Buffer(function.results[i], memory) : new PJRT_Buffer(std::move(results[i]), memory);
   }
   if (args.device_complete_events) args.device_complete_events[0] = ReadyEvent();
 }
 
 // PJRT calls this twice: first for the size, and then for the bytes.
 void GetOptimizedProgram(PJRT_Executable& executable, PJRT_Program& program) {
-  const auto& [code, format] = executable.optimized.Get([&] { return executable.program->Optimized(); });
+  const auto& [code, format] = executable.optimized.Get([&] { return executable.function->Optimized(); });
   Expose(format, program.format, program.format_size);
   if (program.code) std::memcpy(program.code, code.data(), code.size());
   program.code_size = code.size();
@@ -126,7 +126,7 @@ void GetOptimizedProgram(PJRT_Executable& executable, PJRT_Program& program) {
 const std::vector<PJRT_NamedValue>& CostsOf(PJRT_Executable& executable) {
   return executable.named_costs.Get([&] {
     std::vector<PJRT_NamedValue> values;
-    for (const auto& [name, cost] : executable.costs.Get([&] { return executable.program->Costs(); })) {
+    for (const auto& [name, cost] : executable.costs.Get([&] { return executable.function->Costs(); })) {
       PJRT_NamedValue& value = values.emplace_back();
       value.struct_size = PJRT_NamedValue_STRUCT_SIZE;
       Expose(name, value.name, value.name_size);
@@ -139,7 +139,7 @@ const std::vector<PJRT_NamedValue>& CostsOf(PJRT_Executable& executable) {
 }
 
 void GetMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {
-  std::map<std::string, int64_t> bytes = args.executable->program->MemoryUse();
+  std::map<std::string, int64_t> bytes = args.executable->function->MemoryUse();
   args.generated_code_size_in_bytes = bytes["generated_code"];
   args.argument_size_in_bytes = bytes["argument"];
   args.output_size_in_bytes = bytes["output"];
@@ -165,16 +165,16 @@ void AddExecutableEntries(PJRT_Api& api) {
   api.PJRT_LoadedExecutable_Delete = ENTRY(args.executable->deleted = true);
   api.PJRT_LoadedExecutable_IsDeleted = ENTRY(args.is_deleted = args.executable->deleted);
   api.PJRT_LoadedExecutable_GetExecutable =
-      ENTRY(args.executable = new PJRT_Executable(args.loaded_executable->program));
+      ENTRY(args.executable = new PJRT_Executable(args.loaded_executable->function));
   api.PJRT_LoadedExecutable_GetDeviceAssignment = ENTRY(GetAssignment(args));
   api.PJRT_LoadedExecutable_AddressableDevices =
       ENTRY(Expose(args.executable->device->as_list, args.addressable_devices, args.num_addressable_devices));
 
   api.PJRT_Executable_Destroy = ENTRY(delete args.executable);
   api.PJRT_Executable_Name =
-      ENTRY(Expose(args.executable->program->name, args.executable_name, args.executable_name_size));
+      ENTRY(Expose(args.executable->function->name, args.executable_name, args.executable_name_size));
   api.PJRT_Executable_Fingerprint = ENTRY(
-      Expose(args.executable->program->fingerprint, args.executable_fingerprint, args.executable_fingerprint_size));
+      Expose(args.executable->function->fingerprint, args.executable_fingerprint, args.executable_fingerprint_size));
   api.PJRT_Executable_NumReplicas = ENTRY(args.num_replicas = 1);
   api.PJRT_Executable_NumPartitions = ENTRY(args.num_partitions = 1);
   api.PJRT_Executable_NumOutputs = ENTRY(args.num_outputs = args.executable->types.size());

@@ -8,7 +8,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -67,7 +66,7 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
   std::unique_lock lock(mutex_);
   const auto model = model_;
   lock.unlock();
-  if (!model) throw std::runtime_error("it was lost");
+  if (!model) throw openvino::DeviceError("it was lost");
 
   std::optional<Stopwatch> stopwatch(std::in_place, call.times.copies);
   AddStates(*model, call, buffers, copies);
@@ -76,7 +75,7 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
   Outcome outcome = Outcome::kUnsafeInput;
   if (StageIn(slot, copies, call, buffers, loss_scale, magnitudes)) {
     ++counters.region_calls, ++call.times.launches;
-    if (launches_until_error > 0 && --launches_until_error == 0) throw std::runtime_error("injected device error");
+    if (launches_until_error > 0 && --launches_until_error == 0) throw openvino::DeviceError("injected device error");
     for (size_t i = 0; i < ports.results.size(); ++i) {
       if (IsWrittenInPlace(i)) slot.request.WriteTo(i, buffers.results[i]);
     }

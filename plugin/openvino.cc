@@ -69,7 +69,7 @@ struct Functions {
   void Check(ov_status_e status) const {
     if (status == OK) return;
     const std::unique_ptr<const char, void (*)(const char*)> message(get_last_err_msg(), free);
-    throw std::runtime_error(message ? message.get() : "OpenVINO status " + std::to_string(status));
+    throw DeviceError(message ? message.get() : "OpenVINO status " + std::to_string(status));
   }
 
   // Calls a function whose last parameter receives a new handle.

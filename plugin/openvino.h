@@ -19,8 +19,13 @@ namespace jax_npu::openvino {
 struct Functions;
 using Core = std::shared_ptr<ov_core_t>;
 
-struct WrongPorts : std::runtime_error {
-  WrongPorts() : std::runtime_error("the compiled model has other ports than the region that it was compiled from") {}
+// OpenVINO or the device has failed. The host can answer in its place, which it cannot for any other error.
+struct DeviceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct WrongPorts : DeviceError {
+  WrongPorts() : DeviceError("the compiled model has other ports than the region that it was compiled from") {}
 };
 
 struct Port {

@@ -4,17 +4,16 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <exception>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "counters.h"
-#include "error.h"
 #include "staging.h"
 
 namespace jax_npu {
@@ -117,7 +116,6 @@ void Region::Run(Call& call, const Buffers& buffers) {
     std::optional<Stopwatch> stopwatch;
     if (reason == CheckReason::kUnchecked) stopwatch.emplace(call.times.checks);
     const bool accepted = checker_(*this, call, buffers, attempt);
-    if (reason == CheckReason::kUnchecked) NoteComparison(attempt.magnitudes, accepted);
     if (reason == CheckReason::kUnchecked && !accepted) call.CountFailure(this);
     if (!accepted) return void(++counters.host_fallbacks);
   }
@@ -131,11 +129,9 @@ Region::Attempt Region::Try(Call& call, const Buffers& buffers) {
   LaunchTimes::latest_seconds = 0;
   try {
     attempt.reason = Launch(call, buffers, attempt);
-  } catch (const Interrupted&) {
-    throw;
-  } catch (const std::exception&) {
+  } catch (const openvino::DeviceError& error) {
     attempt.reason = CheckReason::kDeviceError;
-    attempt.error = DescribeCurrentException().message;
+    attempt.error = error.what();
   }
   attempt.seconds = LaunchTimes::latest_seconds;
   return attempt;
@@ -191,11 +187,26 @@ Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, Attem
   }
 }
 
-void Region::NoteComparison(const std::vector<float>& magnitudes, bool agreed) {
+void Region::NoteComparison(const Attempt& attempt, bool agreed) {
+  const std::vector<float>& magnitudes = attempt.magnitudes;
   ++counters.host_checks;
   std::lock_guard lock(mutex_);
   passes_owed_ = agreed ? std::max(passes_owed_ - 1, 0) : kPassesOwedAfterAFailure + 1;
   for (size_t i = 0; passes_owed_ == 0 && i < magnitudes.size(); ++i) checked_[i].Widen(magnitudes[i]);
+}
+
+std::vector<Region::Passed> Region::passed() {
+  std::lock_guard lock(mutex_);
+  std::vector<Passed> ranges;
+  for (const CheckedRange& range : checked_) ranges.emplace_back(range.low, range.high, range.zero);
+  return ranges;
+}
+
+void Region::Restore(const std::vector<Passed>& ranges) {
+  std::lock_guard lock(mutex_);
+  for (size_t i = 0; ranges.size() == checked_.size() && i < ranges.size(); ++i) {
+    std::tie(checked_[i].low, checked_[i].high, checked_[i].zero) = ranges[i];
+  }
 }
 
 bool Region::WasChecked(const std::vector<float>& magnitudes) {

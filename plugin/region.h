@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "call.h"
@@ -68,6 +69,14 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   // Many threads may call this at once, without the GIL.
   void Run(Call& call, const Buffers& buffers);
 
+  // The checker reports each comparison. One that agreed spares later calls of similar magnitudes theirs.
+  void NoteComparison(const Attempt& attempt, bool agreed);
+  // The lowest and the highest value of one measure that needs no comparison, and whether zero needs none.
+  using Passed = std::tuple<float, float, bool>;
+  std::vector<Passed> passed();
+  // Takes over what `passed` gave in an earlier process. A list of another length is ignored.
+  void Restore(const std::vector<Passed>& ranges);
+
   std::string name;  // The name in profiles. It is set before the first call.
   // The result checker sets this to have the program planned anew before its next call.
   std::atomic<bool> retired{false};
@@ -91,7 +100,6 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   CheckReason Launch(Call& call, const Buffers& buffers, Attempt& attempt);
   Launcher::Outcome LaunchScaled(Call& call, const Buffers& buffers, Attempt& attempt);
   bool WasChecked(const std::vector<float>& magnitudes);
-  void NoteComparison(const std::vector<float>& magnitudes, bool agreed);
 
   const std::shared_ptr<Launcher> launcher_;
   const Guards guards_;

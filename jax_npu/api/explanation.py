@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_npu import config
 from jax_npu.api.quantization import Quantized
 from jax_npu.api.report import Report
 from jax_npu.compiler.hlo.program import Program
@@ -16,14 +16,17 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import NARROW
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.request import Source
 from jax_npu.compiler.rewrites.forwarding import drop_forwarded
 from jax_npu.compiler.rewrites.pipeline import prepare
+from jax_npu.config import Options
 from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import handle_of, value_of
 from jax_npu.runtime.evaluation import evaluator
-from jax_npu.runtime.execution.offload import Offload
+from jax_npu.runtime.execution.offload import Offload, Order
 from jax_npu.runtime.guard.comparison import relative_error
+from jax_npu.runtime.planning import Planning
 from jax_npu.runtime.quantise.formats import Format
 from jax_npu.target import Target
 
@@ -45,28 +48,31 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return _explain_keras(model, *args, **kwargs)
     module, leaves = tracing.lower(fn, args, kwargs)
     signature = read_signature(module, drop_forwarded(module))
-    offload = Offload(prepare(module), signature).as_last_run()
+    offload = Offload(Source(prepare(module), signature)).as_last_run()
 
     arrays = dict(zip((i for i, port in enumerate(signature.arguments) if port.dtype), leaves, strict=True))
     values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
     handles = {index: handle for index, leaf in arrays.items() if (handle := handle_of(leaf))}
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
-    binding = offload.binder.choose(values, handles, is_abstract)
-    excluded = offload.exclusions_for(binding, handles)[0].reasons
+    options = Options()
+    order = Order(offload, offload.binder.choose(values, handles, options, is_abstract), options, values, handles)
+    order, cached = next(iter(()) if is_abstract else order.cached(values, handles), (order, None))
+    refused = cached.refused(offload.source.program.ops) if cached else {}
 
-    def plan_for(platform: str) -> tuple[Plan, dict[Region, Format]]:
-        plan = offload.planner(binding, values, Target(platform)).plan(excluded)
-        return plan, {r: _first_possible(offload.precisions(binding, values, plan, r)) for r in plan.regions}
+    def plan_for(target: Target) -> tuple[Plan, dict[Region, Format]]:
+        planning = Planning(replace(order.request, target=target), values)
+        plan = planning.planner.plan({**order.request.excluded, **refused})
+        return plan, {region: _first_possible(planning.formats(plan, region)) for region in plan.regions}
 
-    plan, precisions = plan_for(config.PLATFORM.get())
+    plan, formats = plan_for(order.request.target)
     errors = {
-        region: _quantisation_error(plan.program, precision, values)
-        for region, precision in precisions.items()
-        if not precision.is_plain and not is_abstract
+        region: _quantisation_error(plan.program, form, values)
+        for region, form in formats.items()
+        if not form.is_plain and not is_abstract
     }
     is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
-    on_cpu = not (is_placed or is_abstract)
-    return Report(signature, binding, plan, precisions, offload.fallbacks, errors, on_cpu, plan_for)
+    on_cpu = not (is_placed or is_abstract or tracing.closes_over_npu(fn, args, kwargs))
+    return Report(signature, order.binding, plan, formats, offload.history.fallbacks, errors, on_cpu, plan_for)
 
 
 def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> Report:
@@ -79,25 +85,25 @@ def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> R
     return explain(predict_step, tuple([variable.value for variable in group] for group in groups), x)
 
 
-def _first_possible(precisions: Iterable[Format]) -> Format:
-    *narrow, plain = precisions
-    for precision in narrow:
+def _first_possible(formats: Iterable[Format]) -> Format:
+    *narrow, plain = formats
+    for form in narrow:
         with suppress(Unsupported):
-            if precision.quantised:
-                return precision
+            if form.quantised:
+                return form
     return plain
 
 
-def _quantisation_error(program: Program, precision: Format, arguments: Mapping[int, np.ndarray]) -> float | None:
+def _quantisation_error(program: Program, form: Format, arguments: Mapping[int, np.ndarray]) -> float | None:
     from jax_npu.runtime.quantise.exact import run_in_f32
 
-    region = precision.region
+    region = form.region
     if (exact := evaluator(program, region.inputs + region.results)) is None:
         return None
     values, count = exact(arguments), len(region.inputs)
     inputs = map(np.transpose, values, region.orders.values())
-    weights = (arranged(copy, arguments[copy.argument]) for copy in precision.copies)
-    outputs = run_in_f32(precision.quantised, [*inputs, *weights], precision.copies)
+    weights = (arranged(copy, arguments[copy.argument]) for copy in form.copies)
+    outputs = run_in_f32(form.quantised, [*inputs, *weights], form.copies)
     return max(map(relative_error, map(np.multiply, outputs, region.units), values[count:]))
 
 

@@ -18,10 +18,13 @@ from jax_npu.compiler.ir.ops import Constant, FakeQuantize, Resident
 from jax_npu.compiler.plan.partition import AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
-from jax_npu.runtime.device import intel_compiler
-from jax_npu.runtime.execution.binding import Binding
+from jax_npu.compiler.request import Binding
+from jax_npu.compiler.tuning import properties_of
+from jax_npu.config import Options
+from jax_npu.runtime.device import intel_compiler, worker
 from jax_npu.runtime.quantise.formats import Format
 from jax_npu.tables import amount, table
+from jax_npu.target import Target
 
 _NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result", "seed")
 _MAX_HOST_ROWS = 20
@@ -35,14 +38,14 @@ class Report:
         signature: Signature,
         binding: Binding,
         plan: Plan,
-        precisions: Mapping[Region, Format],
+        formats: Mapping[Region, Format],
         fallbacks: Mapping[Op, tuple[str, int]],
         errors: Mapping[Region, float | None],
         on_cpu: bool,
-        plan_for: Callable[[str], tuple[Plan, Mapping[Region, Format]]],
+        plan_for: Callable[[Target], tuple[Plan, Mapping[Region, Format]]],
     ) -> None:
         self._name, self._plan, self._fallbacks, self._on_cpu = signature.name, plan, dict(fallbacks), on_cpu
-        self._precisions, self._errors, self._plan_for = precisions, errors, plan_for
+        self._formats, self._errors, self._plan_for = formats, errors, plan_for
         self._arrays = _describe_arrays(signature, binding, plan)
         self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
 
@@ -69,13 +72,15 @@ class Report:
         or "6010" (Nova Lake).
         """
         platform = str(platform).strip()
-        intel_compiler.properties_for(platform)  # Checks the name, even if there is no region.
-        precisions = self._precisions
-        if any(region.target.platform != platform for region in precisions):  # Some rewrites suit only one platform.
-            _, precisions = self._plan_for(platform)
+        worker.offline_properties(platform, options := Options())  # Checks the name, even if there is no region.
+        formats = self._formats
+        if any(region.target.platform != platform for region in formats):  # Some rewrites suit only one platform.
+            _, formats = self._plan_for(Target(platform))
         return {
-            region.name: intel_compiler.estimate(precision.model(), platform)
-            for region, precision in precisions.items()
+            region.name: intel_compiler.estimate(
+                form.model(), platform, properties_of(region, form.copies, options.properties)
+            )
+            for region, form in formats.items()
         }
 
     def _is_listed(self, step: Op | Region) -> bool:
@@ -85,7 +90,7 @@ class Report:
 
     def _describe(self, step: Op | Region, trips: int) -> dict[str, Any]:
         if isinstance(step, Region):
-            return _describe_region(self._precisions[step], trips) | {"quantization_error": self._errors.get(step)}
+            return _describe_region(self._formats[step], trips) | {"quantization_error": self._errors.get(step)}
         if step in self._plan.fixed:
             reason = "it depends on nothing but weights and constants"
         elif step.blocks:
@@ -191,17 +196,17 @@ def _first_few(names: list[str]) -> str:
     return ", ".join(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} others"])
 
 
-def _describe_region(precision: Format, trips: int) -> dict[str, Any]:
-    region, nodes = precision.region, precision.region.nodes
+def _describe_region(form: Format, trips: int) -> dict[str, Any]:
+    region, nodes = form.region, form.region.nodes
     weight_format, weight_bytes = "f16", sum(2 * node.size for node in nodes if isinstance(node, Constant | Resident))
     if (
-        not precision.is_plain
-        or any(copy.integers for copy in precision.copies)
+        not form.is_plain
+        or any(copy.integers for copy in form.copies)
         or any(isinstance(x, FakeQuantize) or (isinstance(x, Constant) and x.integers) for x in nodes)
     ):
         from jax_npu.runtime.quantise.compression import describe
 
-        weight_format, weight_bytes = describe(precision.model(), precision.copies)
+        weight_format, weight_bytes = describe(form.model(), form.copies)
     return {
         "name": region.name,
         "source": source_line(region.dots[0]),

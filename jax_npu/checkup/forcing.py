@@ -13,6 +13,7 @@ _FORCED = {
     "JAX_NPU_MIN_REGION_FLOPS": "0",
     "JAX_NPU_VERIFY": "off",  # A check would replace a wrong result with the host's.
     "JAX_NPU_CACHE_MB": "0",  # A cache hit would leave the compiler untested.
+    "JAX_NPU_BACKGROUND": "0",
     "JAX_NPU_STRICT": "0",
     "JAX_NPU_BIND": "frozen",
 }

@@ -12,8 +12,8 @@ import numpy as np
 from jax_npu import config, freeze, stats
 from jax_npu.checkup.forcing import forced, last_warning
 from jax_npu.compiler.ir.types import HALF_MAX
+from jax_npu.compiler.tuning import choices_of
 from jax_npu.runtime.device.opening import current_device
-from jax_npu.runtime.device.tiles import choices_of
 from jax_npu.target import Target
 
 _ROOT, _SCALE = 300, 1024  # _ROOT squared overflows f16, and dividing by _SCALE brings it back into range.

@@ -11,11 +11,20 @@ from jax_npu.log import logger
 
 QUIET_SECONDS = 2.0
 
+_silent_threads: set[int] = set()
+
+
+def silence_this_thread() -> None:
+    """For a thread that nobody waits for."""
+    _silent_threads.add(threading.get_ident())
+
 
 @contextmanager
 def progress(activity: str) -> Iterator[None]:
     """Shows a long wait: on a terminal as a clock that is wiped at the end, and elsewhere as one line in the log."""
     done = threading.Event()
+    if threading.get_ident() in _silent_threads:
+        done.set()
     reporter = threading.Thread(target=_report, args=(activity, time.monotonic(), done), daemon=True)
     reporter.start()
     try:

@@ -7,13 +7,14 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstddef>
 #include <memory>
 #include <vector>
 
-#include "../program.h"
+#include "../function.h"
 #include "gil.h"
 
 namespace jax_npu {
@@ -27,13 +28,13 @@ struct ArrayHandle {
 
 void BindArrays(nb::module_& module);
 void BindRegions(nb::module_& module);
-void BindPrograms(nb::module_& module);
+void BindFunctions(nb::module_& module);
 
 // A Variant's `run` that calls a jax_bridge.host.HostExecutable with the arguments numbered in `kept`.
 // If the variant has regions, the executable also takes the call's token.
 Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results);
 
-// Wraps a runtime.execution.executable.Executable.
-std::shared_ptr<Program> WrapExecutable(nb::object executable);
+// Wraps a runtime.execution.function.Function.
+std::shared_ptr<Function> WrapFunction(nb::object function);
 
 }  // namespace jax_npu

@@ -16,7 +16,7 @@ void Configure(std::string version, std::string device_kind, std::array<int64_t,
                nb::callable compile) {
   const auto call = [compile = Share(compile)](const std::string& code, const std::string& options) {
     return WithGil([&] {
-      return WrapExecutable(
+      return WrapFunction(
           nb::handle(compile.get())(nb::bytes(code.data(), code.size()), nb::bytes(options.data(), options.size())));
     });
   };
@@ -38,11 +38,11 @@ NB_MODULE(_plugin, module) {
   module.def("release_queued_objects", &ReleaseQueuedObjects);
   module.def("live_objects", [] {
     return std::map<std::string, int64_t>{{"arrays", Census<Array>::alive},
-                                          {"programs", Census<Program>::alive},
+                                          {"functions", Census<Function>::alive},
                                           {"regions", Census<Region>::alive},
                                           {"copies", Census<DeviceCopy>::alive}};
   });
   BindArrays(module);
   BindRegions(module);
-  BindPrograms(module);
+  BindFunctions(module);
 }

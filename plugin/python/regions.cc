@@ -41,7 +41,7 @@ std::vector<Shape> ShapesOf(nb::handle ports) {
   return shapes;
 }
 
-// `signature` is a runtime.execution.bundle.Interface.
+// `signature` is a runtime.bundle.Interface.
 std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::handle signature, bool is_half,
                                      float limit, bool verify, nb::callable arrange, nb::callable checker) {
   // A tiny tensor may not matter. A comparison would tell, and without one it has to count as unsafe.
@@ -171,6 +171,8 @@ void BindRegions(nb::module_& module) {
       .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
       .def_prop_ro("host_seconds", [](const Region& self) { return self.pace.host_seconds(); })
       .def("note_host", [](Region& self, double seconds, bool is_binding) { self.pace.NoteHost(seconds, is_binding); })
+      .def("note_comparison", &Region::NoteComparison)
+      .def_prop_rw("passed", &Region::passed, &Region::Restore)
       .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 

@@ -8,7 +8,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.runtime.device import loading
+from jax_npu.runtime.device import compiling
 from jax_npu.runtime.quantise.nncf_import import import_nncf
 from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu, run_python
 
@@ -86,14 +86,14 @@ def test_a_fault_is_told_from_the_intended_error(monkeypatch):
 
 
 def test_a_refused_format_falls_back_to_the_next_wider(monkeypatch, caplog):
-    load_model = loading.load_model
+    compile_model = compiling.compile_model
 
     def refusing_int4(device, model, *rest):
         if any(op.get_output_element_type(0).bitwidth == 4 for op in model.get_ops()):
             raise Unsupported("Intel's compiler crashed")
-        return load_model(device, model, *rest)
+        return compile_model(device, model, *rest)
 
-    monkeypatch.setattr(loading, "load_model", refusing_int4)
+    monkeypatch.setattr(compiling, "compile_model", refusing_int4)
     assert 1e-3 < error(jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int4"), X), on_cpu(mlp, PARAMS, X)) < 2e-2
     (warning,) = caplog.messages
     assert "int4" in warning and "crashed" in warning

@@ -10,7 +10,7 @@ from jax_npu.checkup import cases, doctor, measurements, selftest
 from jax_npu.checkup.link import Link
 from jax_npu.checkup.privacy import anonymous
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.runtime.device import loading
+from jax_npu.runtime.device import compiling
 
 pytestmark = pytest.mark.emulator
 DOT = selftest.choose(["dot_general"])[0]
@@ -39,7 +39,7 @@ def test_a_region_that_is_refused_is_no_pass(command, monkeypatch, capsys):
     def refuse(*args):
         raise Unsupported(f"cannot read {Path.home() / 'secret' / 'region.xml'}")
 
-    monkeypatch.setattr(loading, "load_model", refuse)
+    monkeypatch.setattr(compiling, "compile_model", refuse)
     monkeypatch.setattr(measurements, "OVERFLOWS", {})
     assert command("tanh") == 1
     printed = capsys.readouterr().out
@@ -52,14 +52,14 @@ def test_a_call_that_falls_back_is_no_pass():
 
 
 def test_a_wrong_result_is_not_repaired(monkeypatch):
-    round_to_half = loading.round_to_half
+    round_to_half = compiling.round_to_half
 
     def spoil(model, saturate):
         round_to_half(model, saturate)
         result = model.get_results()[0]
-        result.input(0).replace_source_output(loading.ov.opset13.abs(result.input_value(0)).output(0))
+        result.input(0).replace_source_output(compiling.ov.opset13.abs(result.input_value(0)).output(0))
 
-    monkeypatch.setattr(loading, "round_to_half", spoil)
+    monkeypatch.setattr(compiling, "round_to_half", spoil)
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
     monkeypatch.setenv("JAX_NPU_VERIFY", "on")
     assert selftest.compare(DOT, 0.02).fault == "the result is wrong"
@@ -77,7 +77,7 @@ def test_a_device_that_keeps_the_meaning_passes(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["is_finite-nan", "is_finite-infinity"])
 def test_a_device_that_loses_what_is_not_finite_fails(name, monkeypatch):
-    round_to_half, opset = loading.round_to_half, loading.ov.opset13
+    round_to_half, opset = compiling.round_to_half, compiling.ov.opset13
 
     def spoil(model, saturate):
         round_to_half(model, saturate)
@@ -85,7 +85,7 @@ def test_a_device_that_loses_what_is_not_finite_fails(name, monkeypatch):
             value, zero = result.input_value(0), opset.constant(0, result.get_element_type())
             result.input(0).replace_source_output(opset.select(opset.is_finite(value), value, zero).output(0))
 
-    monkeypatch.setattr(loading, "round_to_half", spoil)
+    monkeypatch.setattr(compiling, "round_to_half", spoil)
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
     assert selftest.compare(PITFALLS[name], 0.02).fault == "the result is wrong"
 

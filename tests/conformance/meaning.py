@@ -24,8 +24,8 @@ from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.types import F32
 from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.meaning.forms import rotates_half
+from jax_npu.config import Options
 from jax_npu.runtime.device import worker
-from jax_npu.runtime.device.intel_compiler import properties_for
 from jax_npu.target import Target
 from small_graphs import leaves_of, model_of, values_of
 
@@ -60,7 +60,9 @@ def compiled(outputs, leaves, platform):
     convert_to_half(model := model_of(outputs, leaves))
     ov.serialize(model, "model.xml", "model.bin")
     SCHEDULE.unlink(missing_ok=True)
-    properties = properties_for(platform) | {"NPU_COMPILATION_MODE_PARAMS": "enable-schedule-trace=true"}
+    properties = worker.offline_properties(platform, Options()) | {
+        "NPU_COMPILATION_MODE_PARAMS": "enable-schedule-trace=true"
+    }
     worker.compile_blob(Path("model.xml"), Path("model.blob"), properties)
     blob, events = Path("model.blob").read_bytes(), json.loads(SCHEDULE.read_bytes())["traceEvents"]
     return Compiled(hashlib.sha256(blob).hexdigest(), DIVISOR_FLOOR.tobytes() in blob, {x["name"] for x in events})

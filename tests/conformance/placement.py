@@ -4,8 +4,8 @@ import weakref
 from collections import Counter
 
 from jax_npu.compiler.ir.types import FLOATS
-from jax_npu.runtime.execution import bundle
-from jax_npu.runtime.execution.builder import Builder
+from jax_npu.runtime.building import builder
+from jax_npu.runtime.execution import loader
 
 IN_A_REGION = "in a region"
 
@@ -22,18 +22,20 @@ class Placement:
 
     def __init__(self, monkeypatch):
         self.plans, self.seen = [], weakref.WeakSet()
-        build, bundle_of, latest = Builder.build, bundle.bundle_of, []
+        pack, regions_of, latest = builder.pack, loader.regions_of, []
 
-        def build_and_note(builder, share):
-            built = build(builder, share)
-            if built and builder.offload not in self.seen:
-                self.seen.add(builder.offload)
-                self.plans.append((latest[-1], dict(zip(latest[-1].regions, built.regions, strict=True))))
+        def load_and_note(order, *rest, **named):
+            regions = regions_of(order, *rest, **named)
+            if latest and order.offload not in self.seen:
+                self.seen.add(order.offload)
+                self.plans.append((latest[-1], dict(zip(latest[-1].regions, regions, strict=True))))
             latest.clear()
-            return built
+            return regions
 
-        monkeypatch.setattr(bundle, "bundle_of", lambda plan, *rest: latest.append(plan) or bundle_of(plan, *rest))
-        monkeypatch.setattr(Builder, "build", build_and_note)
+        monkeypatch.setattr(
+            builder, "pack", lambda request, plan, *rest: latest.append(plan) or pack(request, plan, *rest)
+        )
+        monkeypatch.setattr(loader, "regions_of", load_and_note)
 
     def take(self):
         """How many ops ran where, or why not in a region, since the last time."""

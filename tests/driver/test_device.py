@@ -65,9 +65,9 @@ def test_the_selftest(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(measurements, "PERCEPTRONS", {"tiny layers": (4, 32, 2)})
     compiled, compile_blob = set(), worker.compile_blob
 
-    def note(xml, blob, properties, **options):
+    def note(xml, blob, properties, *rest):
         compiled.update(f"{name}={value}" for name, value in properties.items())
-        return compile_blob(xml, blob, properties, **options)
+        return compile_blob(xml, blob, properties, *rest)
 
     monkeypatch.setattr(worker, "compile_blob", note)
     before = stand_in.count("launches")

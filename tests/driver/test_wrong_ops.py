@@ -1,6 +1,7 @@
 """An op that the NPU computes wrongly moves to the host, with a warning that names it, and the rest stays."""
 
 import re
+import threading
 from collections import Counter
 
 import jax
@@ -138,3 +139,18 @@ def test_the_whole_region_moves_if_the_budget_runs_out(monkeypatch, caplog):
     counts = [call(function, model, weights, X) for _ in range(4)]
     assert [(grown["device_compiles"], grown["host_fallbacks"]) for grown in counts] == [(3, 1), (0, 1), (0, 1), (0, 0)]
     assert moved(function, weights, X) == ({}, 0) and "differs from the host's" in caplog.text
+
+
+def test_with_compiles_in_the_background_no_call_waits_for_the_search(monkeypatch):
+    monkeypatch.setenv("STAND_IN_WRONG_OP", "Tanh")
+    monkeypatch.setenv("JAX_NPU_BACKGROUND", "1")
+    threads, compile_blob = set(), worker.compile_blob
+    monkeypatch.setattr(
+        worker, "compile_blob", lambda *args: threads.add(threading.current_thread()) or compile_blob(*args)
+    )
+    function, weights = jax.jit(model := network(RELU, jnp.tanh)), on_npu(WEIGHTS)
+    for _ in range(5):
+        grown = call(function, model, weights, X)
+        jax_npu.wait_for_compiles()
+    assert grown["device_flops"] and not grown["host_fallbacks"] and moved(function, weights, X) == ({"tanh": 1}, 1)
+    assert threading.main_thread() not in threads

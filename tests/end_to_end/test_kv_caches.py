@@ -91,7 +91,7 @@ def run(step, params, cache, positions):
         assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
         assert_close((actual, placed), (expected, cache))
         copied.append(grown["bytes_copied"])
-    (region,) = jax_npu.explain(function, weights, placed, x, at)._precisions
+    (region,) = jax_npu.explain(function, weights, placed, x, at)._formats
     return region.nodes, max(copied[1:])
 
 
@@ -169,7 +169,7 @@ def test_the_head_is_computed_for_one_token_only(pick):
         return pick(jnp.tanh(jnp.tanh(x @ params[0]) @ params[1] + 1), at)
 
     arguments = [normal(8, 8), normal(8, 300)], normal(1, 20, 8), np.int32(7)
-    (region,) = jax_npu.explain(model, *on_npu(arguments))._precisions
+    (region,) = jax_npu.explain(model, *on_npu(arguments))._formats
     assert max(node.size for node in region.nodes if isinstance(node, ops.Matmul)) == 300
     assert_close(jax.jit(model)(*on_npu(arguments)), on_cpu(model, *arguments))
 
@@ -209,7 +209,7 @@ def test_the_rotary_embedding_of_one_token_is_one_matmul(rotate, tokens, heads):
         return turned.reshape(BATCH, tokens, -1) @ params[1]
 
     arguments = [normal(8, heads * FEATURES), normal(heads * FEATURES, 8)], normal(BATCH, tokens, 8), np.int32(77)
-    (region,) = jax_npu.explain(model, *on_npu(arguments))._precisions
+    (region,) = jax_npu.explain(model, *on_npu(arguments))._formats
     assert any(isinstance(node, ops.Slice) for node in region.nodes) == (tokens > 1)
     assert_close(jax.jit(model)(*on_npu(arguments)), on_cpu(model, *arguments))
 

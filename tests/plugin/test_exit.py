@@ -77,7 +77,7 @@ def test_an_interrupted_compile_can_be_tried_again(error, monkeypatch):
     program = PROGRAMS["mixed"]
     function, arguments = jax.jit(program), on_npu((weights(), batch()))
     with monkeypatch.context() as patch, pytest.raises(type(error)) as raised:
-        patch.setattr("jax_npu.runtime.execution.builder.Builder.build", interrupted)
+        patch.setattr("jax_npu.runtime.building.builder.Builder.build", interrupted)
         function(*arguments)
     assert raised.value is error
     assert_close(function(*arguments), on_cpu(program, weights(), batch()))

@@ -34,13 +34,13 @@ def quick_collections():
 @each_program
 def test_everything_goes_with_the_caches(program):
     from jax_npu.jax_bridge.host import HostExecutable
-    from jax_npu.runtime.execution.executable import Executable
+    from jax_npu.runtime.execution.function import Function
 
     before, function, params = alive(), jax.jit(program), on_npu(weights())
     for x in (batch(), batch() * np.nan):  # The second falls back, which compiles the checker's program.
         np.asarray(function(params, x))
-    ours = [weakref.ref(each) for each in gc.get_objects() if type(each) in (Executable, HostExecutable)]
-    assert ours and alive()["programs"] == before["programs"] + 1
+    ours = [weakref.ref(each) for each in gc.get_objects() if type(each) in (Function, HostExecutable)]
+    assert ours and alive()["functions"] == before["functions"] + 1
     jax.clear_caches()
     assert alive() == before | {"arrays": before["arrays"] + len(params)}
     assert not any(reference() for reference in ours)

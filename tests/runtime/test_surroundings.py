@@ -73,7 +73,7 @@ def test_what_a_killed_compile_left_is_removed_and_a_running_one_is_spared(monke
 def test_a_traceback_can_be_inspected_after_ctrl_c(interrupted):
     code = f"""
         import gc, sys, traceback, jax, numpy as np
-        from jax_npu.runtime.execution import builder
+        from jax_npu.runtime.building import builder
         from jax_npu.runtime.guard import checker
 
         def interrupt(*args):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from jax_npu.compiler.checks.blame import twin_key
 from jax_npu.compiler.hlo.groups import VIEWS
+from jax_npu.compiler.hlo.locations import source_position
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
@@ -16,6 +16,12 @@ from jax_npu.compiler.plan.region import Region
 def steps_of(region: Region) -> list[Node]:
     """The nodes that compute something."""
     return [node for node in region.nodes if not isinstance(node, Input | Stored | Movement)]
+
+
+def twin_key(op: Op) -> Hashable:
+    """A key that is equal for the ops that one piece of source code makes in each layer of a model."""
+    position = source_position(op)
+    return (op.name, op.shape, op.dtype, position) if position else op
 
 
 def kind_of(node: Node) -> Hashable:

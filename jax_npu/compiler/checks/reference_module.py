@@ -12,18 +12,16 @@ from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.write import Writer, part_module
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS
-from jax_npu.compiler.plan.region import Region
 
 _LARGEST_TYPICAL = 25
 _SCRAMBLING = 1e-3  # Values that differ by this part of a shift get unrelated shifts.
 _LAST_BITS = 1 + 2.0**-21  # A factor that changes only the last bits of an f32 value.
 
 
-def jumps_of(region: Region) -> set[Op]:
-    """The region's comparisons and step functions, whose result may flip when the device rounds their input."""
-    operands = set(region.operands)
-    original = walk(region.results, lambda op: () if op in operands else op.inputs)
-    rounded = set(region.dots)
+def jumps_of(operands: Collection[Op], ops: Sequence[Op], results: Sequence[Op]) -> set[Op]:
+    """A region's comparisons and step functions, whose result may flip when the device rounds their input."""
+    original = walk(results, lambda op: () if op in operands else op.inputs)
+    rounded = {op for op in ops if op.is_dot}
     for op in original:
         if not rounded.isdisjoint(op.inputs) or (op in operands and op.dtype in FLOATS):
             rounded.add(op)

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-from jax_npu import config
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device import cache
@@ -12,10 +11,8 @@ from jax_npu.runtime.device import cache
 _LONGEST_NAME = 160  # Bytes. Most file systems limit a whole name to 255.
 
 
-def dump(xml: Path, program_name: str, region: Region, properties: dict[str, str]) -> None:
+def dump(folder: Path, xml: Path, program_name: str, region: Region, properties: dict[str, str]) -> None:
     """Copies the model to the dump folder, with the settings for Intel's compiler and the device graph as text."""
-    if (folder := config.DUMP_DIR.get()) is None:
-        return
     name = f"{program_name}_{region.name}".encode()[-_LONGEST_NAME:].decode(errors="ignore")
     name += "_" + cache.key_of(xml, xml.with_suffix(".bin"))[:8]
     settings = {"platform": region.target.platform, "properties": properties}

@@ -4,12 +4,13 @@ import functools
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from pathlib import Path
 
 from jax_npu import _plugin, config
 from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.log import logger, warn_once
-from jax_npu.runtime.device import hardware
+from jax_npu.runtime.device import hardware, worker
 from jax_npu.runtime.device.messages import reason_in
 from jax_npu.target import Target
 
@@ -25,6 +26,7 @@ CPU_PROPERTIES = {
 UNFUSED_CPU_PROPERTIES = CPU_PROPERTIES | {"SNIPPETS_MODE": "DISABLE"}
 # Beyond this a product of two inputs may overflow, and OpenVINO loses the NaN that follows.
 _EMULATOR_LIMIT = 1e18
+_BLOB_FORMAT = 4  # Part of the cache's keys, so that a blob in an older format is never found.
 _CPU_FACTS = ("FULL_DEVICE_NAME", "DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES")
 _NPU_FACTS = (*_CPU_FACTS, "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION", "NPU_MAX_TILES")
 
@@ -34,6 +36,7 @@ class Device:
     name: str
     handle: _plugin.Device
     facts: dict[str, str]  # The hardware, driver and properties that a compiled model depends on.
+    options: config.Options = field(default_factory=config.Options)  # Those that its user read when it asked for it.
 
     @property
     def is_npu(self) -> bool:
@@ -55,10 +58,26 @@ class Device:
     @property
     def target(self) -> Target:
         platform = self.facts.get("DEVICE_ARCHITECTURE") if self.is_npu else None
-        target = Target(platform or config.PLATFORM.get())
+        target = Target(platform or self.options.platform)
         if self.is_npu:  # A blob for more tiles than the chip has does not load.
             target = replace(target, tiles=int(self.facts.get("NPU_MAX_TILES") or 1))
         return target if self.is_half else replace(target, input_limit=_EMULATOR_LIMIT)
+
+    @property
+    def compiler_properties(self) -> dict[str, str]:
+        if not self.is_npu:
+            return worker.offline_properties(self.target.platform, self.options)
+        # The driver must keep no second copy of the blob, and the worker need not load it on the device.
+        properties = {"NPU_BYPASS_UMD_CACHING": "YES", "NPU_DEFER_WEIGHTS_LOAD": "YES"}
+        if self.options.compiler and (platform := self.facts.get("DEVICE_ARCHITECTURE")):
+            properties["NPU_PLATFORM"] = platform  # That worker may see no device, as under Wine.
+        return properties | self.options.properties
+
+    @property
+    def setting(self) -> str:
+        """All that a blob depends on, apart from its model and that model's own properties."""
+        versions, properties = (ov.get_version(), metadata.version("jax-npu")), sorted(self.compiler_properties.items())
+        return repr((_BLOB_FORMAT, self.name, self.facts, properties, *versions, self.options.compiler))
 
     def lose(self, error: str | None) -> None:
         """Unloads every region, since OpenVINO makes a new context only once nothing holds the one that faulted.
@@ -89,9 +108,10 @@ class _Opened:
 _opened = _Opened()
 
 
-def current_device() -> Device:
+def current_device(options: config.Options | None = None) -> Device:
     """The device that the options choose. It reopens a lost NPU, and returns it with a closed handle if that fails."""
-    choice, properties = config.DEVICE.get(), config.PROPERTIES.get()
+    options = options or config.Options()
+    choice, properties = options.device, options.properties
     with _opened.lock:
         device = _opened.devices.get(key := (choice, *properties.items()))
         if device is None:
@@ -100,7 +120,7 @@ def current_device() -> Device:
             with suppress(RuntimeError):
                 device = _open_npu(properties) or device
         _opened.devices[key] = device
-        return device
+        return replace(device, options=options)
 
 
 def _choose(choice: str, properties: dict[str, str]) -> Device:

@@ -1,6 +1,7 @@
 """Runs Intel's compiler in another process, because it can crash, hang, or take all the memory there is."""
 
 import atexit
+import enum
 import hashlib
 import json
 import math
@@ -12,12 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from jax_npu import config
+from jax_npu.config import Options
 from jax_npu.runtime.device.messages import DEVICE_LOST_CODE, is_temporary, reason_in
 from jax_npu.runtime.device.worker_process import OutOfMemory, OutOfTime, Worker
+from jax_npu.target import PLATFORMS
 
 _MOST_IDLE_BYTES = 1 << 30  # A worker that has grown beyond this is ended, so that its memory is free again.
-_DAY = 24 * 3600.0
 # SIGHUP, SIGINT, SIGKILL and SIGTERM, as Python and as a shell report them, and Ctrl-C on Windows.
 _KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)} | {0xC000013A}
 _DRIVER_FIX = "install " + (
@@ -29,37 +30,55 @@ _DRIVER_FIX = "install " + (
 _idle: list[Worker] = []
 
 
-class CompilerError(RuntimeError):
-    """A failed compile. For `lasts` seconds, another try under the same limits is expected to fail in the same way."""
+class Outlook(enum.Enum):
+    """Whether another try under the same limits would fail in the same way."""
 
-    def __init__(self, reason: str, lasts: float = 0) -> None:
+    PASSING = enum.auto()
+    LIKELY = enum.auto()
+    CERTAIN = enum.auto()
+
+
+class CompilerError(RuntimeError):
+    def __init__(self, reason: str, outlook: Outlook = Outlook.PASSING) -> None:
         super().__init__(reason)
-        self.lasts = lasts
+        self.outlook, self.lasts = outlook, outlook != Outlook.PASSING
 
 
 class DeviceLost(CompilerError):
     """The driver's compiler needs the device, which is gone."""
 
 
-def limits() -> tuple[float, float]:
+def limits(options: Options) -> tuple[float, float]:
     """The most seconds and megabytes that one compile may take."""
-    return config.COMPILE_SECONDS.get(), config.COMPILE_MB.get() or psutil.virtual_memory().total * 3 // 4 // 2**20
+    return options.compile_seconds, options.compile_mb or psutil.virtual_memory().total * 3 // 4 // 2**20
+
+
+def offline_properties(platform: str, options: Options) -> dict[str, str]:
+    """The properties to compile for a platform. They choose the wheel's compiler, since the driver's needs an NPU."""
+    if platform not in PLATFORMS:
+        raise ValueError(f"{platform!r} is not an NPU platform: use one of {', '.join(map(repr, PLATFORMS))}")
+    return {"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform} | options.properties
 
 
 def compile_blob(
-    xml: Path, blob: Path, properties: Mapping[str, str], through_driver: bool = False, seconds: float = math.inf
+    xml: Path,
+    blob: Path,
+    properties: Mapping[str, str],
+    through_driver: bool = False,
+    seconds: float = math.inf,
+    options: Options | None = None,
 ) -> str:
     """Writes `blob`, and a file beside it. Returns what the compiler printed, or raises CompilerError.
 
     `seconds` can shorten the deadline.
     """
-    answer = blob.with_suffix(".json")
-    python = config.COMPILER.get() or (sys.executable,)
+    answer, options = blob.with_suffix(".json"), options or Options()
+    python = options.compiler or (sys.executable,)
     job = [*(str(path.absolute()) for path in (xml, blob, answer)), *map("=".join, properties.items())]
-    status, output = _run(python, job, through_driver, min(seconds, limits()[0]))
+    status, output = _run(python, job, through_driver, min(seconds, options.compile_seconds), options)
     if status in _KILLED:
         raise CompilerError(f"Intel's compiler was killed ({_ending(status)})")
-    is_the_drivers = through_driver and not config.COMPILER.get()
+    is_the_drivers = through_driver and not options.compiler
     with suppress(OSError, ValueError):
         match json.loads(answer.read_bytes()):
             case {"sha256": digest} if digest == _sha256(blob):
@@ -75,8 +94,8 @@ def compile_blob(
                 raise CompilerError(f"Intel's compiler cannot work just now: {reason_in(message)}")
             case {"refused": str(message)}:
                 reason = reason_in(f"{message}\n{output}")
-                raise CompilerError(f"Intel's compiler refused its region: {reason}", math.inf)
-            case {"unavailable": str(message)} if config.PROPERTIES.get() and "UNSUPPORTED_FEATURE" not in message:
+                raise CompilerError(f"Intel's compiler refused its region: {reason}", Outlook.CERTAIN)
+            case {"unavailable": str(message)} if options.properties and "UNSUPPORTED_FEATURE" not in message:
                 raise CompilerError(
                     f"Intel's compiler takes no model, so check JAX_NPU_PROPERTIES: {reason_in(message)}"
                 )
@@ -87,9 +106,9 @@ def compile_blob(
             case {"unavailable": str(message)}:
                 raise _unavailable(python[0], reason_in(message))
     what = f"crashed ({_ending(status)})" if status else "gave no valid answer"
-    # A crash is remembered only for a day, since on Windows a killed worker looks like one that crashed.
-    lasts = 0 if is_temporary(output) else _DAY
-    raise CompilerError(f"Intel's compiler {what}: {reason_in(output) or 'it printed nothing'}", lasts)
+    # A crash is not certain to repeat, since on Windows a killed worker looks like one that crashed.
+    outlook = Outlook.PASSING if is_temporary(output) else Outlook.LIKELY
+    raise CompilerError(f"Intel's compiler {what}: {reason_in(output) or 'it printed nothing'}", outlook)
 
 
 @atexit.register
@@ -104,38 +123,42 @@ def _take_idle() -> Worker | None:
     return None
 
 
-def _run(python: tuple[str, ...], job: Sequence[str], through_driver: bool, seconds: float) -> tuple[int, str]:
+def _run(
+    python: tuple[str, ...], job: Sequence[str], through_driver: bool, seconds: float, options: Options
+) -> tuple[int, str]:
     """Has a worker do the job. Returns its exit status, which is 0 if it did not end by itself, and what it printed.
 
     A worker that JAX_NPU_COMPILER starts is kept for the next job, since Wine takes longer to start than most compiles.
     """
     kept = _take_idle()
-    if kept and (kept.python != python or through_driver):
+    if kept and ((kept.python, kept.gives_way) != (python, options.background) or through_driver):
         kept.end()
         kept = None
     try:
-        worker = kept or Worker(python, job)
+        worker = kept or Worker(python, job, gives_way=options.background)
     except OSError as error:
         raise _unavailable(python[0], error.strerror or str(error)) from error
     is_ready = False
     try:
         if kept:
             kept.give(job)
-        is_ready = worker.wait(seconds, limits()[1])
+        is_ready = worker.wait(seconds, limits(options)[1])
     except OutOfTime as late:
         reason = f"Intel's compiler timed out after {seconds:g} s (JAX_NPU_COMPILE_SECONDS sets the deadline)"
         if through_driver and late.idle_seconds > seconds / 10:  # An idle compiler is no fault of the region.
             raise CompilerError(f"{reason}. It had stopped computing, so the driver may have hung") from None
-        raise CompilerError(reason, _DAY) from None  # Remember it only for a day: the machine may have been busy.
+        raise CompilerError(reason, Outlook.LIKELY) from None  # The machine may have been busy.
     except OutOfMemory:
         if not kept:
-            reason = f"Intel's compiler took more than {limits()[1]:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
-            raise CompilerError(reason, math.inf) from None
+            reason = (
+                f"Intel's compiler took more than {limits(options)[1]:g} MB of memory (JAX_NPU_COMPILE_MB sets the cap)"
+            )
+            raise CompilerError(reason, Outlook.CERTAIN) from None
     finally:
-        stays = is_ready and bool(config.COMPILER.get()) and not through_driver and worker.usage()[1] < _MOST_IDLE_BYTES
+        stays = is_ready and bool(options.compiler) and not through_driver and worker.usage()[1] < _MOST_IDLE_BYTES
         status = 0 if stays else worker.end()
     if kept and not is_ready:  # What earlier jobs left behind may be the cause, so only a new worker blames the model.
-        return _run(python, job, through_driver, seconds)
+        return _run(python, job, through_driver, seconds, options)
     output = worker.output
     if stays:
         _idle.append(worker)

@@ -16,6 +16,7 @@ from jax_npu.runtime.device.worker_main import DONE
 
 _SCRIPT = Path(__file__).with_name("worker_main.py")
 _POLL_SECONDS = 0.05
+_LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)  # Windows has classes, and Linux has niceness.
 _OUTPUT_BYTES = 1 << 20
 
 
@@ -31,9 +32,9 @@ class OutOfMemory(Exception):
 class Worker:
     """A process of worker_main.py. A job is that script's arguments."""
 
-    def __init__(self, python: Sequence[str], job: Sequence[str]) -> None:
-        """Starts it on its first job. Raises OSError if the command cannot start."""
-        self.python = tuple(python)
+    def __init__(self, python: Sequence[str], job: Sequence[str], gives_way: bool) -> None:
+        """Starts it on its first job, at a low priority if it `gives_way`. Raises OSError if it cannot start."""
+        self.python, self.gives_way = tuple(python), gives_way
         self._process = subprocess.Popen(
             [*python, str(_SCRIPT.absolute()), *job],
             bufsize=0,
@@ -61,6 +62,9 @@ class Worker:
         start = last_busy = time.monotonic()
         work = 0.0
         while self._process.poll() is None:
+            for member in self._family() if self.gives_way else ():
+                with suppress(psutil.Error):
+                    member.nice(_LOW_PRIORITY)
             now, (cpu_seconds, resident) = time.monotonic(), self.usage()
             if abs(cpu_seconds - work) > _POLL_SECONDS:
                 work, last_busy = cpu_seconds, now

@@ -2,33 +2,33 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from jax_npu import _plugin, config
+from jax_npu import _plugin
 from jax_npu._plugin import Attempt, CheckReason
-from jax_npu.compiler.checks.blame import Blame, Cause, Finding
+from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.compiler.hlo.locations import source_line
-from jax_npu.compiler.hlo.program import Op
-from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.compiler.ir.types import F32
-from jax_npu.compiler.plan.planner import Plan
-from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.request import Request
 from jax_npu.log import warn_once
+from jax_npu.runtime import background
 from jax_npu.runtime.arrays.arranging import arranged
-from jax_npu.runtime.arrays.handles import Values
+from jax_npu.runtime.arrays.handles import Values, measure_of
+from jax_npu.runtime.bundle import Bundle, Region, Value, serves
+from jax_npu.runtime.device import cache, records, refusals
 from jax_npu.runtime.device.messages import ran_out_of_time, reason_in, spoils_the_context
 from jax_npu.runtime.device.opening import Device
+from jax_npu.runtime.guard.blame import Blame, Cause, Finding
 from jax_npu.runtime.guard.comparison import distances, miscounts, relative_error, worst_ratio
-from jax_npu.runtime.guard.diagnosis import diagnose
-from jax_npu.runtime.guard.failures import Failures
+from jax_npu.runtime.guard.history import Failures, History
 from jax_npu.runtime.guard.reference import Answer, Reference
 from jax_npu.runtime.quantise.exact import run_in_f32
-from jax_npu.runtime.quantise.formats import Format
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
@@ -46,43 +46,59 @@ Arrays = Sequence[np.ndarray]
 
 
 @dataclass(frozen=True)
-class Listener:
-    """What a checker needs of the function that its region belongs to."""
+class _Checked:
+    """What the cache keeps of a region's comparisons, so that a later process need not repeat them."""
 
-    tell: Callable[[Finding], None]  # It is told of every call that falls back to the host.
-    # It is told of ops that keep failing, and whether the region ever worked.
-    exclude: Callable[[Finding, bool, Values], None]
-    ban: Callable[[str], None]  # It is told why later processes must not launch the region either.
-    # Gives the region from a call's arguments. The checker keeps no region, whose graph holds copies of the weights.
-    plan_again: Callable[[Values], Region]
+    passed: list[tuple[float, float, bool]]
+    host_seconds: float
 
 
 class Checker:
-    def __init__(self, plan: Plan, region: Region, precision: Format, device: Device, listener: Listener) -> None:
-        self.device, self.listener = device, listener
-        self.reference, self.blame = Reference(plan, region), Blame(region)
-        self.operands, self.results = region.operands, region.results
-        self.scaled, self.units = region.scaled, region.units
-        self.orders = list(region.orders.values())
-        self.weights, self.copies = region.weights, precision.copies
-        self.quantised, self.is_calibrated = precision.quantised, precision.is_calibrated
-        self.failures = Failures()
+    def __init__(self, request: Request, bundle: Bundle, stored: Region, device: Device, history: History) -> None:
+        self.request, self.ranges, self.stored, self.device, self.history = (
+            request,
+            bundle.ranges,
+            stored,
+            device,
+            history,
+        )
+        program, self.tolerance = request.source.program, request.options.tolerance
+        self.reference, self.blame = Reference(program, bundle, stored.original), Blame(program.ops, stored)
+        # The bundle's key covers the driver, the compiler and the tolerance.
+        self.record = bundle.key and cache.key_of(bundle.key, stored.name)
+        self.failures, self._is_diagnosing = Failures(), False
         self.findings: dict[CheckReason, Finding] = {}  # The latest for each reason, for the warning and the report.
 
+    def recall(self, region: _plugin.Region) -> None:
+        """Gives the region what earlier processes have checked."""
+        if checked := records.read(self.record, _Checked):
+            region.passed = checked.passed
+            region.note_host(checked.host_seconds, self._must_beat_the_host)
+
     def __call__(
-        self, region: _plugin.Region, attempt: Attempt, values: Values, operands: list[int], results: list[int]
+        self,
+        region: _plugin.Region,
+        attempt: Attempt,
+        arguments: list[_plugin.Array],
+        operands: list[int],
+        results: list[int],
     ) -> bool:
-        """Returns True to accept the device's results. Otherwise it overwrites them."""
+        """Returns True to accept the device's results. Otherwise it overwrites them. Buffers come as addresses."""
+        values = Values(dict(enumerate(arguments)), self.request.source.signature)
         if attempt.reason == CheckReason.SLOW:
             times = f"{1e3 * attempt.seconds:.3g} ms against {1e3 * region.host_seconds:.3g} ms"
             reason = f"its region was slower on the NPU than on the host: {times}"
             self._move(region, self.blame.whole_region(reason, Cause.UNFIT), values)
             return True
-        arguments = [*map(_copy_from, operands, self.operands), *(values[op.index] for op in self.weights)]
-        answer, actual = Answer(self.reference, arguments), None
+        weights = (values[op.index] for op in self.reference.weights)
+        answer = Answer(self.reference, [*map(_copy_from, operands, self.stored.original.operands), *weights])
+        actual = None
         if attempt.reason == CheckReason.UNCHECKED:
             self._time_the_host(region, answer)
-            if self._accepts(actual := [*map(_copy_from, results, self.results)], answer, values):
+            actual = [*map(_copy_from, results, self.stored.interface.results)]
+            region.note_comparison(attempt, agreed := self._accepts(actual, answer, values))
+            self._remember(region if agreed else None)
+            if agreed:
                 return True
         for address, value in zip(results, answer.results, strict=True):
             ctypes.memmove(address, value.tobytes(), value.nbytes)
@@ -95,7 +111,7 @@ class Checker:
             finding = self._explain(attempt, actual, answer, values)
         if finding.cause == Cause.UNFIT and not was_retired:  # It moves even if JAX_NPU_STRICT makes `tell` raise.
             self._move(region, finding, values)
-        self.listener.tell(finding)
+        self.history.tell(finding, self.device)
         # After an error, OpenVINO's NPU plugin may keep a model half loaded, so the region is loaded anew.
         must_reload = self.device.is_npu and finding.cause == Cause.DEVICE
         if finding.cause != Cause.UNFIT and not was_retired and (must_reload or self.failures.justify_moving(finding)):
@@ -103,14 +119,29 @@ class Checker:
         return False
 
     def _move(self, region: _plugin.Region, finding: Finding, values: Values) -> None:
-        self.listener.exclude(finding, region.accepted_calls > 0, values)
+        binding = self.request.binding
+        actual = replace(binding, measures={index: measure_of(values[index]) for index in self.ranges})
+        self.history.exclude(
+            finding, binding, values.handles, region.accepted_calls > 0, serves(self.ranges, actual.magnitudes)
+        )
+        self._remember(None)
         region.retire()
 
+    def _remember(self, region: _plugin.Region | None) -> None:
+        """Stores what the region has passed. With None, the next process checks it afresh."""
+        if self.record and region:
+            records.write(self.record, _Checked(region.passed, region.host_seconds))
+        elif self.record:
+            cache.forget(self.record, cache.RECORD)
+
+    @property
+    def _must_beat_the_host(self) -> bool:
+        return self.device.is_npu and not self.request.options.strict
+
     def _time_the_host(self, region: _plugin.Region, answer: Answer) -> None:
-        """Tells the plugin the host's time. Only a real NPU must keep up with it, and not if the host is ruled out."""
-        is_binding, times = self.device.is_npu and not config.STRICT.get(), [answer.seconds]
+        is_binding, times = self._must_beat_the_host, [answer.seconds]
         while is_binding and not region.host_seconds and len(times) < _MOST_TIMINGS and sum(times) < _SECONDS_OF_TIMING:
-            times.append(Answer(self.reference, answer.arguments).seconds)
+            times.append(Answer(self.reference, answer.given).seconds)
         region.note_host(min(times), is_binding)
 
     def _recover(self, region: _plugin.Region, attempt: Attempt) -> Finding:
@@ -118,8 +149,9 @@ class Checker:
         if self.device.is_npu and ran_out_of_time(attempt.error, attempt.seconds):
             self.device.lose(None)
             reason = _TOO_LONG.format(attempt.seconds)
-            if not region.accepted_calls:  # A job that has been quick before may have waited for another process's.
-                self.listener.ban(reason)
+            # A job that has been quick before may have waited for another process's.
+            if not region.accepted_calls and (key := self.stored.blob.key):
+                refusals.remember_long_job(key, reason, self.request.options)
             return self.blame.whole_region(reason, Cause.UNFIT)
         if self.device.is_npu and spoils_the_context(attempt.error):
             self.device.lose(attempt.error)
@@ -130,26 +162,32 @@ class Checker:
 
         `actual` has the device's results, if a comparison is what failed.
         """
-        reason, operands = attempt.reason, dict(zip([*self.operands, *self.weights], answer.arguments, strict=True))
+        reason = attempt.reason
         if reason == CheckReason.BROKEN_CONDITION:
-            return self.blame.conditions(operands)
+            return self.blame.broken_conditions(answer.given)
         if reason == CheckReason.FAILED_OFTEN:
             return self.findings.get(CheckReason.UNCHECKED) or self.blame.whole_region(_DIFFERS)
         quick = self.findings.get(reason)
         if reason == CheckReason.UNSAFE_INPUT:
-            quick = self.blame.inputs(operands, self.device.target.input_limit)
-        elif len(self.blame.inside) > _OPS_OF_A_QUICK_DIAGNOSIS:
+            quick = self.blame.unsafe_inputs(answer.given, self.request.target.input_limit)
+        elif len(self.reference.ops) > _OPS_OF_A_QUICK_DIAGNOSIS:
             quick = quick or self.blame.whole_region(_DIFFERS)
         if quick and not (self.failures.persist and quick.ops):
             return quick
-        self.failures.diagnosis = self.findings[reason] = self.failures.diagnosis or self._diagnose(
-            actual, answer, values, attempt.loss_scale
-        )
-        return self.findings[reason]
+        if not self.failures.diagnosis and not self._is_diagnosing:
+            weights = {index: values[index] for index in self.request.binding.weights}
+            diagnose = partial(self._diagnose, actual, answer, weights, attempt.loss_scale)
+            # On an NPU a diagnosis may need Intel's compiler.
+            self._is_diagnosing = self.device.is_npu and self.request.options.background
+            background.submit(diagnose) if self._is_diagnosing else diagnose()
+        if not (found := self.failures.diagnosis):
+            return Finding(self.blame.dots[0], _DIFFERS, ())
+        self.findings[reason] = found
+        return found
 
     def _accepts(self, results: Arrays, answer: Answer, values: Values) -> bool:
-        tolerance, actual = config.TOLERANCE.get(), answer.samples(results)
-        if self.quantised:
+        tolerance, actual = self.tolerance, answer.samples(results)
+        if self.stored.quantised:
             draws, (target, allowed) = [actual], self._as_quantised(answer, values, tolerance)
         elif any(map(miscounts, results, answer.results)):
             return False
@@ -165,18 +203,20 @@ class Checker:
         # Each wider limit costs a compile and runs on the host, so it is found only if it is needed.
         if all_within(allowed):
             return True
-        allowed = allowed if self.quantised else answer.allowed(tolerance)
+        allowed = allowed if self.stored.quantised else answer.allowed(tolerance)
         return all_within(allowed) or all_within([*map(np.add, allowed, answer.leeway(tolerance))])
 
     def _as_quantised(self, answer: Answer, values: Values, tolerance: float) -> tuple[Arrays, Arrays]:
         """The samples that a quantised region should give, and the error that each may have."""
-        expected = answer.expected
-        outputs = run_in_f32(self.quantised, self._ports(answer.arguments, self.copies, values), self.copies)
+        expected, interface, results = answer.expected, self.stored.interface, self.reference.results
+        inputs = (np.transpose(x, port.order) for x, port in zip(answer.given, interface.inputs, strict=False))
+        weights = (arranged(copy, values[copy.argument]) for copy in interface.weights)
+        outputs = run_in_f32(self._quantised, [*inputs, *weights], interface.weights)
         meant = answer.samples(
-            [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, self.units, self.results, strict=False)]
+            [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, interface.units, results, strict=False)]
         )
-        if not self.is_calibrated:
-            self._tell_of_compression(max(map(relative_error, meant[: len(self.results)], expected)))
+        if not (self.stored.quantised and self.stored.quantised.is_calibrated):
+            self._tell_of_compression(max(map(relative_error, meant[: len(results)], expected)))
             return meant, [tolerance * size for size in answer.sizes(meant)]
         # Rounding tips int8 activations, so only the size of their error is comparable.
         asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
@@ -185,9 +225,9 @@ class Checker:
             for size, more in zip(answer.expected_sizes, asked, strict=True)
         ]
 
-    def _ports(self, arguments: Arrays, copies: Sequence[Copy], values: Values) -> Arrays:
-        """The value of each input port of a model."""
-        return [*map(np.transpose, arguments, self.orders), *(arranged(copy, values[copy.argument]) for copy in copies)]
+    @cached_property
+    def _quantised(self) -> Any:
+        return (files := self.stored.quantised) and ov.Core().read_model(files.xml, files.weights)
 
     def _tell_of_compression(self, error: float) -> None:
         if error > _LARGE_COMPRESSION_ERROR:
@@ -196,30 +236,21 @@ class Checker:
                 f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
-    def _diagnose(self, actual: Arrays | None, answer: Answer, values: Values, loss_scale: float) -> Finding:
-        tolerance, expected = config.TOLERANCE.get(), answer.expected
-        allowed = [*map(np.add, answer.allowed(tolerance), answer.leeway(tolerance))]
+    def _diagnose(
+        self, actual: Arrays | None, answer: Answer, weights: dict[int, np.ndarray], loss_scale: float
+    ) -> None:
+        from jax_npu.runtime.guard.diagnosis import diagnose  # It alone needs the planner.
 
-        def times(factor: float, arrays: Arrays, ops: Sequence[Op]) -> list[np.ndarray]:
-            pairs = zip(arrays, ops, strict=False)
-            return [x.astype(F32) * F32.type(factor) if op in self.scaled else x for x, op in pairs]
-
-        def error_in(results: Arrays) -> float:
-            if any(map(miscounts, results, answer.results)):
-                return math.inf
-            return max(map(worst_ratio, answer.samples(results), expected, allowed))
-
-        def error_of(outputs: Arrays) -> float:
-            return error_in(times(1 / loss_scale, [*map(np.multiply, outputs, self.units)], self.results))
-
-        with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failed diagnosis must not fail it.
-            region = self.listener.plan_again(values)
-            ports = self._ports(times(loss_scale, answer.arguments, self.operands), Format(region).copies, values)
-            if found := diagnose(region, ports, error_of, error_in(actual) if actual else math.inf, self.device):
-                return found
-        return self.blame.whole_region(_DIFFERS)
+        found = None
+        try:
+            with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failure here must not fail it.
+                found = diagnose(self.request, self.device, answer, actual, weights, loss_scale)
+            self.failures.diagnosis = found or self.blame.whole_region(_DIFFERS)
+        finally:
+            self._is_diagnosing = False
 
 
-def _copy_from(address: int, op: Op) -> np.ndarray:
-    """Copies an op's value from an address, since a traceback may keep the array after the plugin frees the memory."""
-    return np.asarray((ctypes.c_byte * op.nbytes).from_address(address)).copy().view(op.dtype).reshape(op.shape)
+def _copy_from(address: int, value: Value) -> np.ndarray:
+    """Copies a value from an address, since a traceback may keep the array after the plugin frees the memory."""
+    size = math.prod(value.shape) * np.dtype(value.dtype).itemsize
+    return np.asarray((ctypes.c_byte * size).from_address(address)).copy().view(value.dtype).reshape(value.shape)

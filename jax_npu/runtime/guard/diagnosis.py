@@ -6,24 +6,31 @@ sound twin in another layer, is never blamed, and moving the blamed ops cannot l
 If rounding does not explain the failure, wrong_ops.py asks the NPU itself.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from jax_npu.compiler.checks.blame import Blame, Cause, Finding, twin_key, why_unsafe
-from jax_npu.compiler.checks.parts import ops_of
+from jax_npu.compiler.checks.parts import ops_of, twin_key
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Attention, Concat, Input, Layer, Movement, Resident
-from jax_npu.compiler.ir.types import HALF_TINY
+from jax_npu.compiler.ir.types import F32, HALF_TINY
 from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.request import Request
 from jax_npu.profiler.progress import progress
+from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.device.opening import Device
+from jax_npu.runtime.guard.blame import Cause, Finding, why_unsafe
+from jax_npu.runtime.guard.comparison import miscounts, worst_ratio
+from jax_npu.runtime.guard.reference import Answer, Arrays
 from jax_npu.runtime.guard.search import needed
 from jax_npu.runtime.guard.trial import Trial, unmoved
 from jax_npu.runtime.guard.wrong_ops import wrong_nodes
+from jax_npu.runtime.planning import Planning
+from jax_npu.runtime.quantise.formats import Format
 
 _DOTS = (Layer, Attention)
 _RUNS_TO_SPARE_TWINS = 96  # The most runs of the region to spend on telling faulty values from their sound twins.
@@ -38,9 +45,41 @@ ErrorOf = Callable[[Sequence[np.ndarray]], float]
 
 
 def diagnose(
-    region: Region, inputs: Sequence[np.ndarray], error_of: ErrorOf, device_error: float, device: Device
+    request: Request,
+    device: Device,
+    answer: Answer,
+    actual: Arrays | None,
+    weights: Mapping[int, np.ndarray],
+    loss_scale: float,
 ) -> Finding | None:
-    """Finds the ops at fault, or returns None. `device_error` is the failed call's error, as `error_of` measures it."""
+    """Finds the ops at fault, or returns None. `actual` has the device's results, if a comparison is what failed."""
+    plan = Planning(request, weights).planner.plan(request.excluded)  # A bundle has no graph, which holds the weights.
+    if not (region := next((each for each in plan.regions if each.results == answer.reference.results), None)):
+        return None
+    tolerance = request.options.tolerance
+    allowed = [*map(np.add, answer.allowed(tolerance), answer.leeway(tolerance))]
+
+    def times(factor: float, arrays: Arrays, ops: Sequence[Op]) -> list[np.ndarray]:
+        pairs = zip(arrays, ops, strict=False)
+        return [x.astype(F32) * F32.type(factor) if op in region.scaled else x for x, op in pairs]
+
+    def error_in(results: Arrays) -> float:
+        if any(map(miscounts, results, answer.results)):
+            return math.inf
+        return max(map(worst_ratio, answer.samples(results), answer.expected, allowed))
+
+    def error_of(outputs: Arrays) -> float:
+        return error_in(times(1 / loss_scale, [*map(np.multiply, outputs, region.units)], region.results))
+
+    inputs = [*map(np.transpose, times(loss_scale, answer.given, region.inputs), region.orders.values())]
+    inputs += (arranged(copy, weights[copy.argument]) for copy in Format(region).copies)
+    return _experiment(region, inputs, error_of, error_in(actual) if actual else math.inf, device)
+
+
+def _experiment(
+    region: Region, inputs: Arrays, error_of: ErrorOf, device_error: float, device: Device
+) -> Finding | None:
+    """`device_error` is the failed call's error, as `error_of` measures it."""
     with progress(f"looking for the op at fault in {region.name}"):
         trial = Trial(region, inputs, device.saturates)
         ports = [x for x in trial.values if isinstance(x, Input | Resident)] + [unmoved(x) for x in region.outputs]
@@ -60,8 +99,8 @@ def diagnose(
         return None
     at_fault.sort(key=lambda x: not why_unsafe(trial.largest[x]))
     reason = why_unsafe(trial.largest[at_fault[0]]) or "later ops magnify its rounding to half precision too much"
-    ops = _ops_that_hold(at_fault, region, trial.readers)
-    return Finding(ops[0], reason, ops) if ops else Blame(region).whole_region(reason)
+    ops = _ops_that_hold(at_fault, region, trial.readers) or tuple(region.dots)
+    return Finding(ops[0], reason, ops)
 
 
 def _not_finite(trial: Trial) -> list[Node]:

@@ -1,18 +1,18 @@
 """Computes what a region should give, and how far from that the device may be."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from jax_npu.compiler.checks.reference_module import jumps_of, nudged_module, reference_module, yardstick_module
 from jax_npu.compiler.checks.samples import sample_axes
+from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.write import part_module
 from jax_npu.compiler.ir.types import F32
-from jax_npu.compiler.plan.planner import Plan
-from jax_npu.compiler.plan.region import Region
 from jax_npu.jax_bridge.host import HostExecutable
+from jax_npu.runtime.bundle import Bundle, Original
 from jax_npu.runtime.guard.comparison import as_samples, distances, norms, sizes, sizes_together
 
 _NOISE_IN_F16 = 2.0**16  # Half precision has 13 bits fewer than f32, and rounds at more places.
@@ -28,12 +28,26 @@ Arrays = Sequence[np.ndarray]
 class Reference:
     """A region's original ops, and the host's ops after them. Their arguments are the operands, then the weights."""
 
-    def __init__(self, plan: Plan, region: Region) -> None:
-        self.program, self.constants, self.jumps = plan.program, plan.fixed, jumps_of(region)
-        self.arguments, self.results = [*region.operands, *region.weights], region.results
-        self.operands, self.ends, self.is_training = region.operands, region.ends, bool(plan.backward)
-        self.is_f32 = all(op.dtype == F32 for op in region.ops)
-        self.gradients = [number for number, op in enumerate(region.results) if op in plan.backward]
+    def __init__(self, program: Program, bundle: Bundle, original: Original) -> None:
+        self.program, self.fixed, self.is_training = program, bundle.fixed, bundle.is_training
+        self.ops, self.results, self.ends = map(self._ops, (original.ops, original.results, original.ends))
+        self.operands, self.weights = (self._ops(x.op for x in each) for each in (original.operands, original.weights))
+        self.arguments = [*self.operands, *self.weights]
+        # The positions of those among all that a call hands over. The others are made only for the device.
+        self.positions = [at for at, x in enumerate([*original.operands, *original.weights]) if x.op is not None]
+        self.is_f32 = all(op.dtype == F32 for op in self.ops)
+        self.gradients = [at for at, number in enumerate(original.results) if number in original.backward]
+
+    def _ops(self, numbers: Iterable[int | None]) -> list[Op]:
+        return [self.program.ops[number] for number in numbers if number is not None]
+
+    @cached_property
+    def constants(self) -> set[Op]:
+        return set(self._ops(self.fixed))
+
+    @cached_property
+    def jumps(self) -> set[Op]:
+        return jumps_of(set(self.operands), self.ops, self.results)
 
     @cached_property
     def axes(self) -> list[int | None]:
@@ -65,10 +79,12 @@ class Answer:
     """The host's answer to one call of a region."""
 
     def __init__(self, reference: Reference, arguments: Arrays) -> None:
-        self.reference, self.arguments = reference, arguments
+        """`arguments` has all that the call hands over, and then the weights."""
+        self.reference, self.given = reference, arguments
+        self.arguments = [arguments[at] for at in reference.positions]
         host = reference.plain  # Its compile must not be timed.
         start = time.perf_counter()
-        self.results = host(arguments)
+        self.results = host(self.arguments)
         self.seconds = time.perf_counter() - start
 
     @cached_property

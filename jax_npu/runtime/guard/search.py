@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from jax_npu.runtime.device import worker
+from jax_npu.runtime.device.opening import Device
 
 _MOST_COMPILES = 24
 
@@ -19,8 +19,8 @@ class OutOfBudget(Exception):
 class Budget:
     """The compiles of a search. Together they may take as long as one compile may."""
 
-    def __init__(self) -> None:
-        self.compiles_left, self.seconds_left = _MOST_COMPILES, worker.limits()[0]
+    def __init__(self, device: Device) -> None:
+        self.compiles_left, self.seconds_left = _MOST_COMPILES, device.options.compile_seconds
 
     @contextmanager
     def one_compile(self) -> Iterator[float]:

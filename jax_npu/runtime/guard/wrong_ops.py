@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.checks.parts import by_kind, kind_of, part_within, steps_of
-from jax_npu.compiler.emit.openvino_model import build_model
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F16, F32, FLOATS, HALF_MAX
 from jax_npu.compiler.plan.region import Region
-from jax_npu.runtime.device import loading
+from jax_npu.runtime.device import compiling, loading
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.guard.search import Budget, OutOfBudget, fewest_that_fail, needed
 from jax_npu.runtime.guard.trial import Trial
@@ -29,7 +28,7 @@ def wrong_nodes(
 
     A node's twins in other layers go with it. They are compiled alike, so only this call's data can hide their fault.
     """
-    steps, budget = steps_of(region), Budget()
+    steps, budget = steps_of(region), Budget(device)
     kinds = by_kind(steps)
     verdicts = {frozenset[Node](): not are_right(trial.results_from({}))}
 
@@ -63,13 +62,13 @@ def _results(region: Region, nodes: list[Node], trial: Trial, device: Device, bu
     """The region's results, with these nodes computed on the device and all others on the CPU."""
     part, outputs = part_within(region, nodes)
     with budget.one_compile() as seconds:
-        model = loading.load_part(device, build_model(part), seconds)
+        model = compiling.compile_part(device, part, seconds)
     sources: list[Any] = [*part.orders, *part.residents]
     from_the_cpu = [x for x in sources if x not in trial.ports]
     ports = {x: _on_a_port(trial.ports[x] if x in trial.ports else np.zeros(x.shape, x.dtype)) for x in sources}
     # The CPU's nodes may lie between the device's. Each round settles one more of them, until no input changes.
     for _ in range(len(from_the_cpu) + 1):
-        answers = loading.run_part(device, model, [ports[x] for x in sources])
+        answers = loading.run_once(device, model, [ports[x] for x in sources])
         given = dict(zip(outputs, map(_from_a_port, answers, outputs), strict=True))
         fresh = {x: _on_a_port(value) for x, value in trial.values_of(from_the_cpu, given).items()}
         if fresh.items() <= ports.items():

@@ -14,6 +14,7 @@ STAND_IN_FAULT         "no compiler", "refusal", "compiler hangs", "compiler out
 STAND_IN_WRONG_OP      a type of OpenVINO's ops, such as "Tanh": in a model loaded now, each gives y + |y| for y.
                        "Multiply after Tanh" is a wrong fusion: it needs an operand of that type with no other reader
 STAND_IN_WRONG_FROM    only as much of |y| as is beyond this is added, by default 0
+STAND_IN_COMPILE_MS    each compile of a model with a matmul takes this much longer
 STAND_IN_LAUNCH_MS     each launch takes this much longer. From 2000, it is ended after 2 s, as the kernel would end it
 STAND_IN_WAKE_MS       a launch after 10 ms without one takes this much longer
 """

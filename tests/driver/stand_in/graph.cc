@@ -130,6 +130,7 @@ void PlayCompilerFaults(std::string_view model) {
   if (Plays("no compiler")) throw Refusal{ZE_RESULT_ERROR_UNSUPPORTED_FEATURE, ""};
   while (Plays("compiler hangs")) pause();
   if (model.find("MatMul") == model.npos) return;  // The other faults spare the simplest models, as real ones do.
+  std::this_thread::sleep_for(std::chrono::milliseconds(std::stol(Setting("COMPILE_MS", "0"))));
   if (Plays("compiler out of memory")) throw Refusal{ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, ""};
   if (Plays("refusal")) {
     std::string chatter;

@@ -1,7 +1,8 @@
-"""Random sequences of calls, donations, branches, edits, deletions and swaps agree with the CPU backend."""
+"""Random sequences of calls, donations, branches, edits, deletions, swaps and restarts agree with the CPU backend."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from jax import lax
 
+import jax_npu
+from jax_npu import cli
 from support import assert_close, counting, normal, on_cpu, on_npu
 
 POSITIONS, WIDTH = 8, 16
@@ -40,7 +43,7 @@ CALLS = st.tuples(
 )
 
 
-def test_any_sequence_agrees_with_the_cpu():
+def test_any_sequence_agrees_with_the_cpu(cache_folder, monkeypatch):
     jitted = {
         (f, donated): jax.jit(f, donate_argnums=donated)
         for f in (step, generate, peek)
@@ -108,7 +111,21 @@ def test_any_sequence_agrees_with_the_cpu():
             for kept in (self.models, self.caches):
                 jax.tree.map(lambda x: x.delete(), kept.pop(index % len(kept))[0])
 
+        @rule(request=CALLS, is_cold=st.booleans(), calls_meanwhile=st.integers(0, 3))
+        def restart(self, request, is_cold, calls_meanwhile):
+            """The function loses its variants. It gets new ones from the cache, or else in the background."""
+            if is_cold:
+                cli.main(["cache", "clear"])
+            monkeypatch.setenv("JAX_NPU_BACKGROUND", "1")
+            jitted[request[0], (1,)] = jax.jit(partial(request[0]), donate_argnums=1)
+            for number in range(calls_meanwhile + 2):
+                self.call_once((*request[:2], 0, *request[3:]), (1,))
+                if number == calls_meanwhile:
+                    jax_npu.wait_for_compiles()
+
         def teardown(self):
+            monkeypatch.setenv("JAX_NPU_BACKGROUND", "0")
+            jax_npu.wait_for_compiles()
             for placed, plain in self.models + self.caches:
                 assert_close(placed, plain, 0)
 
@@ -120,9 +137,10 @@ def test_any_sequence_agrees_with_the_cpu():
         derandomize=True,
         suppress_health_check=list(HealthCheck),
     )
-    with counting() as grown:
+    with counting() as grown, jax_npu.profile() as profile:
         run_state_machine_as_test(Machine, settings=chosen)
-    assert grown["region_calls"] > 100 and not grown["host_fallbacks"]
+    assert grown["region_calls"] > 100 and grown["cache_hits"] and not grown["host_fallbacks"]
+    assert any(row["calls_while_compiling"] for row in profile.to_dict()["functions"])
 
 
 def pick(kept, index):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from jax_npu import cli
-from jax_npu.runtime.device import cache, loading, opening
+from jax_npu.runtime.device import cache, opening
 from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu, run_python
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -58,9 +58,9 @@ def test_the_key_covers_the_versions(monkeypatch):
     updated = replace(opening.current_device(), facts={"NPU_DRIVER_VERSION": "a new one"})
     monkeypatch.setattr(opening, "current_device", lambda: updated)
     assert run() == (1, 0)
-    monkeypatch.setattr(loading.ov, "get_version", lambda: "2099.1")
+    monkeypatch.setattr(opening.ov, "get_version", lambda: "2099.1")
     assert run() == (1, 0)
-    monkeypatch.setattr(loading.metadata, "version", lambda name: "99")
+    monkeypatch.setattr(opening.metadata, "version", lambda name: "99")
     assert [run(), run()] == [(1, 0), (0, 1)]
 
 

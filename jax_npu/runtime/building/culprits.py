@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 
 from jax_npu.compiler.checks.parts import by_kind, ops_of, part_of, steps_of
-from jax_npu.compiler.emit.openvino_model import build_model, build_named_model
+from jax_npu.compiler.emit.openvino_model import build_named_model
 from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Elementwise
 from jax_npu.compiler.plan.region import Region
 from jax_npu.profiler.progress import progress
-from jax_npu.runtime.device import loading, refusals, worker
+from jax_npu.runtime.device import compiling, refusals
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.guard.search import Budget, OutOfBudget, fewest_that_fail
 
@@ -22,10 +23,10 @@ class CulpritSearch:
     """The searches for one plan. They share one budget."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._budget, self._searches_left = device, Budget(), _MOST_SEARCHES
+        self._device, self._budget, self._searches_left = device, Budget(device), _MOST_SEARCHES
 
-    def ops_at_fault(self, region: Region, refusal: loading.Refused) -> list[Op]:
-        """The ops to move to the host, or none if they are not found. Raises Unsupported on a temporary failure."""
+    def ops_at_fault(self, region: Region, refusal: compiling.Refused) -> list[Op]:
+        """The ops to move to the host, or none if they are not found. Raises Unsupported if it cannot search now."""
         if sum(not isinstance(node, Elementwise) for node in steps_of(region)) < 2:
             return []  # A lone dot and its activation leave nothing to save.
         names = build_named_model(region, {})[1]
@@ -35,8 +36,8 @@ class CulpritSearch:
                 with progress(f"looking for the op in {region.name} that Intel's compiler fails on"):
                     blamed = [names[node] for node in self._nodes_at_fault(region, names, str(refusal))]
             except OutOfBudget:
-                if self._budget.compiles_left == compiles_left:  # Other regions spent it. The next process searches.
-                    return []
+                if self._budget.compiles_left == compiles_left:
+                    raise Unsupported("other regions have spent the budget") from None
                 blamed = []
             refusals.remember_nodes_at_fault(refusal.key, blamed)
         return ops_of([node for node, name in names.items() if name in blamed], region)
@@ -62,9 +63,9 @@ class CulpritSearch:
         return next(([x] for x in from_the_middle if not any(op.is_dot for op in ops_of([x], region))), [])
 
     def _fails(self, region: Region, nodes: list[Node]) -> bool:
-        deadline = worker.limits()[0] * _SHARE_OF_A_PART
+        deadline = self._device.options.compile_seconds * _SHARE_OF_A_PART
         with self._budget.one_compile() as seconds:
-            is_taken = loading.compiles(self._device, build_model(part_of(region, nodes)), min(deadline, seconds))
+            is_taken = compiling.compiles(self._device, part_of(region, nodes), min(deadline, seconds))
         if not is_taken and self._budget.seconds_left <= 0:  # The part did not have its whole deadline.
             raise OutOfBudget
         return not is_taken

@@ -1,4 +1,4 @@
-#include "program.h"
+#include "function.h"
 
 #include <algorithm>
 #include <chrono>
@@ -17,23 +17,22 @@ namespace {
 
 constexpr std::chrono::seconds kTimeThatCountsAsACall{10};  // Time counts too, so that rare calls get a retry.
 constexpr int kLastPlainTag = 1;  // A higher tag asks for quantised weights, and so for other regions.
-// A variant also serves magnitudes within this factor of those that it was made for. Otherwise similar weights on both
-// sides of a pass's threshold would each cost a compile.
-constexpr float kSimilar = 2;
 
 bool IsRetired(const Variant& variant) {
   if (variant.lifetime) {
     const uint64_t waited = (std::chrono::steady_clock::now() - variant.made) / kTimeThatCountsAsACall;
-    if (std::max(variant.calls, waited) >= variant.lifetime) return true;
+    if (std::max(variant.calls.load(), waited) >= variant.lifetime) return true;
   }
   return std::any_of(variant.regions.begin(), variant.regions.end(),
                      [](const auto& region) { return region->retired.load(); });
 }
 
+bool AskForOneFormat(int tag, int other) { return std::max(tag, kLastPlainTag) == std::max(other, kLastPlainTag); }
+
 bool Serves(const Variant& variant, const Arrays& arguments) {
   for (size_t i = 0; i < variant.bound.size(); ++i) {
     if (variant.bound[i] && variant.bound[i] != arguments[i]->serial) return false;
-    if (std::max(variant.tags[i], kLastPlainTag) != std::max(arguments[i]->tag.load(), kLastPlainTag)) return false;
+    if (!AskForOneFormat(variant.tags[i], arguments[i]->tag)) return false;
   }
   return !IsRetired(variant);
 }
@@ -47,15 +46,6 @@ bool AreInRange(const Ranges& ranges, const Arrays& arguments) {
     }
   }
   return true;
-}
-
-void WidenAround(const Arrays& arguments, Ranges& ranges) {
-  for (auto& [index, limits] : ranges) {
-    const Magnitudes& found = arguments[index]->Measure();
-    for (size_t i = 0; i < found.size(); ++i) {
-      limits[i] = {std::min(limits[i].first, found[i] / kSimilar), std::max(limits[i].second, found[i] * kSimilar)};
-    }
-  }
 }
 
 // Gives each state's device copy to its result. The next call patches the stale rows.
@@ -83,7 +73,7 @@ Run RunRegionDirectly(std::vector<size_t> operands, std::vector<Shape> results) 
   };
 }
 
-Arrays Program::Run(Arrays arguments) {
+Arrays Function::Run(Arrays arguments) {
   ++times->calls;
   const Stopwatch in_all(times->total);
   std::shared_ptr<Variant> variant = Find(arguments);
@@ -92,12 +82,10 @@ Arrays Program::Run(Arrays arguments) {
     variant = Specialize(arguments);
   }
   for (const auto& region : variant->regions) ++region->function_calls;
-  if (variant->lifetime) {
-    std::lock_guard lock(mutex_);
-    ++variant->calls;
-  }
+  times->calls_meanwhile += variant->is_stopgap;
   const std::shared_ptr<Call> call(new Call{std::move(arguments), variant->regions, *times});
   const Arrays computed = variant->run(call);
+  ++variant->calls;
   HandOverStates(*call, computed);
 
   Arrays all;
@@ -107,7 +95,7 @@ Arrays Program::Run(Arrays arguments) {
   return all;
 }
 
-std::shared_ptr<Variant> Program::Find(const Arrays& arguments) {
+std::shared_ptr<Variant> Function::Find(const Arrays& arguments) {
   std::vector<std::shared_ptr<Variant>> serving;
   {
     std::lock_guard lock(mutex_);  // A thread that has the GIL may wait for it, so the ranges are tested without it.
@@ -119,30 +107,37 @@ std::shared_ptr<Variant> Program::Find(const Arrays& arguments) {
   return found == serving.end() ? nullptr : *found;
 }
 
-std::shared_ptr<Variant> Program::CopyOf(const std::vector<uint64_t>& bound, const std::string& digest,
-                                         const Arrays& arguments) {
+std::shared_ptr<Variant> Function::FindAlike(const Terms& terms, const std::vector<int>& tags) {
   std::lock_guard lock(mutex_);
   const auto found = std::find_if(variants_.begin(), variants_.end(), [&](const auto& variant) {
-    return variant->digest == digest && variant->bound == bound && Serves(*variant, arguments);
+    return variant->digest == terms.digest && variant->bound == terms.bound && !IsRetired(*variant) &&
+           std::equal(tags.begin(), tags.end(), variant->tags.begin(), AskForOneFormat);
   });
-  return found == variants_.end() ? nullptr : std::make_shared<Variant>(**found);
+  return found == variants_.end() ? nullptr : *found;
 }
 
-void Program::Add(std::shared_ptr<Variant> variant, const Arrays& arguments) {
-  for (size_t i = 0; i < variant->bound.size(); ++i) {
-    if (variant->bound[i]) arguments[i]->BindInto(weak_from_this());
-  }
-  WidenAround(arguments, variant->ranges);
+void Function::Add(std::shared_ptr<Variant> variant) {
   DropIf(IsRetired);
   std::lock_guard lock(mutex_);
   variants_.push_back(std::move(variant));
 }
 
-void Program::Forget(uint64_t serial) {
+bool Function::Has(const std::shared_ptr<Variant>& variant) {
+  std::lock_guard lock(mutex_);
+  return std::count(variants_.begin(), variants_.end(), variant) > 0;
+}
+
+void Function::Replace(const std::shared_ptr<Variant>& variant, std::shared_ptr<Variant> successor) {
+  std::lock_guard lock(mutex_);
+  std::replace(variants_.begin(), variants_.end(), variant, successor);
+  variants_.erase(std::remove(variants_.begin(), variants_.end(), nullptr), variants_.end());
+}
+
+void Function::Forget(uint64_t serial) {
   DropIf([&](const Variant& variant) { return std::count(variant.bound.begin(), variant.bound.end(), serial) > 0; });
 }
 
-void Program::DropIf(const std::function<bool(const Variant&)>& unwanted) {
+void Function::DropIf(const std::function<bool(const Variant&)>& unwanted) {
   std::vector<std::shared_ptr<Variant>> previous;  // Destroyed after the lock is released.
   std::lock_guard lock(mutex_);
   previous.swap(variants_);

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_npu
+from jax_npu.runtime.building import culprits
 from jax_npu.runtime.device import worker
-from jax_npu.runtime.execution import culprits
 from jax_npu.runtime.guard import search
 from support import assert_close, counting, normal, on_cpu, on_npu
 
@@ -33,7 +33,7 @@ def compiler(cache_folder, monkeypatch):
     def install(error_of):
         deadlines = []
 
-        def compile_blob(xml, blob, properties, through_driver=False, seconds=math.inf):
+        def compile_blob(xml, blob, properties, through_driver=False, seconds=math.inf, options=None):
             deadlines.append(seconds)
             if error := error_of(re.findall(r'<layer id="\d+" name="(\w+)"', xml.read_text())):
                 raise error
@@ -48,7 +48,7 @@ def compiler(cache_folder, monkeypatch):
 def refusing(kind, message="no", most=0):
     def error_of(names):
         found = [name for name in names if name.startswith(kind)]
-        return worker.CompilerError(message.format(found[0]), math.inf) if len(found) > most else None
+        return worker.CompilerError(message.format(found[0]), worker.Outlook.CERTAIN) if len(found) > most else None
 
     return error_of
 

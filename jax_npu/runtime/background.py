@@ -1,0 +1,57 @@
+"""The one thread on which compiles run when no call is to wait for them."""
+
+import atexit
+import ctypes
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from jax_npu.log import logger
+from jax_npu.profiler import progress
+
+_SECONDS_TO_STOP = (
+    10  # At exit, a job stops as soon as it is back in Python, but XLA or OpenVINO cannot be interrupted.
+)
+
+_jobs: queue.Queue[Callable[[], object]] = queue.Queue()
+_starting = threading.Lock()
+
+
+def submit(job: Callable[[], object]) -> None:
+    """Has the job run after those before it."""
+    with _starting:
+        _start()
+    _jobs.put(job)
+
+
+def wait_for_compiles() -> None:
+    """Returns when no compile is running or queued in the background. See JAX_NPU_BACKGROUND."""
+    _jobs.join()
+
+
+@functools.cache
+def _start() -> None:
+    # The thread keeps the usual priority: XLA's and OpenVINO's threads may be started from it, and would inherit it.
+    thread = threading.Thread(target=_work, name="jax-npu compiles", daemon=True)
+    thread.start()
+    atexit.register(_stop, thread)
+
+
+def _work() -> None:
+    progress.silence_this_thread()
+    with suppress(SystemExit):
+        while True:
+            try:
+                _jobs.get()()
+            except Exception:
+                logger.exception("jax-npu: a job in the background failed")
+            _jobs.task_done()
+
+
+def _stop(thread: threading.Thread) -> None:
+    """Interrupts the thread as Ctrl-C interrupts a call, so that its job ends the worker and removes its files."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    _jobs.put(lambda: None)  # An idle thread must wake to notice.
+    thread.join(_SECONDS_TO_STOP)

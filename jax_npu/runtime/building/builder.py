@@ -1,0 +1,99 @@
+"""Plans a request and compiles its regions. If the device refuses one, it plans again without the ops at fault."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
+
+from jax_npu import _plugin
+from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.printer import printed
+from jax_npu.compiler.plan.planner import Plan
+from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.request import Request
+from jax_npu.runtime.building.culprits import CulpritSearch
+from jax_npu.runtime.building.packing import Compiled, pack
+from jax_npu.runtime.bundle import Bundle, Ranges, Refusal
+from jax_npu.runtime.device import compiling
+from jax_npu.runtime.device.opening import Device
+from jax_npu.runtime.planning import Planning
+
+# Takes the ranges and the digest of a plan. Returns True if a variant with that digest now serves those ranges too.
+Share = Callable[[Ranges, str], bool]
+
+
+class Builder:
+    def __init__(self, request: Request, constants: Mapping[int, np.ndarray], device: Device) -> None:
+        self.request, self.device, self.planning = request, device, Planning(request, constants)
+        self.excluded, self.search = dict(request.excluded), CulpritSearch(device)
+        self.refusals: list[Refusal] = []
+
+    def build(self, share: Share) -> tuple[Bundle, list[_plugin.CompiledModel]] | None:
+        """The bundle, and its regions' models on the device. None if `share` found the regions in another variant."""
+        done: dict[Hashable, Compiled | None] = {}  # After a refusal, the next plan has mostly the same regions.
+        while True:
+            plan = self._plan()
+            ranges = self.planning.ranges(plan)
+            digest = _digest(plan) if ranges else ""
+            if digest and share(ranges, digest):
+                return None
+            for region in plan.regions:
+                if _identity(region) not in done:
+                    done[_identity(region)] = self._compile(plan, region)
+            compiled = [found for region in plan.regions if (found := done[_identity(region)])]
+            if len(compiled) < len(plan.regions):
+                continue
+            if not (compiled and self.device.handle.is_closed):
+                bundle = pack(self.request, plan, compiled, self.refusals, ranges, digest)
+                return bundle, [each.model for each in compiled]
+            done.clear()  # The device was lost meanwhile, and these models would keep its context alive.
+
+    def _plan(self) -> Plan:
+        plan = self.planning.planner.plan(self.excluded)
+        if self.request.options.strict and (dots := plan.dots_on_host):
+            raise RuntimeError(
+                f"JAX_NPU_STRICT is set, and {dots[0].name} at {source_line(dots[0])} would run on the host: "
+                f"{plan.reasons[dots[0]]}"
+            )
+        return plan
+
+    def _compile(self, plan: Plan, region: Region) -> Compiled | None:
+        """Compiles a region in the first of its formats that the device takes, or else excludes the ops at fault."""
+        for form in self.planning.formats(plan, region):
+            try:
+                name = self.request.source.signature.name
+                return Compiled(form, *compiling.compile_model(self.device, form.model(), region, form.copies, name))
+            except Unsupported as failure:
+                if form.is_plain or failure.is_temporary:
+                    self._exclude(region, failure)
+                    break
+                self._note(failure, region.dots, form.name)
+        return None
+
+    def _exclude(self, region: Region, failure: Unsupported) -> None:
+        """Moves the ops that a region failed for to the host. If they are not known, all its dots go."""
+        ops: list[Op] = []
+        if isinstance(failure, compiling.Refused):
+            try:
+                ops = [op for op in self.search.ops_at_fault(region, failure) if op not in self.excluded]
+            except Unsupported as interruption:  # A later start searches again.
+                failure = interruption if interruption.is_temporary else Unsupported(str(failure))
+        self.excluded |= dict.fromkeys(ops or region.dots, str(failure))
+        self._note(failure, ops or region.dots, None)
+
+    def _note(self, failure: Unsupported, ops: list[Op], format_name: str | None) -> None:
+        key = failure.key if isinstance(failure, compiling.Refused) else ""
+        numbers = [self.request.source.numbers[op] for op in ops]
+        self.refusals.append(Refusal(key, numbers, format_name, str(failure), failure.is_temporary))
+
+
+def _identity(region: Region) -> Hashable:
+    """A key that is equal for regions of one planner that have the same graph and the same ports."""
+    inputs = (op.inputs if op.build else op for op in region.inputs)  # Each plan makes its own helper ops.
+    return tuple(map(tuple, (region.ops, region.results, inputs, region.conditions)))
+
+
+def _digest(plan: Plan) -> str:
+    return hashlib.sha256(repr([printed(region.outputs) for region in plan.regions]).encode()).hexdigest()

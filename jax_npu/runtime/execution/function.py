@@ -1,0 +1,184 @@
+"""What PJRT's Compile returns. Compile sees no buffer, so it only prepares the program; calls get its variants."""
+
+import hashlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+from jax.extend.mlir import ir
+
+from jax_npu import _plugin
+from jax_npu.compiler.hlo.groups import DOTS
+from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.signature import CALL_TOKEN, REGION_CALL, Port, read_signature
+from jax_npu.compiler.plan.cost import why_no_region
+from jax_npu.compiler.request import Source
+from jax_npu.compiler.rewrites.forwarding import drop_forwarded
+from jax_npu.compiler.rewrites.pipeline import prepare
+from jax_npu.config import Options
+from jax_npu.jax_bridge import host, lowerings
+from jax_npu.log import warn_once
+from jax_npu.profiler import profile
+from jax_npu.runtime import background
+from jax_npu.runtime.arrays.handles import Values
+from jax_npu.runtime.bundle import Bundle
+from jax_npu.runtime.execution import store
+from jax_npu.runtime.execution.offload import Offload, Order
+from jax_npu.target import Target
+
+_SECONDS_FOR_A_FIRST_ANSWER = 2
+_SHAPES_WITHOUT_A_WARNING = 8
+_shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
+
+host.register_call_target(REGION_CALL, _plugin.region_call_handler())
+
+
+class Function:
+    """A jitted function at one shape. plugin/python/functions.cc reads its attributes and calls its public methods."""
+
+    def __init__(self, code: bytes, options: bytes) -> None:
+        if (devices := host.device_count(options)) != 1:
+            raise RuntimeError(f"jax-npu has one device, and this program is for {devices}")
+        module, self.options = host.read_module(code), options
+        declared = read_signature(module)
+        self.name, self.fingerprint = declared.name, hashlib.sha256(code + options).hexdigest()
+        self.results = [_plugin_shape(port) for port in declared.results]
+        self.result_memories = [port.memory for port in declared.results]
+        self.donated = [port.donated for port in declared.arguments]
+
+        self.forwarded = drop_forwarded(module)
+        is_changed = max(self.forwarded, default=-1) >= 0
+        self.signature = read_signature(module, self.forwarded) if is_changed else declared
+        self.written = [port.donated for port in self.signature.arguments]
+        self.callbacks = lowerings.callbacks_of(module)
+
+        self.lock = threading.RLock()
+        self.failure: Exception | None = None  # Of a compile in the background. The next call raises it.
+        self.offload: Offload | None = None
+        if any(name.encode() in code for name in DOTS):
+            program, chosen = prepare(module), Options()
+            reason = why_no_region(program, Target(chosen.platform), chosen.min_region_flops)
+            if chosen.strict or not reason:
+                self.offload = Offload(Source(program, self.signature)).remembered()
+            else:
+                profile.reasons[self.name] = reason
+        if not self.offload:  # It is compiled now, so that errors come from `compile`, as on other backends.
+            self.unchanged = self._compile_for_host(module, self.signature.arguments)
+        # A module's context holds a megabyte, and eager code makes thousands of programs, so they keep only their code.
+        self.code = code if is_changed or not self.offload else None
+
+    @cached_property
+    def unchanged(self) -> host.HostExecutable:
+        """The whole program on the host."""
+        assert self.offload
+        return self._compile_for_host(self.offload.source.program.module, self.signature.arguments)
+
+    def specialize(self, slot: _plugin.Slot) -> None:
+        """Fills the slot with a variant for a call that has none."""
+        with self.lock:
+            if slot.reuse():  # Another thread has just made one.
+                return
+            if not self.offload:
+                return self._fill_with_the_host(slot, _plugin.Terms([]))
+            if failure := self.failure:
+                self.failure = None
+                raise failure
+            handles, options, binder = dict(enumerate(slot.arguments)), Options(), self.offload.binder
+            values = Values(handles, self.signature)
+            order = Order(self.offload, binder.choose(values, handles, options), options, values, handles)
+            order.exclusions.start_a_variant()
+            for served, bundle in order.cached(values, handles):
+                if self._load(slot, served, bundle):
+                    return binder.remember(served.binding, handles)
+            binder.remember(order.binding, handles)
+            if options.background:
+                self._fill_with_the_host(slot, _plugin.Terms(order.bound, is_stopgap=True))
+                background.submit(partial(self._build_in_the_background, slot, order))
+            else:
+                self._build(slot, order)
+                _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
+
+    def _build(self, slot: _plugin.Slot, order: Order) -> None:
+        from jax_npu.runtime.building.builder import Builder  # Loads the planner.
+        from jax_npu.runtime.execution import loader
+
+        builder, label = Builder(order.request, order.constants, order.device), order.uses_the_cache and order.label()
+        if built := builder.build(lambda *plan: slot.share(loader.terms_of(order, *plan))):
+            bundle, models = built
+            # In the background, a constant may be donated to another function, which overwrites it as we plan.
+            if label and (not order.options.background or label == order.label()):
+                bundle = store.keep(order.source, label, bundle)
+            self._load(slot, order, bundle, models)
+
+    def _build_in_the_background(self, slot: _plugin.Slot, order: Order) -> None:
+        # Planning holds the GIL, so it lets the call that started it get its answer first.
+        deadline = time.monotonic() + _SECONDS_FOR_A_FIRST_ANSWER
+        while not slot.calls and time.monotonic() < deadline:
+            time.sleep(0.01)
+        try:
+            if slot.is_wanted or order.uses_the_cache:  # The next start may want what this one has dropped.
+                self._build(slot, order)
+                _plugin.trim_heap()
+        except Exception as failure:
+            if slot.is_wanted:
+                self.failure = failure
+                slot.clear()
+
+    def _load(
+        self, slot: _plugin.Slot, order: Order, bundle: Bundle, new: Sequence[_plugin.CompiledModel] | None = None
+    ) -> bool:
+        """Fills the slot with a bundle. Its models are `new`, or else come from the cache, which may have lost them."""
+        from jax_npu.runtime.execution import loader  # Loads OpenVINO.
+
+        if (models := loader.cached_models(order, bundle) if new is None else new) is None:
+            return False
+        regions = loader.regions_of(order, bundle, models, is_new=new is not None)
+        terms = loader.terms_of(order, bundle.ranges, bundle.digest)
+        if not regions:
+            self._fill_with_the_host(slot, terms)
+            return True
+        if bundle.host_module is None:
+            slot.fill_with_region(terms, regions[0], bundle.operands)
+        else:
+            ports = [*(self.signature.arguments[index] for index in bundle.operands), CALL_TOKEN]
+            executable = self._compile_for_host(host.parse_module(bundle.host_module), ports)
+            slot.fill_with_host_program(terms, regions, executable, bundle.operands)
+        _notice_shape(order.source)
+        return True
+
+    def _fill_with_the_host(self, slot: _plugin.Slot, terms: _plugin.Terms) -> None:
+        slot.fill_with_host_program(terms, [], self.unchanged, range(len(self.donated)))
+
+    def _compile_for_host(self, module: ir.Module, arguments: Sequence[Port]) -> host.HostExecutable:
+        return host.HostExecutable(module, arguments, self.signature.results, self.options, self.callbacks)
+
+    def optimized(self) -> tuple[bytes, str]:
+        module = (
+            self.offload.source.program.module if self.offload and not self.code else host.read_module(self.code or b"")
+        )
+        return str(module).encode(), "mlir"
+
+    def costs(self) -> dict[str, float]:
+        return self.unchanged.costs()
+
+    def memory_use(self) -> dict[str, int]:
+        return self.unchanged.memory_use()
+
+
+def _notice_shape(source: Source) -> None:
+    first_dot = next(op for op in source.program.ops if op.is_dot)
+    where = f"{source.signature.name} ({source_line(first_dot)})"
+    shapes = _shapes_seen[where]
+    shapes.add(hash(source.signature.arguments))
+    if len(shapes) > _SHAPES_WITHOUT_A_WARNING:
+        del _shapes_seen[where]
+        warn_once(
+            f"{where} keeps compiling for new shapes, and the NPU's compiler is slow. "
+            "Try to pad its inputs to a few fixed sizes, as docs/usage.md shows."
+        )
+
+
+def _plugin_shape(port: Port) -> _plugin.Shape:
+    return _plugin.Shape("bool", [0]) if port.dtype is None else _plugin.Shape(port.dtype.name, port.shape)
