@@ -1,8 +1,6 @@
-import functools
 import gc
 import os
 import tempfile
-import threading
 from collections import Counter, defaultdict
 from importlib import metadata
 
@@ -120,18 +118,11 @@ def fresh_programs(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def one_context_for_lowering(monkeypatch):
-    """JAX 0.10 spends 5 ms on a new MLIR context for each function that it lowers. Later releases reuse theirs."""
-    import jax
-    from jax._src.interpreters import mlir
+def no_repeated_work(monkeypatch):
+    import quick_jax
 
-    if jax.__version_info__ < (0, 11):
-        initialise, context_of = mlir.ModuleContext.__init__, functools.cache(lambda thread: mlir.make_ir_context())
-
-        def in_the_threads_context(self, *, context=None, **fields):
-            initialise(self, context=context or context_of(threading.get_ident()), **fields)
-
-        monkeypatch.setattr(mlir.ModuleContext, "__init__", in_the_threads_context)
+    quick_jax.reuse_host_executables(monkeypatch)
+    quick_jax.reuse_lowering_contexts(monkeypatch)
 
 
 @pytest.fixture

@@ -50,7 +50,9 @@ class FlaxResNet(nn.Module):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_nhwc_network_changes_layout_only_at_its_start(batch):
     model, image = FlaxResNet(), normal(batch, 16, 16, 3)
-    variables = jax.tree.map(lambda p: p + np.abs(normal(*p.shape, scale=0.1)), model.init(jax.random.key(0), image))
+    shapes, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), image))
+    arrays = [normal(*each.shape, seed=seed, scale=0.2) for seed, each in enumerate(shapes)]
+    variables = tree.unflatten([x if x.ndim > 1 else 0.5 + np.abs(x) for x in arrays])  # A variance must be positive.
     nodes = check(model.apply, variables, image, host_ops=[])
     assert (nodes["transpose"], nodes["multiply"], nodes["pad"], nodes["broadcast"]) == (1, 0, 0, 0)
 

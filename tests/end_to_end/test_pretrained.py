@@ -1,4 +1,4 @@
-"""Real weights in half precision: right, and still on the device. `make test-models` keeps all their words."""
+"""Real weights in half precision: right, and still on the device. `make test-models` runs them whole."""
 
 import jax
 import numpy as np
@@ -8,7 +8,16 @@ from tokenizers import Tokenizer
 
 import jax_npu
 from models import gpt2, minilm, resnet, t5
-from support import assert_a_cache_hit_is_exact, assert_close, counting, normal, on_cpu, on_npu, with_few_words
+from support import (
+    WHOLE_MODELS,
+    assert_a_cache_hit_is_exact,
+    assert_close,
+    counting,
+    normal,
+    on_cpu,
+    on_npu,
+    with_few_words,
+)
 
 TEXTS = ["Half precision fails quietly in real models, and so every region is checked against the host.", "A cat."]
 
@@ -52,7 +61,17 @@ def test_in_half_precision(name, cost_model, monkeypatch, caplog):
     assert_close(actual, expected, 2e-2)
 
 
+def two_layers_of(params):
+    """Cuts a transformer's stack of equal layers to its first two."""
+    if not isinstance(params, dict) or WHOLE_MODELS:
+        return params
+    return {
+        name: {index: part[index] for index in "01"} if name in ("block", "h", "layer") else two_layers_of(part)
+        for name, part in params.items()
+    }
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_from_the_cache(name, cost_model, cache_folder):
-    function, *args = MODELS[name]()
-    assert_a_cache_hit_is_exact(function, *on_npu(args))
+    function, params, *inputs = MODELS[name]()
+    assert_a_cache_hit_is_exact(function, *on_npu((two_layers_of(params), *inputs)))
