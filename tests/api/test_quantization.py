@@ -35,6 +35,7 @@ def error(actual, expected):
     return np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(expected)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("emulator", ["emulator", "emulator-fp16"])
 @pytest.mark.parametrize(("compress", "share", "largest"), [("int8", 0.55, 0.02), ("int4", 0.3, 0.2)])
 def test_compressed_weights(compress, share, largest, emulator, monkeypatch, capsys):
