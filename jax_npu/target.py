@@ -43,5 +43,25 @@ class Target:
         return self.platform not in ("3720", "4000")
 
     @property
+    def needs_flat_rows(self) -> bool:
+        """Whether Intel's compiler refuses some slices and RMS norms along the last axis, until the others merge."""
+        return self.platform == "3720"
+
+    @property
+    def is_slow_at_image_means(self) -> bool:
+        """Whether a mean over both axes of a small image takes longer than one over each in turn."""
+        return self.platform == "3720"
+
+    @property
+    def is_slow_at_instance_norms(self) -> bool:
+        """Whether a norm over pixels takes twenty times as long if the channels come after them."""
+        return self.platform not in ("3720", "4000")
+
+    @property
+    def tokens_worth_a_mask_feature(self) -> int:
+        """From this many tokens, attention is estimated to be quicker with its mask as a feature of the keys."""
+        return 512 if self.platform == "4000" else 128
+
+    @property
     def call_seconds(self) -> float:
         return self.plugin_seconds + self.driver_seconds + self.share_of_calls_that_wake * self.wake_seconds

@@ -161,6 +161,8 @@ def between_dots(function):
 @each(SPELLINGS)
 def test_is_recognised(op, function):
     nodes = check(between_dots(function), PARAMS, X, host_ops=[])
+    if function in map(SPELLINGS["attention"].get, ("grouped", "one-group", "einsum", "repeated")):
+        assert nodes.pop("broadcast") == 2  # The last passes repeat the shared keys and values for each head.
     assert nodes[op] and not SPELLED_OUT & set(nodes), nodes
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
+from jax_npu.compiler.emit.openvino_ops import constant
+from jax_npu.compiler.ir.types import HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
 
 _EXACT = {"Broadcast", "Concat", "Convert", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
 _LEAST_EPSILONS = {"MVN": LEAST_LAYER_EPSILON, "NormalizeL2": LEAST_RMS_EPSILON}
@@ -24,7 +25,7 @@ def convert_to_half(model: Any) -> None:
         if kind == "Parameter":
             node.set_element_type(ov.Type.f16)
         elif kind == "Constant":
-            _replace(node, ov.op.Constant(np.array(_clamped_to_half(node), order="C")))
+            _replace(node, constant(_clamped_to_half(node), np.float16))
         elif kind == "Convert":
             x = node.input_value(0).get_node()
             _replace(node, x if node.get_input_element_type(0).is_real() else opset.convert(x, ov.Type.f16))
@@ -36,8 +37,8 @@ def _replace(node: Any, replacement: Any, users: Any = None) -> None:
         user.replace_source_output(replacement.output(0))
 
 
-def _clamped_to_half(constant: Any) -> np.ndarray:
-    return constant.data.clip(-HALF_MAX, HALF_MAX).astype(np.float16)  # Intel's compiler clamps constants too.
+def _clamped_to_half(node: Any) -> np.ndarray:
+    return node.data.clip(-HALF_MAX, HALF_MAX).astype(np.float16)  # Intel's compiler clamps constants too.
 
 
 def round_to_half(model: Any, saturate: bool) -> None:
@@ -50,7 +51,7 @@ def round_to_half(model: Any, saturate: bool) -> None:
         if kind in _LEAST_EPSILONS:
             node.set_attribute("eps", max(node.get_attributes()["eps"], _LEAST_EPSILONS[kind]))
         if kind == "Constant":
-            rounded = _constant(_clamped_to_half(node))
+            rounded = constant(_clamped_to_half(node))
         elif kind == "Parameter":
             node.set_element_type(ov.Type.f16)
             rounded = opset.convert(node, ov.Type.f32)
@@ -63,15 +64,11 @@ def round_to_half(model: Any, saturate: bool) -> None:
     model.validate_nodes_and_infer_types()
 
 
-def _constant(value: Any) -> Any:
-    return ov.op.Constant(np.array(value, F32))
-
-
 def rounded_to_half(x: Any, saturate: bool) -> Any:
     """Rounds x to f16 by adding and then subtracting a number whose last f32 bit is worth x's last f16 bit."""
     magnitude = opset.abs(x)
-    is_subnormal = opset.less(magnitude, _constant(HALF_NORMAL))
-    total = opset.add(opset.select(is_subnormal, _constant(0.75), opset.multiply(x, _constant(2.0**13))), x)
+    is_subnormal = opset.less(magnitude, constant(HALF_NORMAL))
+    total = opset.add(opset.select(is_subnormal, constant(0.75), opset.multiply(x, constant(2.0**13))), x)
     near = opset.subtract(total, opset.subtract(total, x))
-    beyond = opset.clamp(x, -HALF_MAX, HALF_MAX) if saturate else opset.multiply(x, _constant(np.inf))
-    return opset.select(opset.greater_equal(magnitude, _constant(_OVERFLOWS)), beyond, near)
+    beyond = opset.clamp(x, -HALF_MAX, HALF_MAX) if saturate else opset.multiply(x, constant(np.inf))
+    return opset.select(opset.greater_equal(magnitude, constant(_OVERFLOWS)), beyond, near)

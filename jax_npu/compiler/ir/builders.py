@@ -32,12 +32,15 @@ def _rearranged(x: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
     return with_integers(result, x.integers.rearranged(move)) if isinstance(x, Constant) and x.integers else result
 
 
-def unviewed(node: Node) -> Node:
-    return unviewed(node.x) if isinstance(node, ops.Reverse | Transpose | Reshape) else node
+def unviewed(node: Node, views: Any = Reshape | Transpose) -> Node:
+    """The value under any number of these kinds of op. For `transpose(reshape(x))` that is x."""
+    while isinstance(node, views):
+        node = node.inputs[0]
+    return node
 
 
 def laid_out(weights: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
-    """Stored weights, or a view of them, as floats in a new layout. `move` may also repeat them and add zeros."""
+    """Stored weights, or a reordering of them, as floats in a new layout. `move` may also repeat them and add zeros."""
     match weights:
         case ops.Reverse(x, flipped):
             return laid_out(x, lambda value: move(np.flip(value, flipped)))
@@ -112,6 +115,11 @@ def reduce_max(x: Node, axes: Axes) -> Node:
     return constant(x.value.max(axes, keepdims=True)) if isinstance(x, Constant) else ops.ReduceMax(x, axes)
 
 
+def norm_of_rows(norm: ops.Norm, x: Node) -> Node:
+    """Applies the norm to x, whose last axes are the normalised ones, in the shape (1, rows, length)."""
+    return reshape(replace(norm, x=reshape(x, (1, x.size // norm.length, norm.length)), axes=(2,)), x.shape)
+
+
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
     return x if x.shape == tuple(shape) else Broadcast(unbroadcast(x), tuple(shape))
 
@@ -129,6 +137,11 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         case Broadcast(core) if (inner := regrouped(core.shape, x.shape, shape)) is not None:
             return broadcast(reshape(core, inner), shape)
     return Reshape(x, shape)
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    """Puts axes of length 1 in front of those of x."""
+    return reshape(x, (*[1] * (rank - x.rank), *x.shape))
 
 
 def _reshaped_strides(x: Resident, shape: Shape) -> Shape | None:

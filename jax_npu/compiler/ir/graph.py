@@ -66,6 +66,14 @@ def rewrite(outputs: list[Node], *rules: Rule) -> list[Node]:
     return [final[node] for node in outputs]
 
 
+def rebuilt(outputs: list[Node], make: Callable[[Node, list[Node]], Node]) -> list[Node]:
+    """Copies a graph, inputs first. `make` gives each node's copy, from the node and the copies of its operands."""
+    copies: dict[Node, Node] = {}
+    for node in nodes_of(outputs):
+        copies[node] = make(node, [copies[x] for x in node.inputs])
+    return [copies[node] for node in outputs]
+
+
 def _key(node: Node) -> Hashable:
     if isinstance(node, Constant):  # Weights are too large to compare, so they go by identity.
         return node.shape, node.dtype, node.value.tobytes() if node.size <= 4096 else id(node.value)

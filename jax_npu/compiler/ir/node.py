@@ -77,7 +77,11 @@ class Node(_Declared):
         return self.inputs[0].shape
 
     def infer_dtype(self) -> np.dtype:
-        return F32
+        return self.inputs[0].dtype if self.inputs else F32
+
+    def least_sign(self, *operands: int) -> int:
+        """1 if each element is surely positive, 0 if none is negative, else -1. It is given that of each operand."""
+        return 0 if self.has(Trait.NEVER_NEGATIVE) else -1
 
     def on(self, *inputs: Node) -> Self:
         """A copy of the op on other operands. To change attributes, use `dataclasses.replace`."""

@@ -10,6 +10,12 @@ from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Axes, Pairs, Picks, Shape, broadcast_shapes, with_length
 
+
+def _keeps_sign(self: Node, *operands: int) -> int:
+    """The `least_sign` of an op such as a quotient, which is positive if its operands are, and 0 only if one is."""
+    return min(operands)
+
+
 # Leaves
 
 
@@ -23,7 +29,7 @@ class Input(Node):
     lowest_fill: float = 0  # The lowest constant that the value may hold, such as a mask's -1e9.
     epsilons: tuple[float, ...] = ()  # The constants that were added to it, or that it was clamped by.
     is_state: bool = False  # True if it has a device copy that is patched by rows, as a KV cache does.
-    order: Axes = ()  # The order in which that copy has the axes of `source`, if it is not theirs.
+    order: Axes = ()  # The device copy is `source.transpose(order)`. Empty if it is not transposed.
     is_seed: bool = False  # True if a backward pass starts from it. It then arrives times a power of two.
 
     def infer_shape(self) -> Shape:
@@ -66,7 +72,7 @@ class Resident(Stored):
     strides: Shape
     offset: int = 0
     scale: float = 1.0
-    picks: Picks | None = None  # If it has these, it is a view of the elements that they pick from the argument.
+    picks: Picks | None = None  # If set, the view is of `picks.from_array(argument)` instead.
     source: Any = field(default=None, repr=False)  # The `Origin` that is the argument.
     # Passes may choose scales by these, through `reaches`. They come from a sample, so nothing may be proved from them.
     magnitudes: Magnitudes = field(kw_only=True, repr=False)
@@ -89,6 +95,10 @@ class Constant(Stored):
 
     def infer_dtype(self) -> np.dtype:
         return self.value.dtype
+
+    def least_sign(self, *operands: int) -> int:
+        least = self.value.min() if self.size <= 4096 else -1  # Weights are not worth a search.
+        return 1 if least > 0 else 0 if least == 0 else -1
 
     @property
     def scalar(self) -> float | None:
@@ -116,6 +126,9 @@ class Add(Binary):
     traits, fold = Trait.COMMUTATIVE | Trait.KEEPS_NAN | Trait.ON_HOST, np.add
     is_mask: bool = False  # True if `y` is the mask of a softmax, and is already in f16's range.
 
+    def least_sign(self, *operands: int) -> int:
+        return max(operands) if min(operands) >= 0 else -1
+
 
 class Subtract(Binary):
     traits, fold = Trait.KEEPS_NAN | Trait.ON_HOST, np.subtract
@@ -124,14 +137,21 @@ class Subtract(Binary):
 class Multiply(Binary):
     traits, fold = Trait.COMMUTATIVE | Trait.KEEPS_NAN | Trait.ON_HOST, np.multiply
 
+    def least_sign(self, *operands: int) -> int:
+        return max(operands[0], 0) if self.x is self.y else min(operands)
+
 
 class Divide(Binary):
     traits, fold = Trait.KEEPS_NAN | Trait.MAKES_NAN | Trait.ON_HOST, np.divide
+    least_sign = _keeps_sign
 
 
 class Maximum(Binary):
     traits, fold = Trait.COMMUTATIVE | Trait.ON_HOST, np.maximum
     may_round: bool = False  # True if `y` is a floor that a pass chose, whose exact value does not matter.
+
+    def least_sign(self, *operands: int) -> int:
+        return max(operands)
 
 
 class Minimum(Binary):
@@ -166,6 +186,9 @@ class FakeQuantize(Elementwise):
 class ToFloat(Unary):
     traits, fold = Trait.NEVER_NEGATIVE | Trait.ON_HOST, staticmethod(np.asarray)
 
+    def infer_dtype(self) -> np.dtype:
+        return F32
+
 
 class Abs(Unary):
     traits, fold = Trait.NEVER_NEGATIVE | Trait.ON_HOST, np.abs
@@ -177,6 +200,7 @@ class Exp(Unary):
 
 class Sqrt(Unary):
     traits = Trait.KEEPS_NAN | Trait.MAKES_NAN
+    least_sign = _keeps_sign
 
 
 class Ceiling(Unary): ...
@@ -320,12 +344,11 @@ class AlongAxes(Node):
     x: Node
     axes: Axes  # In rising order.
 
-    def infer_dtype(self) -> np.dtype:
-        return self.x.dtype
-
 
 class Reduction(AlongAxes):
     """A reduction that keeps the reduced axes, at length 1."""
+
+    least_sign = _keeps_sign
 
     def infer_shape(self) -> Shape:
         return tuple(1 if axis in self.axes else length for axis, length in enumerate(self.x.shape))
@@ -356,6 +379,11 @@ class LogSoftmax(AlongAxes): ...
 class Norm(AlongAxes):
     epsilon: float  # It is added under the root. Intel's compiler would move any other there.
 
+    @property
+    def length(self) -> int:
+        """How many elements are normalised together."""
+        return math.prod(self.shape[axis] for axis in self.axes)
+
 
 class LayerNorm(Norm): ...
 
@@ -370,9 +398,7 @@ class Movement(Node):
     """An op that only moves the elements of its operands, to places that are known at compile time."""
 
     traits = Trait.KEEPS_NAN | Trait.ON_HOST
-
-    def infer_dtype(self) -> np.dtype:
-        return self.inputs[0].dtype
+    least_sign = _keeps_sign
 
 
 class ToShape(Movement):
@@ -415,6 +441,9 @@ class Slice(Movement):
 
 class Reverse(Movement, AlongAxes):
     traits = Trait.KEEPS_NAN
+
+
+Reordering = Reshape | Reverse | Transpose  # These keep each element of x exactly once.
 
 
 class Concat(Movement):
@@ -574,9 +603,6 @@ class Note(Node):
     traits: ClassVar[Trait] = Trait.TEMPORARY
     x: Node
 
-    def infer_dtype(self) -> np.dtype:
-        return self.x.dtype
-
 
 class Assume(Note):
     """The value x, which is right only if the host finds `condition` all true. Otherwise the call falls back."""
@@ -585,7 +611,7 @@ class Assume(Note):
 
 
 class Covers(Note):
-    """The value x, which stands for these earlier ops of the program too. They are the steps of a rounding to int8."""
+    """The value x, which also replaces `steps`: the program's ops that scale, round and clip it to int8."""
 
     steps: tuple[Any, ...]
 

@@ -10,7 +10,7 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
-from jax_npu.compiler.passes.fit import long_attention, long_norms, wide_windows
+from jax_npu.compiler.passes.fit import long_attention, long_norms, shapes, wide_windows
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import (
@@ -39,7 +39,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
     return [
         ("assume-finite", nan.assume_finite),
         ("find-upsampling", _with_simplify(*upsampling.RULES)),
-        # This runs before transposes sink, so that the ops after the matmul take its layout.
+        # This runs before transposes sink, so that later ops take the layout of the matmul that it makes.
         ("cut-frames", _alone(for_target(windows.frames_by_matmul))),
         # This runs after an einsum's transposes have merged, and before they sink.
         ("untranspose-scores", _with_simplify(heads.transposed_scores)),
@@ -73,24 +73,26 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("scale-down-residuals", partial(residuals.scale_down, normalised=normalised)),
         ("gather-residual-scales", _with_simplify(*affine.RULES)),
         ("fold-residual-scales", _with_simplify(*weights.RULES)),
-        # The scale of the queries has folded into their weights by now.
+        # This is after folding, since the attention op has no scale: 1 / sqrt(features) is in the weights by now.
         ("find-attention", _with_simplify(attention.recognise, layout.transposed_product)),
         ("drop-unread-rows", _with_simplify(narrowing.before_matmul)),
         ("block-false-norm-fusion", norms.block_false_fusion),
         ("check-ranges", ranges.require_half_precision_suffices),
         ("add-nan-checks", nan.add_nan_checks),
         ("tune-images", _alone(*map(for_target, images.RULES))),
-        # The scale of the queries can fold once they have weights of their own.
+        # Once queries have a dense layer of their own, their scale can fold into its weights.
         ("split-projections", _alone(masks_and_projections.split_projection, *affine.RULES, weights.scale_after)),
         ("mask-by-a-feature", _alone(for_target(masks_and_projections.mask_as_channel))),
         ("fit-windows", _with_simplify(for_target(wide_windows.as_matmul))),
-        ("tune-windows", _with_simplify(*map(for_target, windows.RULES))),
+        ("tune-windows", _with_simplify(*windows.rules(target))),
         ("fit-norms-and-attention", _with_simplify(*long_norms.RULES, long_attention.in_blocks)),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
-        ("tune-residents", _alone(*map(for_target, residents.RULES))),
+        ("tune-residents", _alone(*residents.rules(target))),
         ("lay-out-caches", caches.lay_out),
         ("keep-heads-together", _alone(masks_and_projections.fence_queries)),
+        # No pass may simplify after this one, since that would merge its reshapes away.
+        ("fit-shapes", _alone(*shapes.rules(target))),
         ("keep-meaning", partial(meaning.keep, target=target)),
     ]
 

@@ -14,9 +14,10 @@ import numpy as np
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_ops import as_type, emit
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Constant, Input, LayerNorm, Movement, Reshape, Resident, Transpose
 from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device.opening import UNFUSED_CPU_PROPERTIES
@@ -29,7 +30,7 @@ class Trial:
     def __init__(self, region: Region, inputs: Sequence[np.ndarray], saturate: bool) -> None:
         """`inputs` has the value of each port of the region's model."""
         self._nodes, self._saturate = region.nodes, saturate
-        self.values = [x for x in self._nodes if x.dtype == F32 and not isinstance(x, Movement)]
+        self.values = [x for x in self._nodes if x.dtype == F32 and not isinstance(x, ops.Movement)]
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         for node in self._nodes:
             for x in node.inputs:
@@ -39,7 +40,7 @@ class Trial:
         self._rounded_leaves: dict[Node, np.ndarray] = {}
 
         self._core, self._requests = ov.Core(), dict[object, Any]()
-        # A run starts from the last one's values, if they are small enough to keep.
+        # If all values fit in memory, a run recomputes only those that its choice of rounding changes.
         self._keeps_values = sum(4 * x.size for x in self._nodes) <= _MOST_KEPT_BYTES
         self._kept: dict[Node, np.ndarray] = {}
         self._rounded: set[Node] = set()
@@ -64,7 +65,7 @@ class Trial:
         nodes = [node for node in walk(wanted, lambda x: () if x in given else x.inputs) if node not in given]
         values, reads = dict(given), Counter([*wanted, *(x for node in nodes for x in node.inputs)])
         for node in nodes:
-            values[node] = self._compute(node, [values[x] for x in node.inputs]) if node.inputs else self._leaf(node)
+            values[node] = self._compute(node, values)
             for x in node.inputs:
                 reads[x] -= 1
                 if not reads[x]:
@@ -82,22 +83,29 @@ class Trial:
         for node in self._nodes:
             if node not in values or node in changed or not changed.isdisjoint(node.inputs):
                 changed.add(node)
-                if node.inputs:
-                    operands = [values[x] for x in node.inputs]
-                    value = self._compute(_as_compiled(node) if node in rounded else node, operands)
-                    values[node] = _to_half(value, self._saturate) if node in rounded else value
-                else:
-                    values[node] = self._rounded_leaf(node) if node in rounded else self._leaf(node)
+                values[node] = self._compute_in_half(node, values) if node in rounded else self._compute(node, values)
             yield node, values[node]
             for x in set(node.inputs):
                 if not self._keeps_values and self._last_reader[x] is node:
                     del values[x]
 
-    def _compute(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
+    def _compute_in_half(self, node: Node, values: Mapping[Node, np.ndarray]) -> np.ndarray:
+        if isinstance(node, ops.LayerNorm):  # Intel's compiler raises its epsilon.
+            node = replace(node, epsilon=max(node.epsilon, LEAST_LAYER_EPSILON))
+        if node.inputs:
+            return _to_half(self._compute(node, values), self._saturate)
+        if node not in self._rounded_leaves:  # Intel's compiler clamps constants.
+            self._rounded_leaves[node] = _to_half(self._leaf(node), self._saturate or isinstance(node, ops.Constant))
+        return self._rounded_leaves[node]
+
+    def _compute(self, node: Node, values: Mapping[Node, np.ndarray]) -> np.ndarray:
+        operands = [values[x] for x in node.inputs]
         match node:
-            case Reshape():
+            case ops.Input() | ops.Stored():
+                return self._leaf(node)
+            case ops.Reshape():
                 return operands[0].reshape(node.shape)
-            case Transpose(_, order):
+            case ops.Transpose(_, order):
                 return operands[0].transpose(order)
         if fold := type(node).fold:
             with np.errstate(all="ignore"):
@@ -112,39 +120,28 @@ class Trial:
 
     def _leaf(self, node: Node) -> np.ndarray:
         match node:
-            case Constant(value):
+            case ops.Constant(value):
                 pass
-            case Input(source=source):
+            case ops.Input(source=source):
                 value = self.ports[source]
-            case Resident(source=source):
+            case ops.Resident(source=source):
                 value = self.ports[node]
                 if source.dtype.name.endswith("int4"):  # Its port has two values in each byte.
                     value = np.stack([value & 15, value >> 4], -1).reshape(-1)[: node.size]
                 value = value if node.has_floats else value.view(source.dtype)
         return np.asarray(value, node.dtype, order="C").reshape(node.shape)
 
-    def _rounded_leaf(self, node: Node) -> np.ndarray:
-        if node not in self._rounded_leaves:  # Intel's compiler clamps constants.
-            self._rounded_leaves[node] = _to_half(self._leaf(node), self._saturate or isinstance(node, Constant))
-        return self._rounded_leaves[node]
-
-
-def _as_compiled(node: Node) -> Node:
-    """The node with the epsilon that Intel's compiler gives it."""
-    return replace(node, epsilon=max(node.epsilon, LEAST_LAYER_EPSILON)) if isinstance(node, LayerNorm) else node
-
 
 def unmoved(node: Node) -> Node:
-    while isinstance(node, Movement) and len(node.inputs) == 1:
-        node = node.inputs[0]
-    return node
+    """The value that the node only moves or repeats. A concatenation counts as a value of its own."""
+    return unviewed(node, ops.ToShape | ops.Reordering | ops.Slice | ops.Opaque)
 
 
 @falling_back_on_a_crash("writing the model")
 def _model_of(node: Node) -> Any:
     """The node alone, with a port for each operand, so that it serves the other layers too."""
     ports = [opset.parameter(list(x.shape), x.dtype) for x in node.inputs]
-    value = emit(node.on(*(Input(x.shape, x, x.dtype) for x in node.inputs)), *ports)
+    value = emit(node.on(*(ops.Input(x.shape, x, x.dtype) for x in node.inputs)), *ports)
     return ov.Model([opset.result(as_type(value, node.shape, node.dtype))], ports)
 
 

@@ -11,7 +11,7 @@ from jax_npu.compiler.ir.builders import concat, reshape, take_ranges
 from jax_npu.compiler.ir.node import Node
 
 _MOST_SCORES = 4096 * 4096  # A head with more scores than this is cut. Blocks cost about a tenth more to run.
-_SCORES_OF_A_BLOCK = 9216 * 256  # Larger blocks bring the search back, and smaller ones make more tasks.
+_SCORES_OF_A_BLOCK = 9216 * 256  # Larger blocks compile slowly. Smaller ones run slowly.
 _ALIGNMENT = 64  # A block has a multiple of this many queries.
 
 

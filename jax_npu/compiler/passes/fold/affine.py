@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import add, constant, multiply, regrouped, reshape
+from jax_npu.compiler.ir.builders import add, constant, multiply, regrouped, reshape, unviewed
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_MAX, HALF_TINY
 
@@ -48,7 +48,7 @@ def before_reshape(node: Node) -> Node | None:
 
 
 def before_transpose(node: Node) -> Node | None:
-    """Moves a scale by one number ahead of a transpose, such as that of the queries on its way to their weights."""
+    """Turns `transpose(x) * c` into `transpose(x * c)`, so that the number c can fold into the weights."""
     match node:
         case ops.Multiply(ops.Transpose(x) as view, ops.Constant(size=1) as scale) if view.users <= 1:
             return None if isinstance(x, ops.Input) else view.on(multiply(x, scale))
@@ -59,9 +59,7 @@ def into_run_time_scale(node: Node) -> Node | None:
     """Turns `layer * s * 2**k`, which follows an int8 dot, into `layer * (s * 2**k)`, since `layer * s` is tiny."""
     match node:
         case ops.Multiply(ops.Multiply(x, scale) as inner, ops.Constant(scalar=float(number))) if inner.users <= 1:
-            source = x
-            while isinstance(source, ops.Multiply | ops.Reshape | ops.Transpose):
-                source = source.x
+            source = unviewed(x, ops.Multiply | ops.Reshape | ops.Transpose)
             is_small = scale.size < x.size and not isinstance(scale, ops.Constant)
             if is_small and isinstance(source, ops.Layer) and number > 1 and np.frexp(number)[0] == 0.5:
                 return multiply(x, multiply(scale, number))

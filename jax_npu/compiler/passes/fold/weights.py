@@ -41,7 +41,7 @@ def number_after(node: Node) -> Node | None:
 def _holds_product(largest: ops.Magnitude, scale: float) -> bool:
     least, most = 2 * _SMALLEST_SAFE_WEIGHT / scale, HALF_MAX / 16 / scale
     if largest.value < least:
-        # Weights under 1 are safe without the fold, so an adapter that grows from zeros needs no new plan.
+        # Tiny weights skip the fold until they reach 1, so that a LoRA adapter that grows from 0 keeps its plan.
         least = max(least, 1)
     return largest.reaches(least) and not largest.reaches(most)
 

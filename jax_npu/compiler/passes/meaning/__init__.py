@@ -9,10 +9,11 @@ from functools import partial
 
 from jax_npu.compiler.ir.graph import rewrite
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.passes.fit.shapes import merge_moved_axes
 from jax_npu.compiler.passes.meaning import fences, forms
 from jax_npu.target import Target
 
 
 def keep(outputs: list[Node], target: Target) -> list[Node]:
     for_target = (partial(rule, target=target) for rule in (forms.unalign_constant_channels, fences.fence_operands))
-    return rewrite(outputs, *forms.RULES, *for_target)
+    return rewrite(outputs, *forms.RULES, merge_moved_axes, *for_target)  # `long_sum_by_rows` makes a transpose.

@@ -2,12 +2,14 @@
 
 Each hazard below takes a node, and gives those of its operands that the compiler must not look into. A fence is exact,
 and costs one pass over the value. So a hazard may match more than the compiler does, as long as that is rare.
+The compiler moves ops across reshapes and transposes, so most hazards look through those.
 """
 
 import math
 from collections.abc import Callable, Iterable
 
 from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import HALF_WHOLE, broadcast_shapes, long_axes
 from jax_npu.compiler.passes.meaning.forms import rotates_half
@@ -27,19 +29,8 @@ def fence_operands(node: Node, target: Target) -> Node | None:
     return node.on(*(ops.Fence(x) if x in exposed else x for x in node.inputs)) if exposed else None
 
 
-def _core(node: Node) -> Node:
-    """The node without the reshapes and transposes that the compiler moves ops across."""
-    while isinstance(node, ops.Reshape | ops.Transpose):
-        node = node.x
-    return node
-
-
 def _is_clamp(node: Node) -> bool:
     return isinstance(node, ops.Clamp) or (isinstance(node, ops.Maximum | ops.Minimum) and node.y.scalar is not None)
-
-
-def _is_activation(node: Node) -> bool:
-    return isinstance(node, _TABULATED | ops.LeakyRelu | ops.Relu)
 
 
 # Activations
@@ -47,7 +38,7 @@ def _is_activation(node: Node) -> bool:
 
 def activation_after_clamp(node: Node) -> Iterable[Node]:
     """fuse_activation_ops.cpp applies a layer's clamp after its activation: exp(clip(y)) becomes clip(exp(y))."""
-    if isinstance(node, _TABULATED | ops.LeakyRelu) and _is_clamp(_core(node.inputs[0])):
+    if isinstance(node, _TABULATED | ops.LeakyRelu) and _is_clamp(unviewed(node.inputs[0])):
         yield node.inputs[0]
 
 
@@ -70,17 +61,17 @@ def _shifted_activation(node: Node, is_fused: Callable[[Node], bool]) -> Iterabl
 
 
 def _unscaled(node: Node) -> Node:
-    node = _core(node)
+    node = unviewed(node)
     return _unscaled(node.x) if isinstance(node, ops.Multiply) and isinstance(node.y, ops.Constant) else node
 
 
 def activation_after_joining(node: Node) -> Iterable[Node]:
     """swap_operations.cpp moves an activation ahead of a pad, and into only the inner of two concatenations."""
-    if _is_activation(node) or _is_clamp(node):
-        match _core(node.inputs[0]):
+    if isinstance(node, _TABULATED | ops.LeakyRelu | ops.Relu) or _is_clamp(node):
+        match unviewed(node.inputs[0]):
             case ops.Pad(fill=fill) if fill or not isinstance(node, ops.Relu):
                 yield node.inputs[0]
-            case ops.Concat(parts) if any(isinstance(_core(part), ops.Concat) for part in parts):
+            case ops.Concat(parts) if any(isinstance(unviewed(part), ops.Concat) for part in parts):
                 yield node.inputs[0]
 
 
@@ -88,10 +79,9 @@ def shift_after_reshape(node: Node) -> Iterable[Node]:
     """swap_operations.cpp moves a bias ahead of a reshape, onto axis 1 there, if the two have the same length."""
     match node:
         case ops.Add(x, ops.Constant(size=size)) if size > 1:
-            view = x
-            while isinstance(view, ops.Transpose):
-                view = view.x
-            if isinstance(view, ops.Reshape) and view.x.rank == 4 and view.x.shape[1] == size:
+            view = unviewed(x, ops.Transpose)
+            sources = (view.x, unviewed(view, ops.Reshape)) if isinstance(view, ops.Reshape) else ()
+            if any(source.rank == 4 and source.shape[1] == size for source in sources):
                 yield x
 
 
@@ -105,7 +95,7 @@ def number_before_matmul(node: Node) -> Iterable[Node]:
     """
     if isinstance(node, ops.Matmul):
         for x in node.inputs:
-            match _core(x):
+            match unviewed(x):
                 case ops.Divide(a, b) if x.size > node.size and 1 in (a.size, b.size):
                     yield x
                 case ops.Multiply(a, b) if x.size > node.size and not _is_weights(a) and not _is_weights(b):
@@ -134,7 +124,7 @@ def _is_harmless(factor: Node) -> bool:
 def count_before_layer(node: Node) -> Iterable[Node]:
     """fuse_scale.cpp moves the count of a long sum into the next layer's weights, which may then overflow."""
     match node:
-        case ops.Layer(x) if isinstance(total := _core(x), ops.ReduceSum) and total.x.size > HALF_WHOLE * total.size:
+        case ops.Layer(x) if isinstance(total := unviewed(x), ops.ReduceSum) and total.x.size > HALF_WHOLE * total.size:
             yield x
 
 
@@ -145,7 +135,7 @@ def unusual_attention(node: Node) -> Iterable[Node]:
     """
     if not isinstance(node, ops.Matmul):
         return
-    weights = _core(sliced.x) if isinstance(sliced := _core(node.x), ops.Slice) else sliced
+    weights = unviewed(sliced.x) if isinstance(sliced := unviewed(node.x), ops.Slice) else sliced
     if not isinstance(weights, ops.Softmax):
         return
     steps = [node.x, weights.x]
@@ -154,7 +144,7 @@ def unusual_attention(node: Node) -> Iterable[Node]:
     if not isinstance(scores := steps[-1], ops.Matmul) or isinstance(scores.y, ops.Stored):
         return
     is_plain = weights.axes == (weights.rank - 1,) and not any(isinstance(x, ops.Concat | ops.Transpose) for x in steps)
-    scaled = [x for x in (*steps, *map(_core, scores.inputs)) if isinstance(x, ops.Multiply)]
+    scaled = [x for x in (*steps, *map(unviewed, scores.inputs)) if isinstance(x, ops.Multiply)]
     if not is_plain or any(x.y.size > 1 for x in scaled):
         yield node.x
 
@@ -162,11 +152,11 @@ def unusual_attention(node: Node) -> Iterable[Node]:
 def inexact_rotation(node: Node) -> Iterable[Node]:
     """fuse_rope.cpp takes any `a * b + concat(slice * k, slice) * s` for a rotary embedding, whatever a and k are."""
     match node:
-        case ops.Add(first, ops.Multiply(rotated, sin) as second) if isinstance(product := _core(first), ops.Multiply):
-            match _core(rotated):
-                case ops.Concat((scaled, plain)) if isinstance(_core(plain), ops.Slice):
+        case ops.Add(first, ops.Multiply(rotated, sin) as second):
+            match unviewed(first), unviewed(rotated):
+                case ops.Multiply() as product, ops.Concat((scaled, plain)) if isinstance(unviewed(plain), ops.Slice):
                     is_exact = product is first and product.y.shape == sin.shape and rotates_half(rotated, product.x)
-                    if isinstance(_core(scaled), ops.Multiply) and not is_exact:
+                    if isinstance(unviewed(scaled), ops.Multiply) and not is_exact:
                         yield second
         # For this one shape it also takes `concat(a * c - b * s, a * s + b * c)`, wherever a and b were sliced.
         case ops.Concat((ops.Subtract() as first, ops.Add())) if node.shape[1:3] == (256, 3):
@@ -179,8 +169,8 @@ def inexact_rotation(node: Node) -> Iterable[Node]:
 def zeros_before_max_pool(node: Node) -> Iterable[Node]:
     """fuse_pad_ops.cpp makes zeros the pool's own padding, which never wins. That is wrong for negative values."""
     match node:
-        case ops.MaxPool(x) if isinstance(padded := _core(x), ops.Pad):
-            if not padded.fill and not _core(padded.x).has(Trait.NEVER_NEGATIVE):
+        case ops.MaxPool(x) if isinstance(padded := unviewed(x), ops.Pad):
+            if not padded.fill and not unviewed(padded.x).has(Trait.NEVER_NEGATIVE):
                 yield x
 
 
@@ -194,7 +184,7 @@ def slice_of_repeat(node: Node) -> Iterable[Node]:
 def joined_products(node: Node) -> Iterable[Node]:
     """optimize_parallel_layers.cpp computes `concat(a @ w, b @ w)` with a and b stacked, along whichever axis it is."""
     if isinstance(node, ops.Concat) and math.prod(node.shape[: node.axis]) > 1:
-        weights = [x.y for x in map(_core, node.parts) if isinstance(x, ops.Matmul)]
+        weights = [x.y for x in map(unviewed, node.parts) if isinstance(x, ops.Matmul)]
         if len(weights) == len(node.parts) and len(set(weights)) == 1:
             yield node.parts[0]
 
@@ -202,7 +192,7 @@ def joined_products(node: Node) -> Iterable[Node]:
 def stacked_rows(node: Node) -> Iterable[Node]:
     """convert_parallel_slices_to_gather.cpp reads the wrong rows for `stack([x[2], x[0]])`."""
     if isinstance(node, ops.Concat) and all(
-        isinstance(_core(part), ops.Slice) and part.shape[node.axis] == 1 and len(long_axes(part.shape)) <= 1
+        isinstance(unviewed(part), ops.Slice) and part.shape[node.axis] == 1 and len(long_axes(part.shape)) <= 1
         for part in node.parts
     ):
         yield node.parts[0]

@@ -12,6 +12,7 @@ from jax_npu.compiler.ir.builders import (
     divide,
     elementwise,
     narrow,
+    norm_of_rows,
     pad,
     reshape,
     take_ranges,
@@ -70,9 +71,7 @@ def long_sum_by_rows(node: Node) -> Node | None:
 
 def whole_norm_as_row(node: Node) -> Node | None:
     """decompose_l2_ops.cpp drops the epsilon of an RMS norm over all axes, such as a vector's."""
-    if isinstance(node, ops.RmsNorm) and len(node.axes) == node.rank:
-        return reshape(replace(node, x=reshape(node.x, (1, 1, node.size)), axes=(2,)), node.shape)
-    return None
+    return norm_of_rows(node, node.x) if isinstance(node, ops.RmsNorm) and len(node.axes) == node.rank else None
 
 
 def pad_before_max_pool(node: Node) -> Node | None:

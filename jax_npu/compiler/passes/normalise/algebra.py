@@ -52,14 +52,6 @@ def scaled(node: Node) -> tuple[float, Node]:
     return 1.0, node
 
 
-def offset(node: Node) -> tuple[float, Node]:
-    """Splits a node into a number and what that number is added to."""
-    match node:
-        case ops.Add(x, ops.Constant(scalar=float(shift))):
-            return shift, x
-    return 0.0, node
-
-
 def is_reduction(node: Node, kind: type[ops.Reduction], x: Node, axes: Axes | None = None) -> bool:
     """Whether the node is this kind of reduction of x, along these axes or, if none are given, along any."""
     return isinstance(node, kind) and node.x is x and axes in (None, node.axes)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.graph import nodes_of
+from jax_npu.compiler.ir.graph import nodes_of, rebuilt
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Axes, long_axes
 from jax_npu.compiler.passes.normalise.layout import View, as_view
@@ -14,16 +14,14 @@ def lay_out(outputs: list[Node]) -> list[Node]:
     caches = [node for node in order if isinstance(node, ops.Input) and node.is_state]
     views = _views(order, {cache: View.of(cache) for cache in caches})
     read = (views[x] for node in order if node not in views for x in node.inputs if x in views)
-    # The first reader chooses. Any other that wants another layout keeps a transpose.
+    # A cache takes the layout that its first reader wants. A reader that wants another keeps its transpose.
     wanted = {_cache_of(view): _order_of(view) for view in reversed([*read])}
     moved: dict[Node, View] = {cache: _laid_out(cache, wanted[cache]) for cache in caches if wanted.get(cache)}
     if not moved:
         return outputs
 
-    views, copies = _views(order, moved), dict[Node, Node]()
-    for node in order:
-        copies[node] = views[node].plain() if node in views else node.on(*(copies[x] for x in node.inputs))
-    return [copies[node] for node in outputs]
+    views = _views(order, moved)
+    return rebuilt(outputs, lambda node, inputs: views[node].plain() if node in views else node.on(*inputs))
 
 
 def _views(order: list[Node], caches: dict[Node, View]) -> dict[Node, View]:

@@ -87,9 +87,7 @@ def identity(node: Node) -> Node | None:
     match node:
         case ops.Binary(x, ops.Constant(value)) if type(node) in _NEUTRAL and (value == _NEUTRAL[type(node)]).all():
             return broadcast(x, node.shape)
-        case ops.Add(x, ops.Subtract(ops.FakeQuantize() as rounded, y)) if (
-            x is y
-        ):  # This is the straight-through estimator.
+        case ops.Add(x, ops.Subtract(ops.FakeQuantize() as rounded, y)) if x is y:  # A straight-through estimator.
             return broadcast(rounded, node.shape)
         case ops.Select(ops.Constant(scalar=float(always)), on_true, on_false):
             return broadcast(on_true if always else on_false, node.shape)

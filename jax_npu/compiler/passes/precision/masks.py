@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import elementwise, for_host, multiply, reduce_max, subtract
-from jax_npu.compiler.ir.graph import Unsupported, nodes_of, rewrite, walk
+from jax_npu.compiler.ir.graph import Unsupported, nodes_of, rebuilt, rewrite, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, HALF_MAX, Axes
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand, is_shifted_exp
@@ -72,7 +72,7 @@ def _minus_peak(x: Node, axes: Axes) -> Node:
 def _fill_empty_rows(outputs: list[Node]) -> list[Node]:
     """Makes a plain softmax of `jax.nn.softmax(x, where=...)`, which makes NaN of an empty row and then discards it."""
     order = nodes_of(outputs)
-    conditions: dict[Node, Node] = {}  # These selects get a new condition.
+    conditions: dict[Node, Node] = {}  # The new condition of each select that changes.
     for node in order:
         match node:
             case ops.ReduceSum(ops.Select(where, ops.Exp(ops.Subtract(ops.Select() as x)), zero) as terms, axes):
@@ -83,11 +83,8 @@ def _fill_empty_rows(outputs: list[Node]) -> list[Node]:
                     # The new condition holds where the mask does, and throughout an empty row.
                     conditions[x] = elementwise(ops.Equal, flags, reduce_max(flags, axes))
                     conditions[terms] = builders.constant(np.ones((1,) * x.rank), BOOL)
-    copies: dict[Node, Node] = {}
-    for node in order:
-        inputs = [copies[x] for x in node.inputs]
-        copies[node] = node.on(conditions[node], *inputs[1:]) if node in conditions else node.on(*inputs)
-    return rewrite([copies[node] for node in outputs], identity)
+    filled = rebuilt(outputs, lambda x, new: x.on(conditions[x], *new[1:]) if x in conditions else x.on(*new))
+    return rewrite(filled, identity)
 
 
 def _are_discarded(values: set[Node], where: Node, axes: Axes, order: list[Node], outputs: list[Node]) -> bool:
@@ -105,7 +102,7 @@ class _Masked(NamedTuple):
 
     scores: Node
     mask: Node
-    unscaled: Node  # This is the mask before any scaling. It is -inf where a score has yet to be dropped.
+    unscaled: Node  # The mask before any scaling, with -inf where `scores` keeps what a select had replaced.
 
 
 def _split(x: Node, scale: float, is_alone: bool, steps: int) -> _Masked:
@@ -142,14 +139,12 @@ def _split_both(x: ops.Elementwise, scale: float, is_alone: bool, steps: int) ->
         return None
     scores, mask, unscaled = (elementwise(type(x), *condition, *pair) for pair in zip(left, right, strict=True))
     scores_side, mask_side = (0, 1) if right.mask is operands[1] else (1, 0)
-    if (
-        parts[mask_side].mask is not operands[mask_side]
-    ):  # Both have scores, and only the sum of the masks absorbs them all.
+    if parts[mask_side].mask is not operands[mask_side]:  # Both have scores, which only the whole mask can absorb.
         return _Masked(scores, mask, mask)
-    if not isinstance(x, ops.Select):  # Scores that are subtracted must still be negated.
-        return _Masked(
-            scores if isinstance(x, ops.Subtract) and scores_side == 1 else parts[scores_side].scores, mask, unscaled
-        )
+    if isinstance(x, ops.Subtract) and scores_side == 1:  # In `mask - scores`, the scores must still be negated.
+        return _Masked(scores, mask, unscaled)
+    if not isinstance(x, ops.Select):
+        return _Masked(parts[scores_side].scores, mask, unscaled)
 
     fill, is_plain = operands[mask_side].scalar, parts[scores_side].scores is operands[scores_side]
     if is_plain and fill is not None and abs(fill) < _LARGEST_PLAIN_BIAS:

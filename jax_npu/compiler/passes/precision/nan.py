@@ -31,14 +31,14 @@ def assume_finite(outputs: list[Node]) -> list[Node]:
 def add_nan_checks(outputs: list[Node]) -> list[Node]:
     """Adds a NaN check of each op that may make a NaN which a later op would lose."""
     order = nodes_of(outputs)
-    lowest: dict[Node, float] = {}
+    signs: dict[Node, int] = {}
     for node in order:
-        lowest[node] = _lower_bound(node, lowest)
+        signs[node] = node.least_sign(*(signs[x] for x in node.inputs))
 
     may_be_lost: set[Node] = set()
     checked = []
     for node in reversed(order):
-        makes_nan = _may_make_nan(node, lowest)
+        makes_nan = _may_make_nan(node, signs)
         if makes_nan and node in may_be_lost:
             checked += _checks_of(node, nan=not isinstance(node, ops.Exp), infinity=not isinstance(node, ops.Sqrt))
         # The check of an op that keeps NaN, such as a quotient, covers its operands too.
@@ -60,30 +60,11 @@ def _checks_of(x: Node, nan: bool, infinity: bool) -> list[Node]:
     return checks
 
 
-def _may_make_nan(node: Node, lowest: dict[Node, float]) -> bool:
+def _may_make_nan(node: Node, signs: dict[Node, int]) -> bool:
     """Whether finite operands can give a NaN, or an infinity, which the next op may make NaN of."""
     match node:
         case ops.Sqrt(x):
-            return not lowest[x] >= 0
+            return signs[x] < 0
         case ops.Log(x) | ops.Divide(_, x):
-            return not lowest[x] > 0
+            return signs[x] <= 0
     return node.has(Trait.MAKES_NAN)
-
-
-def _lower_bound(node: Node, lowest: dict[Node, float]) -> float:
-    """A number with the sign of the node's least value. It is negative if that sign is unknown."""
-    is_nonnegative = all(lowest[x] >= 0 for x in node.inputs)
-    match node:
-        case ops.Constant(value) if node.size <= 4096:
-            return float(value.min())
-        case _ if node.has(Trait.NEVER_NEGATIVE):
-            return 0.0
-        case ops.Multiply(x, y) if x is y:
-            return max(lowest[x], 0.0)
-        case ops.Maximum(x, y):
-            return max(lowest[x], lowest[y])
-        case ops.Add(x, y) if is_nonnegative:
-            return max(lowest[x], lowest[y])
-        case ops.Movement() | ops.Reduction() | ops.Multiply() | ops.Divide() | ops.Sqrt() if is_nonnegative:
-            return min(lowest[x] for x in node.inputs)
-    return -1.0

@@ -26,5 +26,5 @@ def subtract_on_host(node: Node) -> Node | None:
 
 
 def _is_exact_on_host(node: Node) -> bool:
-    """Whether the host can compute the node. It cannot if that reads a seed, which it has without the loss scale."""
+    """Whether the host can compute the node. The host lacks the loss scale that multiplies a gradient's seed."""
     return is_known_beforehand(node) and not any(isinstance(x, ops.Input) and x.is_seed for x in nodes_of([node]))

@@ -32,7 +32,7 @@ def _lost_epsilons(order: list[Node]) -> dict[Origin | None, str]:
 
     All of them must go to the host, since a tiny divisor or its huge inverse could not cross to the device either.
     """
-    at_zero: dict[Node, float] = {}  # This is a node's value when only the epsilon is left, if f16 cannot hold that.
+    at_zero: dict[Node, float] = {}  # Values at x = 0 that f16 cannot hold, such as 1e12 for 1 / (x + 1e-12).
     paths: dict[Node, list[Node]] = {}
     faults = {}
     for node in order:

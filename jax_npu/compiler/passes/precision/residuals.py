@@ -8,21 +8,22 @@ say how much room to make, and nothing has to be calibrated.
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import multiply
-from jax_npu.compiler.ir.graph import nodes_of, walk
+from jax_npu.compiler.ir.graph import nodes_of, rebuilt, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_MAX, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
 
-_SMALLEST_WEIGHT_SCALE = 2.0**-7  # This is far above the numbers that lose digits in half precision.
+_SMALLEST_WEIGHT_SCALE = 2.0**-7  # A typical scaled weight stays above this. f16 loses digits below 2**-14.
 _FEWEST_HALVINGS, _MOST_HALVINGS = 3, 6
-_MOST_HALVINGS_FOR_GAINS = 8  # An embedding of 0.02 still keeps all its digits.
+_MOST_HALVINGS_FOR_GAINS = 8  # An embedding of 0.02, over 2**8, still has all its digits in f16.
 
-_Reader = ops.Norm | ops.InUnits  # These take their input at any scale.
+_Reader = ops.Norm | ops.InUnits  # A norm ignores its input's scale, and `InUnits` has the plugin undo it.
 
 
 def scale_down(outputs: list[Node], normalised: Collection[int] = ()) -> list[Node]:
@@ -48,7 +49,7 @@ def scale_down(outputs: list[Node], normalised: Collection[int] = ()) -> list[No
         return [x for x in node.inputs if x in inside] + (users[node] if node in inside else []) + others
 
     bounds: dict[Node, float] = {}
-    # Only the gains that write to a norm's input are read, since a plan serves fewer weights for each that it reads.
+    # Reading a resident gain's magnitude ties the plan to it, so only the gains that feed a norm's input are read.
     for node in walk((node.x for node in order if isinstance(node, _Reader)), _bounded_inputs):
         bounds[node] = _bound_from_norms(node, bounds)
 
@@ -62,25 +63,27 @@ def scale_down(outputs: list[Node], normalised: Collection[int] = ()) -> list[No
             least = max((_least_scale(y) for y in residual if isinstance(y, ops.Norm)), default=0)
             scales.update(dict.fromkeys(residual, max(least, wanted)))
 
-    copies: dict[Node, Node] = {}
     times = cache(multiply)
-    for node in order:
-        scale = scales.get(node, 1)
-        inputs = [copies[x] if scale == 1 or x in inside else times(copies[x], scale) for x in node.inputs]
-        if isinstance(node, ops.Multiply):  # Only the first factor takes the scale.
-            inputs[1] = copies[node.y]
-        copy = copies[node] = node.on(*inputs)
-        if isinstance(copy, ops.Norm):
-            copy.epsilon *= scale**2
-        elif isinstance(copy, ops.InUnits):
-            copies[node] = copy.x if scale == 1 else ops.InUnits(copy.x, 1 / scale)
-    return [copies[node] for node in outputs]
+
+    def scaled(node: Node, copies: list[Node]) -> Node:
+        if (scale := scales.get(node, 1)) == 1:
+            return copies[0] if isinstance(node, ops.InUnits) else node.on(*copies)
+        inputs = [new if x in inside else times(new, scale) for x, new in zip(node.inputs, copies, strict=True)]
+        match node:
+            case ops.Multiply():  # Only the first factor takes the scale.
+                return node.on(inputs[0], copies[1])
+            case ops.Norm(epsilon=epsilon):
+                return replace(node, x=inputs[0], epsilon=epsilon * scale**2)
+            case ops.InUnits():
+                return ops.InUnits(inputs[0], 1 / scale)
+        return node.on(*inputs)
+
+    return rebuilt(outputs, scaled)
 
 
 def _least_scale(norm: ops.Norm) -> float:
     """The least power of two, up to 1, that leaves the norm an epsilon which Intel's compiler does not raise."""
-    length = math.prod(norm.shape[axis] for axis in norm.axes)
-    floor = LEAST_LAYER_EPSILON if isinstance(norm, ops.LayerNorm) else LEAST_RMS_EPSILON / length
+    floor = LEAST_LAYER_EPSILON if isinstance(norm, ops.LayerNorm) else LEAST_RMS_EPSILON / norm.length
     return min(1, 2.0 ** math.ceil(math.log2(floor / norm.epsilon) / 2))
 
 
@@ -99,8 +102,8 @@ def _bounded_inputs(node: Node) -> tuple[Node, ...]:
 def _bound_from_norms(node: Node, bounds: dict[Node, float]) -> float:
     """The most that the results of norms can add to a value."""
     match node:
-        case ops.Norm(_, axes):  # An element of a normalised row is at most the root of the row's length.
-            return math.sqrt(math.prod(node.shape[axis] for axis in axes))
+        case ops.Norm(length=length):  # An element of a normalised row is at most the root of the row's length.
+            return math.sqrt(length)
         case ops.Multiply(x, y) if bounds[x] or bounds[y]:
             return bounds[x] * _largest(y) + bounds[y] * _largest(x)
         case ops.Movement():

@@ -30,7 +30,7 @@ _LARGEST_FACTOR = 2.0**12  # A constant factor beyond this is applied in several
 class _Unit:
     source: Node  # It holds one positive number for each row.
     shape: Shape  # In this shape the unit broadcasts to the value that it measures.
-    rows: bytes  # Each element of that shape has an index into `source` here.
+    rows: bytes  # For each element of `shape`, its flat index in `source`, as int32.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class _Sweep:
         self.epsilons: dict[Node, float] = {}  # Each sum's epsilon is on the scale of its root mean square.
         self.floors, self.sums = floors, set(sums)
         self.statistics: dict[Node, _Measured] = {}  # These are the sums, in their units.
-        self.bases: dict[Node, _Measured] = {}  # These are the values that the sums square, in the same units.
+        self.bases: dict[Node, _Measured] = {}  # For each sum(x * x), its x in the sum's unit.
         measured_for = defaultdict(list)
         for total in sums:
             x = squared(total.x) or total

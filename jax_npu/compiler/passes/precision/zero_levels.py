@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import array_of, constant, multiply
-from jax_npu.compiler.ir.graph import nodes_of
+from jax_npu.compiler.ir.graph import nodes_of, rebuilt
 from jax_npu.compiler.ir.node import Node
 
 
@@ -19,11 +19,12 @@ def keep_before_norms(outputs: list[Node]) -> list[Node]:
     if not any(isinstance(node, ops.FakeQuantize) for node in order):
         return outputs
     before_a_norm = set(nodes_of(node for node in order if isinstance(node, ops.Norm)))
-    new: dict[Node, Node] = {}
-    for node in order:
-        copy = node.on(*(new[x] for x in node.inputs))
-        new[node] = _with_exact_ends(copy) if isinstance(copy, ops.FakeQuantize) and node in before_a_norm else copy
-    return [new[node] for node in outputs]
+
+    def copy(node: Node, inputs: list[Node]) -> Node:
+        new = node.on(*inputs)
+        return _with_exact_ends(new) if isinstance(new, ops.FakeQuantize) and node in before_a_norm else new
+
+    return rebuilt(outputs, copy)
 
 
 def _with_exact_ends(node: ops.FakeQuantize) -> Node:

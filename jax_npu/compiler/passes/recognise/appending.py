@@ -4,9 +4,6 @@ Attention does not depend on the order of its keys, as long as the values and th
 hides the rows that were replaced, and gives their part of the mask to the appended rows.
 """
 
-from dataclasses import replace
-from typing import NamedTuple
-
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
@@ -14,37 +11,23 @@ from jax_npu.compiler.ir.builders import concat, constant, elementwise, for_host
 from jax_npu.compiler.ir.graph import rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
-
-_ALIGNMENT = 16  # The NPU's matmul takes keys in sixteens. Padding here is far cheaper than in Intel's compiler.
-
-
-class _Cache(NamedTuple):
-    """An updated cache as its old rows, its new ones and padding, which are yet to be joined along `axis`."""
-
-    parts: list[Node]
-    axis: int
-    positions: Node  # A vector if there are several new rows. For one row it broadcasts against the cache.
-    is_one_row: bool
-
-    @property
-    def has_position_per_sequence(self) -> bool:
-        """Whether the members of a batch have different positions."""
-        return self.is_one_row and self.positions.size > 1
+from jax_npu.compiler.passes.recognise.attention import steps_to
+from jax_npu.compiler.passes.recognise.updates import Cache, as_cache
 
 
 def append_new_rows(node: Node, lowest: float) -> Node | None:
     """Matches softmax(queries @ keys.T + mask) @ values on updated caches. A mask of `lowest` hides a score."""
-    if not isinstance(node, ops.Matmul) or isinstance(node.y, ops.Stored) or not (steps := _steps_to(node.x)):
+    if not isinstance(node, ops.Matmul) or not (found := steps_to(builders.unviewed(node.x, ops.Reshape))):
         return None
-    product = steps[0].inputs[0]
-    if not isinstance(product, ops.Matmul) or product.users > 1:
-        return None
+    product, steps = found
+    steps += [node.x] if isinstance(node.x, ops.Reshape) else []
     match [step for step in steps if not isinstance(step, ops.Reshape)]:
-        case [*earlier, ops.Add(is_mask=True) as masked, ops.Softmax()] if not any(map(_is_mask_or_softmax, earlier)):
-            pass
+        case [*earlier, ops.Add(is_mask=True) as masked, _] if all(map(_treats_keys_alike, earlier)):
+            if node.x.users > 1 or any(step.shape[-1:] != product.shape[-1:] for step in steps):
+                return None
         case _:
             return None
-    if not (keys := _as_cache(swap_last_axes(product.y))) or not (values := _as_cache(node.y)):
+    if not (keys := as_cache(swap_last_axes(product.y))) or not (values := as_cache(node.y)):
         return None
     if not _are_written_alike(keys, values) or (keys.has_position_per_sequence and masked.shape != product.shape):
         return None
@@ -62,30 +45,17 @@ def append_new_rows(node: Node, lowest: float) -> Node | None:
     return ops.Matmul(x, swap_last_axes(concat([*map(_rows_last, values.parts)], values.axis + 1)))
 
 
-def _is_mask_or_softmax(node: Node) -> bool:
-    return isinstance(node, ops.Softmax) or (isinstance(node, ops.Add) and node.is_mask)
+def are_appended(values: Node) -> bool:
+    """Whether attention's values have the form that `append_new_rows` gives them."""
+    return isinstance(values, ops.Transpose) and isinstance(values.x, ops.Concat)
 
 
-def _steps_to(weights: Node) -> list[Node]:
-    """The ops that lead to attention's weights, first to last, as far back as they keep each key in its place."""
-    steps: list[Node] = []
-    while weights.users <= 1 and _ignores_key_order(weights):
-        steps.insert(0, weights)
-        weights = weights.inputs[0]
-    return steps
+def _treats_keys_alike(step: Node) -> bool:
+    """Whether an elementwise op on the scores does the same for each key, as a scale or a soft cap does."""
+    return not (isinstance(step, ops.Add) and step.is_mask) and all(y.shape[-1:] == (1,) for y in step.inputs[1:])
 
 
-def _ignores_key_order(node: Node) -> bool:
-    """Whether the op treats all keys alike, as a scale or a soft cap does, or else adds a mask."""
-    match node:
-        case ops.Reshape(x) | ops.Add(x, is_mask=True):
-            return x.shape[-1:] == node.shape[-1:]
-        case ops.Softmax(x, axes):
-            return axes == (x.rank - 1,)
-    return isinstance(node, ops.Elementwise) and all(y.shape[-1:] == (1,) for y in node.inputs[1:])
-
-
-def _are_written_alike(keys: _Cache, values: _Cache) -> bool:
+def _are_written_alike(keys: Cache, values: Cache) -> bool:
     """Whether both have their rows along the next to last axis, and get them at the same positions."""
     ranks = {keys.parts[0].rank, values.parts[0].rank, keys.axis + 2, values.axis + 2}
     if keys.is_one_row and keys.positions.shape[-2:] != (1, 1):  # Each feature has a position of its own.
@@ -100,35 +70,7 @@ def _rows_last(x: Node) -> Node:
     return swap_last_axes(x)
 
 
-def _as_cache(node: Node) -> _Cache | None:
-    """Reads a value as an updated cache, however that was then reshaped, transposed or repeated for its heads."""
-    match node:
-        case ops.SetRow(old, positions, new, axis) | ops.Update(old, positions, new, axis):
-            spare = -(old.shape[axis] + new.shape[axis]) % _ALIGNMENT
-            padding = [ops.Constant(np.zeros(with_length(old.shape, axis, spare), old.dtype))] if spare else []
-            return _Cache([old, new, *padding], axis, positions, isinstance(node, ops.SetRow))
-        case ops.Transpose(x, order) if cache := _as_cache(x):
-            parts, axis = [builders.transpose(part, order) for part in cache.parts], order.index(cache.axis)
-        case ops.Reshape(x) if cache := _as_cache(x):
-            axes = next((new for old, new in builders.axis_groups(x.shape, node.shape) if old == [cache.axis]), [])
-            if len(axes) != 1:
-                return None
-            axis = axes[0]
-            parts = [reshape(part, with_length(node.shape, axis, part.shape[cache.axis])) for part in cache.parts]
-        case ops.Broadcast(x) | ops.Upsample(x) if cache := _as_cache(x):
-            pairs = zip(cache.positions.shape, x.shape, node.shape, strict=False) if cache.is_one_row else ()
-            if x.shape[cache.axis] != node.shape[cache.axis] or any(1 < own == old < new for own, old, new in pairs):
-                return None
-            joined = concat(cache.parts, cache.axis)
-            dims = with_length(node.shape, cache.axis, joined.shape[cache.axis])
-            return _Cache([replace(node, x=joined, dims=dims)], cache.axis, cache.positions, cache.is_one_row)
-        case _:
-            return None
-    positions = builders.move_operand(cache.positions, node) if cache.is_one_row else cache.positions
-    return _Cache(parts, axis, positions, cache.is_one_row)
-
-
-def _reordered(mask: Node, cache: _Cache, total: int, lowest: float) -> Node:
+def _reordered(mask: Node, cache: Cache, total: int, lowest: float) -> Node:
     """The mask for the old rows, the new rows and the padding, which have this total length."""
     last, length = mask.rank - 1, mask.shape[-1]
 

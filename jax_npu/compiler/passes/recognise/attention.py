@@ -1,7 +1,7 @@
 """Recognises attention, and moves what scales its scores onto the queries, which are fewer."""
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import multiply, reshape, swap_last_axes
+from jax_npu.compiler.ir.builders import multiply, reshape, swap_last_axes, with_rank
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.passes.normalise.algebra import is_weights
 
@@ -17,27 +17,37 @@ def scale_queries(node: Node) -> Node | None:
     return None
 
 
+def steps_to(weights: Node) -> tuple[ops.Matmul, list[Node]] | None:
+    """Reads attention's weights as a softmax along the keys, of a matmul's scores after reshapes and elementwise ops.
+
+    For `softmax(tanh(q @ k) + mask)` it gives `q @ k` and [the tanh, the sum, the softmax]. None has another reader.
+    """
+    if not isinstance(weights, ops.Softmax) or weights.axes != (weights.rank - 1,):
+        return None
+    steps, x = list[Node]([weights]), weights.x
+    while isinstance(x, ops.Elementwise | ops.Reshape):
+        steps.insert(0, x)
+        x = x.inputs[0]
+    return (x, steps) if isinstance(x, ops.Matmul) and all(each.users <= 1 for each in (x, *steps)) else None
+
+
 def recognise(node: Node) -> Node | None:
     """Makes one op of softmax(queries @ keys + bias) @ values, with or without the bias."""
+    if not isinstance(node, ops.Matmul):
+        return None
     bias: Node | None
-    match node:
-        case ops.Matmul(ops.Softmax(ops.Matmul() as scores) as weights):
+    match steps_to(node.x):
+        case scores, [_]:
             bias, is_mask = None, False
-        case ops.Matmul(ops.Softmax(ops.Add(ops.Matmul() as scores, term, is_mask)) as weights):
-            bias = _with_batch_and_heads(term)
+        case scores, [ops.Add(_, term, is_mask), _]:
+            bias = with_rank(term, 4)
         case _:
             return None
-    if max(weights.users, weights.x.users, scores.users) > 1 or weights.axes != (weights.rank - 1,):
-        return None
     operands = [scores.x, swap_last_axes(scores.y), node.y]
     batch, shared = node.shape[:-2], (*node.shape[:-3], 1)  # The heads of a group may share their keys and values.
     if [x.shape[:-2] for x in operands] not in ([batch, batch, batch], [batch, shared, shared]):
         return None
-    if node.rank > 4 or scores.shape != weights.shape or any(map(is_weights, operands)):
+    if node.rank > 4 or scores.shape != node.x.shape or any(map(is_weights, operands)):
         return None
-    queries, keys, values = map(_with_batch_and_heads, operands)
+    queries, keys, values = (with_rank(x, 4) for x in operands)
     return reshape(ops.Attention(queries, keys, values, bias, is_mask), node.shape)
-
-
-def _with_batch_and_heads(x: Node) -> Node:
-    return reshape(x, (*[1] * (4 - x.rank), *x.shape))

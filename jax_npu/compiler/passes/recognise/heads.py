@@ -7,10 +7,11 @@ from typing import TypeGuard
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import axis_groups, reshape, reshape_operand, swap_last_axes, transpose
+from jax_npu.compiler.ir.builders import axis_groups, reshape, reshape_operand, swap_last_axes, transpose, unviewed
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape, with_length
 from jax_npu.compiler.passes.normalise.algebra import is_weights
+from jax_npu.compiler.passes.recognise.attention import steps_to
 
 
 def _is_batched(node: Node) -> TypeGuard[ops.Matmul]:
@@ -39,7 +40,7 @@ def transposed_scores(node: Node) -> Node | None:
     """Transposes a matmul's operands in place of its result, whose rows and columns an einsum may swap or reorder."""
     if not isinstance(node, ops.Transpose) or (view := node.x).users > 1:
         return None
-    product = view.x if isinstance(view, ops.Reshape) else view
+    product = unviewed(view, ops.Reshape)
     if not _is_batched(product) or product.users > 1 or not (parts := _axes_by_part(view, product)):
         return None
     if any(map(is_weights, product.inputs)):
@@ -48,18 +49,14 @@ def transposed_scores(node: Node) -> Node | None:
     new_rows, new_columns = ([axis for axis in order if axis in part] for part in (rows, columns))
     x, y = _reordered(product.x, -2, view, rows, new_rows), _reordered(product.y, -1, view, columns, new_columns)
     changed = (old for old, new in zip(product.inputs, (x, y), strict=True) if new is not old)
-    if sum(old.size for old in changed if not _is_transposed(old)) > product.size:
+    # An operand that is transposed already costs nothing, since two transposes merge.
+    if sum(old.size for old in changed if not isinstance(unviewed(old, ops.Reshape), ops.Transpose)) > product.size:
         return None
     if order == batch + new_rows + new_columns:
         return reshape(ops.Matmul(x, y), node.shape)
     if order == batch + new_columns + new_rows:
         return reshape(ops.Matmul(swap_last_axes(y), swap_last_axes(x)), node.shape)
     return None
-
-
-def _is_transposed(x: Node) -> bool:
-    """Whether x is already transposed, so that another transpose is free."""
-    return isinstance(x.x if isinstance(x, ops.Reshape) else x, ops.Transpose)
 
 
 def _axes_by_part(view: Node, matrices: Node) -> list[list[int]] | None:
@@ -84,16 +81,12 @@ def _reordered(x: Node, axis: int, view: Node, before: list[int], after: list[in
 
 
 def _scores_of(node: Node) -> tuple[ops.Reshape, list[Node]] | None:
-    """For a softmax of a reshaped matmul: that reshape, and the elementwise steps after it, last first."""
-    if not isinstance(node, ops.Softmax) or node.axes != (node.rank - 1,):
-        return None
-    steps, view = list[Node](), node.x
-    while isinstance(view, ops.Elementwise) and view.inputs[0].shape == node.shape and view.users <= 1:
-        steps.append(view)
-        view = view.inputs[0]
-    if not isinstance(view, ops.Reshape) or not _is_batched(product := view.x):
-        return None
-    return (view, steps) if product.users <= 1 and product.shape[-1] == node.shape[-1] else None
+    """For a softmax of a reshaped matmul: that reshape, and the elementwise steps between it and the softmax."""
+    match steps_to(node):
+        case scores, [ops.Reshape() as view, *steps, _] if _is_batched(scores) and scores.shape[-1] == node.shape[-1]:
+            if view.shape == node.shape and not any(isinstance(step, ops.Reshape) for step in steps):
+                return view, steps
+    return None
 
 
 def split_groups(node: Node) -> Node | None:
@@ -104,7 +97,7 @@ def split_groups(node: Node) -> Node | None:
     if node.rank < 3 or not 1 < (tokens := node.shape[-2]) < rows or rows % tokens or _axes_by_part(view, view.x):
         return None
     scores = reshape(view.x, shape := (*batch, rows // tokens, tokens, keys))
-    for step in reversed(steps):
+    for step in steps:
         scores = step.on(scores, *(reshape_operand(mask, node.shape, shape) for mask in step.inputs[1:]))
     return reshape(ops.Softmax(scores, (scores.rank - 1,)), node.shape)
 
@@ -120,7 +113,7 @@ def softmax_by_head(node: Node) -> Node | None:
     moved = {mask: reshape_operand(transpose(mask, order), shape, scores.shape) for mask in masks}
     if any(mask.size < moved[mask].size == scores.size > keys.size for mask in masks):
         return None  # A mask would have to be repeated for every head.
-    for step in reversed(steps):
+    for step in steps:
         scores = step.on(scores, *(moved[mask] for mask in step.inputs[1:]))
     return transpose(reshape(ops.Softmax(scores, (scores.rank - 1,)), shape), np.argsort(order))
 

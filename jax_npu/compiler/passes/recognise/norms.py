@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, reduce_max, reshape, subtract, transpose
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_LEAST, HALF_NORMAL, Axes
-from jax_npu.compiler.passes.normalise.algebra import factors, is_reduction, offset, product, scaled, terms, without
+from jax_npu.compiler.passes.normalise.algebra import factors, is_reduction, product, scaled, terms, without
 from jax_npu.compiler.passes.normalise.indices import trace
 
 _NO_EPSILON = 1e-37  # This is about the least that f32 holds. It keeps the norm of a row of zeros finite.
@@ -42,7 +42,7 @@ class Spread:
         if self.epsilon and self.mode == "inside_sqrt":
             return (ops.LayerNorm if self.centred else ops.RmsNorm)(self.x, self.axes, self.epsilon)
         row = subtract(self.x, ops.ReduceMean(self.x, self.axes)) if self.centred else self.x
-        if 0 < self.epsilon < HALF_LEAST / 2:  # The place of so small an epsilon matters only to rows that round to 0.
+        if 0 < self.epsilon < HALF_LEAST / 2:  # rms + e and sqrt(rms**2 + e**2) differ only for rows that round to 0.
             return ops.RmsNorm(row, self.axes, max(self.epsilon**2, _NO_EPSILON))
         direction = ops.RmsNorm(_over_peak(row, self.axes)[0], self.axes, _NO_EPSILON)
         if not self.epsilon:  # A row of zeros must give NaN, as it does on the host.
@@ -50,7 +50,7 @@ class Spread:
             return multiply(direction, divide(peak, peak))
         size = root_mean_square(row, self.axes)
         lift = 2.0 ** max(0, math.ceil(math.log2(HALF_NORMAL / self.epsilon)))
-        if lift > 1:  # The size and the epsilon grow until f16 holds the epsilon. A capped size still dwarfs it.
+        if lift > 1:  # size / (size + e) is unchanged if both are lifted until f16 holds e. The cap averts overflow.
             size = multiply(elementwise(ops.Minimum, size, 2**15 / lift), lift)
         guarded = elementwise(ops.Maximum if self.mode == "floor" else ops.Add, size, self.epsilon * lift)
         return multiply(direction, divide(size, guarded))
@@ -105,8 +105,9 @@ def _guard(node: Node) -> tuple[float, bool, Node]:
     match node:
         case ops.Maximum(x, ops.Constant(scalar=float(floor))) if floor > 0:
             return floor, True, x
-    epsilon, x = offset(node)
-    return epsilon, False, x
+        case ops.Add(x, ops.Constant(scalar=float(epsilon))):
+            return epsilon, False, x
+    return 0.0, False, node
 
 
 def spread(node: Node) -> Spread | None:
@@ -161,11 +162,9 @@ def group_norm(node: Node) -> Node | None:
     """Finds Flax's group norm, which takes statistics from a grouped view of x and repeats them for each channel."""
     every = factors(node)
     for (centred, sign), (repeated, power) in permutations(every, 2):
-        if (
-            sign < 0
-            or not isinstance(centred, ops.Subtract)
-            or not (_is_repeated(centred.y) and _is_repeated(repeated))
-        ):
+        if sign < 0 or not isinstance(centred, ops.Subtract):
+            continue
+        if not all(isinstance(builders.unviewed(x), ops.Upsample) for x in (centred.y, repeated)):
             continue
         (x, place), (mean, mean_of), (statistic, statistic_of) = map(trace, (centred.x, centred.y, repeated))
         (divisor, exponent), *others = factors(statistic)
@@ -182,10 +181,6 @@ def group_norm(node: Node) -> Node | None:
             normalised = _within_groups(centred.x, group, found)
             return normalised and product(normalised, without(every, (centred, 1), (repeated, power)) or [])
     return None
-
-
-def _is_repeated(node: Node) -> bool:
-    return _is_repeated(node.x) if isinstance(node, ops.Reshape | ops.Transpose) else isinstance(node, ops.Upsample)
 
 
 def _within_groups(x: Node, group: np.ndarray, found: Spread) -> Node | None:

@@ -30,7 +30,7 @@ def as_matmul(node: Node) -> Node | None:
         step for step in walk(list[Node]([node]), lambda y: () if y is x else _linear_operands(y)) if step is not x
     ]
     factors = [y for step in steps for y in step.inputs if y is not x and y not in steps]
-    # Without both a sine and a cosine this is only a part of an embedding, and a later node matches all of it.
+    # A node without both a sine and a cosine is only part of an embedding. A later node matches all of it.
     if sum(not isinstance(y, ops.Constant) for y in factors) < 2:
         return None
     # The axes before the first that any step cuts, joins or scales along are the heads, which are all treated alike.

@@ -4,29 +4,59 @@ Writing one row means copying the whole cache, on the slow cores. The dot can as
 much smaller result, or its other operand, corrected for the new row.
 """
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir.builders import add, elementwise, for_host, multiply, subtract, swap_last_axes
+from jax_npu.compiler.ir.builders import add, concat, elementwise, for_host, multiply, reshape, subtract, swap_last_axes
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
 
+_ALIGNMENT = 16  # The NPU's matmul takes keys in sixteens. Padding here is far cheaper than in Intel's compiler.
 
-def _as_update(node: Node) -> ops.SetRow | None:
-    """Reads an update of one row, however it was then reshaped or transposed, as an update in the new layout."""
+
+class Cache(NamedTuple):
+    """An updated cache as its old rows, its new ones and any padding, which are to be joined along `axis`."""
+
+    parts: list[Node]  # If the cache is repeated for several heads, they are joined already, into one part.
+    axis: int
+    positions: Node  # A vector if there are several new rows. For one row it broadcasts against the cache.
+    is_one_row: bool
+
+    @property
+    def has_position_per_sequence(self) -> bool:
+        """Whether the members of a batch have different positions."""
+        return self.is_one_row and self.positions.size > 1
+
+
+def as_cache(node: Node) -> Cache | None:
+    """Reads a value as an updated cache, however that was then reshaped, transposed or repeated for its heads."""
     match node:
-        case ops.SetRow():
-            return node
-        case ops.Transpose(x, order) if update := _as_update(x):
-            axes = [order.index(update.axis)]
-        case ops.Reshape(x) if update := _as_update(x):
-            axes = next((new for old, new in builders.axis_groups(x.shape, node.shape) if old == [update.axis]), [])
+        case ops.SetRow(old, positions, new, axis) | ops.Update(old, positions, new, axis):
+            spare = -(old.shape[axis] + new.shape[axis]) % _ALIGNMENT
+            padding = [ops.Constant(np.zeros(with_length(old.shape, axis, spare), old.dtype))] if spare else []
+            return Cache([old, new, *padding], axis, positions, isinstance(node, ops.SetRow))
+        case ops.Transpose(x, order) if cache := as_cache(x):
+            parts, axis = [builders.transpose(part, order) for part in cache.parts], order.index(cache.axis)
+        case ops.Reshape(x) if cache := as_cache(x):
+            axes = next((new for old, new in builders.axis_groups(x.shape, node.shape) if old == [cache.axis]), [])
+            if len(axes) != 1:
+                return None
+            axis = axes[0]
+            parts = [reshape(part, with_length(node.shape, axis, part.shape[cache.axis])) for part in cache.parts]
+        case ops.Broadcast(x) | ops.Upsample(x) if cache := as_cache(x):
+            pairs = zip(cache.positions.shape, x.shape, node.shape, strict=False) if cache.is_one_row else ()
+            if x.shape[cache.axis] != node.shape[cache.axis] or any(1 < own == old < new for own, old, new in pairs):
+                return None
+            joined = concat(cache.parts, cache.axis)
+            dims = with_length(node.shape, cache.axis, joined.shape[cache.axis])
+            return Cache([replace(node, x=joined, dims=dims)], cache.axis, cache.positions, cache.is_one_row)
         case _:
             return None
-    if len(axes) != 1:
-        return None
-    old, position, row = (builders.move_operand(operand, node) for operand in update.inputs)
-    return ops.SetRow(old, position, row, axes[0])
+    positions = builders.move_operand(cache.positions, node) if cache.is_one_row else cache.positions
+    return Cache(parts, axis, positions, cache.is_one_row)
 
 
 def _here_and_elsewhere(position: Node, axis: int, length: int) -> tuple[Node, Node]:
@@ -40,15 +70,15 @@ def out_of_dot(node: Node) -> Node | None:
     """Lets a matmul read the old cache, on either side, and corrects it for the new row."""
     if not isinstance(node, ops.Matmul):
         return None
-    x, y = (builders.reshape(operand, (*[1] * (node.rank - operand.rank), *operand.shape)) for operand in node.inputs)
+    x, y = (builders.with_rank(operand, node.rank) for operand in node.inputs)
     if corrected := _with_old_cache(x, y):
         return corrected
     return (corrected := _with_old_cache(swap_last_axes(y), swap_last_axes(x))) and swap_last_axes(corrected)
 
 
 def _with_old_cache(x: Node, cache: Node) -> Node | None:
-    match _as_update(cache):
-        case ops.SetRow(old, position, row, axis) if axis >= old.rank - 2 and position.shape[-2:] == (1, 1):
+    match as_cache(cache):
+        case Cache([old, row, *_], axis, position, True) if axis >= old.rank - 2 and position.shape[-2:] == (1, 1):
             here, elsewhere = _here_and_elsewhere(position, x.rank - 1, old.shape[axis])
             if axis == old.rank - 1:  # A new key gives one column of the result.
                 return add(multiply(ops.Matmul(x, old), elsewhere), multiply(ops.Matmul(x, row), here))

@@ -10,7 +10,7 @@ from jax_npu.compiler.ir.builders import constant, laid_out, reshape, swap_last_
 from jax_npu.compiler.ir.node import Node
 from jax_npu.target import Target
 
-# Outside these bounds, Intel's estimates show no steady gain.
+# The rules below apply within these bounds. Outside them, Intel's estimates show no steady gain.
 _SMALLEST_WINDOW, _FEWEST_OUTPUTS, _IMAGE_SIDES = 7, 64, range(128, 257)
 _POOLED_SIDES = range(5, 15)
 
@@ -54,18 +54,18 @@ def pixels_as_channels(node: Node, target: Target) -> Node | None:
 
 
 def mean_by_axis(node: Node, target: Target) -> Node | None:
-    """Averages a small image's rows and then its columns. Platform 3720 is slow over both at once."""
+    """Averages a small image's rows and then its columns."""
     match node:
         case ops.ReduceMean(x, (2, 3)) if x.rank == 4 and all(side in _POOLED_SIDES for side in x.shape[2:]):
-            return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,)) if target.platform == "3720" else None
+            return ops.ReduceMean(ops.ReduceMean(x, (2,)), (3,)) if target.is_slow_at_image_means else None
     return None
 
 
 def instance_norm_by_rows(node: Node, target: Target) -> Node | None:
-    """Moves the channels of an instance norm ahead of its pixels. From 5010 on it is twenty times as slow otherwise."""
+    """Moves the channels of an instance norm ahead of its pixels."""
     match node:
         case ops.LayerNorm(x, (first, *_) as axes) if axes == tuple(range(first, node.rank - 1)) and x.shape[-1] > 1:
-            if target.platform not in ("3720", "4000"):
+            if target.is_slow_at_instance_norms:
                 pixels = math.prod(x.shape[first:-1])
                 rows = swap_last_axes(reshape(x, (x.size // pixels // x.shape[-1], pixels, x.shape[-1])))
                 return reshape(swap_last_axes(replace(node, x=rows, axes=(2,))), node.shape)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import add, broadcast, concat, constant, narrow, swap_last_axes
+from jax_npu.compiler.ir.builders import add, broadcast, concat, constant, narrow, swap_last_axes, unviewed
 from jax_npu.compiler.ir.node import Node
 from jax_npu.target import Target
 
@@ -15,10 +15,9 @@ def mask_as_channel(node: Node, target: Target) -> Node | None:
 
     The keys get the mask as one more feature, and the queries get a 1 there.
     """
-    fewest_tokens = 512 if target.platform == "4000" else 128  # Intel's estimates show no gain for fewer.
     match node:
-        case ops.Attention(queries, keys, values, Node(shape=(_, 1, 1, _)) as mask):
-            if min(queries.shape[2], keys.shape[2]) < fewest_tokens or mask.shape[3] != keys.shape[2]:
+        case ops.Attention(queries, keys, values, Node(shape=(_, 1, 1, _)) as mask) if mask.shape[3] == keys.shape[2]:
+            if min(queries.shape[2], keys.shape[2]) < target.tokens_worth_a_mask_feature:
                 return None
             extra = target.lanes - keys.shape[3] % target.lanes
             ones = constant(np.broadcast_to(np.float32(1), (*queries.shape[:3], extra)))
@@ -52,12 +51,15 @@ def fence_queries(node: Node) -> Node | None:
     Intel's compiler would compute such attention head by head. With narrow heads that takes half as long again, and
     it refuses some spellings.
     """
-
-    def is_projected(x: Node) -> bool:
-        while isinstance(x, ops.Reshape | ops.Transpose) or (isinstance(x, ops.Add) and isinstance(x.y, ops.Constant)):
-            x = x.x
-        return isinstance(x, ops.Matmul) and isinstance(x.y, ops.Constant)
-
-    if isinstance(node, ops.Attention) and node.shape[1] > 1 and not node.bias and all(map(is_projected, node.inputs)):
+    if isinstance(node, ops.Attention) and node.shape[1] > 1 and not node.bias and all(map(_is_projected, node.inputs)):
         return node.on(ops.Fence(node.queries), node.keys, node.values)
     return None
+
+
+def _is_projected(x: Node) -> bool:
+    match unviewed(x):
+        case ops.Add(y, ops.Constant()):
+            return _is_projected(y)
+        case ops.Matmul(_, ops.Constant()):
+            return True
+    return False

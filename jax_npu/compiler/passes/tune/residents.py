@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,17 +18,17 @@ from jax_npu.compiler.ir.builders import (
     transpose,
     unviewed,
 )
-from jax_npu.compiler.ir.graph import nodes_of
+from jax_npu.compiler.ir.graph import Rule, nodes_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import CHANNELS_FIRST, CHANNELS_LAST, NO_PADS, long_axes, sides_of
 from jax_npu.target import Target
 
-# A smaller value gains nothing from a layer that only broadcasts a vector over it.
+# `y + bias` and `y * gain` become layers only if y is at least this large. A smaller y gains nothing.
 _FEWEST_ROWS, _FEWEST_ELEMENTS = 16, 1 << 14
 _CHANNELS_OF_A_GROUP = 64  # Fewer and wider groups are faster up to about this width, despite their zeros.
 
 
-def bias_on_rows(node: Node, target: Target) -> Node | None:
+def bias_on_rows(node: Node) -> Node | None:
     """Makes a dense layer with a bias two-dimensional. At another rank the bias can take five times the dot's time."""
     match node:
         case ops.Add(ops.Matmul(x, weights, (False, _)) as layer, bias) if layer.users <= 1:
@@ -56,7 +57,7 @@ def bias_by_a_layer(node: Node, target: Target) -> Node | None:
     return None if node.y.size % target.lanes else node.on(node.x, ops.Matmul(shares, weights, (False, True)))
 
 
-def gain_by_a_layer(node: Node, target: Target) -> Node | None:
+def gain_by_a_layer(node: Node) -> Node | None:
     """Turns `y * gain` into a depthwise convolution, since a product that broadcasts runs on the slow cores."""
     if not isinstance(node, ops.Multiply) or (axis := _axis_of_channels(node)) is None:
         return None
@@ -90,7 +91,7 @@ def _pointwise(x: Node, kernel: Node, groups: int) -> Node:
     return ops.Convolution(x, kernel, groups, NO_PADS, (1, 1), (1, 1))
 
 
-def merge_groups(node: Node, target: Target) -> Node | None:
+def merge_groups(node: Node) -> Node | None:
     """Merges the narrow groups of a convolution, as ResNeXt has them, with zeros between their channels."""
     match node:
         case ops.Convolution(_, ops.Resident(shape=(outputs, inputs, _, _)) as kernel, groups):
@@ -119,13 +120,13 @@ def zeros_for_dilation(node: Node, target: Target) -> Node | None:
     return replace(node, y=laid_out(node.y, spaced), dilations=(1,) * len(spans))
 
 
-def depth_as_channels(node: Node, target: Target) -> Node | None:
+def depth_as_channels(node: Node) -> Node | None:
     """Makes a convolution of volumes one of their slices, each with the slices in its window as more channels.
 
     Intel's compiler refuses a three-dimensional kernel that is not constant.
     """
     match node:
-        case ops.Convolution(x, y, groups=1, rank=5) if isinstance(unviewed(y), ops.Resident):
+        case ops.Convolution(x, y, groups=1, rank=5) if isinstance(unviewed(y, ops.Reordering), ops.Resident):
             outputs, inputs, taps, *window = y.shape
             (batch, _, depth, *pixels), stride, dilation = node.shape, node.strides[0], node.dilations[0]
         case _:
@@ -141,7 +142,7 @@ def depth_as_channels(node: Node, target: Target) -> Node | None:
     return transpose(reshape(transpose(flat, CHANNELS_LAST), (batch, depth, *pixels, outputs)), (0, 4, 1, 2, 3))
 
 
-def kernel_by_pixels(node: Node, target: Target) -> Node | None:
+def kernel_by_pixels(node: Node) -> Node | None:
     """Lays a kernel out as (outputs, *window, inputs), which the NPU reads without moving it."""
     match node:
         case ops.Convolution(x, ops.Resident(shape=(_, inputs, *window)) as kernel) if min(inputs, max(window)) > 1:
@@ -150,12 +151,6 @@ def kernel_by_pixels(node: Node, target: Target) -> Node | None:
     return None
 
 
-RULES = (
-    bias_on_rows,
-    bias_by_a_layer,
-    gain_by_a_layer,
-    depth_as_channels,
-    merge_groups,
-    zeros_for_dilation,
-    kernel_by_pixels,
-)
+def rules(target: Target) -> list[Rule]:
+    add_bias, dilate = (partial(rule, target=target) for rule in (bias_by_a_layer, zeros_for_dilation))
+    return [bias_on_rows, add_bias, gain_by_a_layer, depth_as_channels, merge_groups, dilate, kernel_by_pixels]

@@ -6,7 +6,7 @@ other layer into many thin ones, which then take tens or hundreds of times as lo
 
 import math
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 import numpy as np
@@ -24,6 +24,7 @@ from jax_npu.compiler.ir.builders import (
     transpose,
     unviewed,
 )
+from jax_npu.compiler.ir.graph import Rule
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import CHANNELS_FIRST, CHANNELS_LAST, NO_PADS, sides_of
 from jax_npu.target import Target
@@ -33,7 +34,9 @@ _FEWEST_FOLDED_TAPS, _FEWEST_FOLDED_SAMPLES = 5, 64
 _MOST_HOPS = 8  # A frame spans about this many hops at most, since each costs a copy of the signal.
 _FEWEST_POOLED, _LEAST_POOLED_SIDE = 256, 8
 _MOST_SHIFTED_WEIGHTS = 1 << 22  # Shifted copies of a filter grow as the square of its length.
-_MOST_WEIGHTS_BY_PHASE = 1 << 17  # A narrow window gains little, and in training the host lays it out in every step.
+_MOST_WEIGHTS_BY_PHASE = (
+    1 << 17
+)  # In training, the host rearranges the kernel in every step. A large one costs too much.
 
 
 def _is_of_a_signal(node: ops.Convolving) -> bool:
@@ -84,7 +87,7 @@ def phases_as_channels(node: Node, target: Target) -> Node | None:
     """
     if not isinstance(node, ops.TransposedConvolution) or (node.rank, node.groups, node.dilations) != (4, 1, (1, 1)):
         return None
-    weights = unviewed(node.y)
+    weights = unviewed(node.y, ops.Reordering)
     (batch, outputs, *_), (_, inputs, *window), (down, across) = node.shape, node.y.shape, node.strides
     is_small_resident = isinstance(weights, ops.Resident) and weights.size <= _MOST_WEIGHTS_BY_PHASE
     if not isinstance(weights, ops.Stored) or not (max(window) > target.widest_window or is_small_resident):
@@ -107,7 +110,7 @@ def phases_as_channels(node: Node, target: Target) -> Node | None:
     return transpose(take_ranges(image, [range(batch), *kept, range(outputs)]), CHANNELS_FIRST)
 
 
-def fold_signal(node: Node, target: Target) -> Node | None:
+def fold_signal(node: Node) -> Node | None:
     """Folds the signal of a depthwise convolution into rows of 8, so that its tap `8 * a + b` becomes tap (a, b).
 
     Each row is followed by the start of the next, which its windows reach into.
@@ -178,7 +181,7 @@ def window_in_pieces(node: Node, target: Target) -> Node | None:
     return reduce(add, map(piece, product(*([range(i, min(i + most, n)) for i in range(0, n, most)] for n in window))))
 
 
-def pool_rows(node: Node, target: Target) -> Node | None:
+def pool_rows(node: Node) -> Node | None:
     """Takes the mean or the maximum of many tokens or pixels, with their channels last, by pooling them as an image."""
     if not isinstance(node, ops.ReduceMean | ops.ReduceMax) or node.axes != tuple(range(node.axes[0], node.rank - 1)):
         return None
@@ -190,4 +193,8 @@ def pool_rows(node: Node, target: Target) -> Node | None:
     return reshape(kind(image, window, window, NO_PADS), node.shape)
 
 
-RULES = (phases_as_channels, fold_signal, columns_as_channels, window_in_pieces, pool_rows)
+def rules(target: Target) -> list[Rule]:
+    phases, columns, pieces = (
+        partial(rule, target=target) for rule in (phases_as_channels, columns_as_channels, window_in_pieces)
+    )
+    return [phases, fold_signal, columns, pieces, pool_rows]

@@ -51,14 +51,9 @@ def test_nested_scales_multiply():
     assert algebra.scaled(multiply(multiply(X, 2), 3)) == (6, X)
 
 
-def test_an_offset_is_split_off():
-    assert algebra.offset(add(X, 2)) == (2, X)
-
-
-def test_a_constant_of_several_numbers_is_no_scale_and_no_offset():
-    product, total = multiply(X, constant([[1, 2, 3]])), add(X, constant([[1, 2, 3]]))
+def test_a_constant_of_several_numbers_is_no_scale():
+    product = multiply(X, constant([[1, 2, 3]]))
     assert algebra.scaled(product) == (1, product)
-    assert algebra.offset(total) == (0, total)
 
 
 def test_a_reduction_must_match_in_kind_operand_and_any_given_axes():

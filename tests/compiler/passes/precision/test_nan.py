@@ -1,7 +1,7 @@
 import pytest
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import add, multiply
+from jax_npu.compiler.ir.builders import add, elementwise, multiply
 from small_graphs import after, assert_prints, assert_unchanged, given
 
 
@@ -62,3 +62,18 @@ def test_a_nan_that_reaches_an_output_needs_no_check():
 )
 def test_an_op_that_cannot_make_a_nan_needs_no_check(safe):
     assert_unchanged("add-nan-checks", ops.Relu(safe(given(2, 4))))
+
+
+@pytest.mark.parametrize(
+    ("divisor", "is_safe"),
+    [
+        (lambda x: ops.Sqrt(add(ops.ReduceMean(multiply(x, x), (1,)), 1e-5)), True),
+        (lambda x: multiply(elementwise(ops.Maximum, x, 0.5), 2), True),
+        (lambda x: multiply(elementwise(ops.Maximum, x, 0.5), ops.Abs(x)), False),
+        (lambda x: add(x, 1), False),
+    ],
+    ids=["a deviation", "a scaled floor", "a product that may be 0", "a sum of unknown sign"],
+)
+def test_a_quotient_is_checked_unless_its_divisor_is_positive(divisor, is_safe):
+    x = given(2, 4)
+    assert (len(after("add-nan-checks", ops.Relu(ops.Divide(x, divisor(x))))) == 1) == is_safe

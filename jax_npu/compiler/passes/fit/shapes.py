@@ -1,0 +1,109 @@
+"""Gives single ops the shapes that OpenVINO and Intel's compiler take.
+
+Reshapes and broadcasts are written out here. The builders would fold them into constants and resident weights.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import array_of, norm_of_rows
+from jax_npu.compiler.ir.graph import Rule
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import Shape, long_axes
+from jax_npu.compiler.passes.recognise.appending import are_appended
+from jax_npu.target import Target
+
+_PLAIN_RANK = 4  # A transpose up to this rank stays as it is.
+_LONG_PROMPT, _LONG_CACHE = 64, 512  # In tokens.
+
+
+def _reshaped(x: Node, shape: Sequence[int]) -> Node:
+    return x if x.shape == tuple(shape) else ops.Reshape(x, tuple(shape))
+
+
+def _repeated(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else ops.Broadcast(x, shape)
+
+
+def heads_as_rows(node: Node) -> Node | None:
+    """Makes rows of the heads that share a swapped operand. Release 2026.0 refuses them otherwise, on any platform."""
+    match node:
+        case ops.Matmul(Node(shape=(groups, heads, rows, features)) as x, y, (False, True)) if heads > 1:
+            if y.shape[:-2] == (groups, 1):
+                return _reshaped(node.on(_reshaped(x, (groups, 1, heads * rows, features)), y), node.shape)
+    return None
+
+
+def keys_for_each_head(node: Node) -> Node | None:
+    """Repeats the keys and values that a group of heads shares, and then makes one axis of the groups and the heads.
+
+    Intel's compiler refuses shared keys on 3720, and release 2026.0 does on any platform. It also refuses many shapes
+    with the groups as the batch. But a long prompt over a long cache stays so, since that is a tenth faster.
+    """
+    if not isinstance(node, ops.Attention) or node.keys.shape[1] >= node.shape[1]:
+        return None
+    groups, heads, tokens, _ = node.shape
+
+    def for_each_head(x: Node) -> Node:
+        return _repeated(x, (groups, heads, *x.shape[2:]))
+
+    def merged(x: Node) -> Node:  # A mask that all heads share stays as it is.
+        return x if x.shape[:2] == (1, 1) else _reshaped(for_each_head(x), (1, groups * heads, *x.shape[2:]))
+
+    repeated = node.on(node.queries, for_each_head(node.keys), for_each_head(node.values), *node.inputs[3:])
+    if are_appended(node.values) and tokens >= _LONG_PROMPT and node.keys.shape[2] >= _LONG_CACHE:
+        return repeated
+    return _reshaped(node.on(*map(merged, repeated.inputs)), node.shape)
+
+
+def merge_moved_axes(node: Node) -> Node | None:
+    """Merges the axes that a transpose of a high rank moves together: order (0, 3, 4, 1, 2) becomes (0, 2, 1)."""
+    if not isinstance(node, ops.Transpose) or node.rank <= _PLAIN_RANK:
+        return None
+    axes = long_axes(node.x.shape)
+    moved = [axes.index(axis) for axis in node.order if axis in axes]
+    firsts = [axis for i, axis in enumerate(moved) if i == 0 or axis != moved[i - 1] + 1]
+    runs = np.split([node.x.shape[axis] for axis in axes], sorted(firsts)[1:])
+    x, order = _reshaped(node.x, [int(run.prod()) for run in runs]), tuple(map(sorted(firsts).index, firsts))
+    return None if x is node.x else _reshaped(ops.Transpose(x, order), node.shape)
+
+
+def ranges_along_channels(node: Node) -> Node | None:
+    """Makes a quantiser's ranges vary along axis 1, since OpenVINO's CPU device may assume that they do."""
+    if not isinstance(node, ops.FakeQuantize):
+        return None
+    x, ends = _repeated(node.x, node.shape), node.inputs[1:]  # Unlike other ops, it does not broadcast its input.
+    axes = [axis for axis in range(node.rank) if any(end.shape[axis] > 1 for end in ends)]
+    if axes in ([], [1]):
+        return None if x is node.x else node.on(x, *ends)
+    start, stop = axes[0], axes[-1] + 1
+    shape = [math.prod(part) for part in (node.shape[:start], node.shape[start:stop], node.shape[stop:], ())]
+    span = [n if start <= axis < stop else 1 for axis, n in enumerate(node.shape)]
+    columns = (ops.Constant(np.broadcast_to(array_of(end), span).reshape(1, -1, 1, 1)) for end in ends)
+    return _reshaped(node.on(_reshaped(x, shape), *columns), node.shape)
+
+
+def slice_flat_rows(node: Node) -> Node | None:
+    """Cuts the last axis apart, from a matrix. Older compilers for 3720 refuse strides along several axes at once."""
+    if not isinstance(node, ops.Slice) or node.rank - 1 not in node.cut_axes:
+        return None
+    if sum(node.ranges[axis].step > 1 for axis in node.cut_axes) < 2:
+        return None
+    (*outer, last), length, rows = node.ranges, node.x.shape[-1], node.size // node.shape[-1]
+    matrix = _reshaped(ops.Slice(node.x, (*outer, range(length))), (rows, length))
+    return _reshaped(ops.Slice(matrix, (range(rows), last)), node.shape)
+
+
+def normalise_flat_rows(node: Node) -> Node | None:
+    """Takes an RMS norm at rank 3. At a higher rank, the compiler for 3720 fails on the gain that follows."""
+    if isinstance(node, ops.RmsNorm) and node.rank > 3 and node.axes == (node.rank - 1,):
+        return norm_of_rows(node, node.x)
+    return None
+
+
+def rules(target: Target) -> list[Rule]:
+    flat = [slice_flat_rows, normalise_flat_rows] if target.needs_flat_rows else []
+    return [heads_as_rows, keys_for_each_head, merge_moved_axes, ranges_along_channels, *flat]

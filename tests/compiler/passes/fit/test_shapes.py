@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import constant
+from jax_npu.compiler.ir.graph import nodes_of, rewrite
+from jax_npu.compiler.passes.fit import shapes
+from jax_npu.target import PLATFORMS, Target
+from small_graphs import after, assert_prints, assert_unchanged, given, leaves_of, values_of
+
+
+def fitted(graph, platform):
+    return rewrite([graph], *shapes.rules(Target(platform)))
+
+
+def attention(tokens, values):
+    return ops.Attention(given(2, 3, tokens, 4), given(*values.shape), values, given(2, 1, tokens, values.shape[2]))
+
+
+FLAT_ON_3720 = {
+    "slice": ops.Slice(given(2, 6, 7), (range(2), range(1, 6, 2), range(0, 7, 3))),
+    "rms norm": ops.RmsNorm(given(2, 3, 4, 8), (3,), 0.5),
+}
+ON_ANY_PLATFORM = {
+    "shared keys": ops.Matmul(given(2, 3, 4, 8), given(2, 1, 5, 8), (False, True)),
+    "attention": attention(5, given(2, 1, 6, 4)),
+    "transpose": ops.Transpose(given(2, 3, 1, 4, 5, 6), (0, 4, 5, 2, 1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", FLAT_ON_3720 | ON_ANY_PLATFORM)
+def test_a_form_is_taken_where_it_is_needed_and_is_exact(name):
+    graph = (FLAT_ON_3720 | ON_ANY_PLATFORM)[name]
+    changed = [platform for platform in PLATFORMS if isinstance(fitted(graph, platform)[0], ops.Reshape)]
+    assert changed == (["3720"] if name in FLAT_ON_3720 else [*PLATFORMS])
+    expected, actual = (values_of(outputs, leaves_of([graph])) for outputs in ([graph], fitted(graph, "3720")))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "batch"), [(64, (2, 3)), (63, (1, 6))])
+def test_only_a_long_prompt_over_a_cache_keeps_its_groups_as_the_batch(tokens, batch):
+    cache = ops.Transpose(ops.Concat((given(2, 1, 4, 512), given(2, 1, 4, tokens)), 3), (0, 1, 3, 2))
+    (node,) = (x for x in nodes_of(after("fit-shapes", attention(tokens, cache))) if isinstance(x, ops.Attention))
+    assert {x.shape[:2] for x in (node.queries, node.keys, node.values)} == {batch}
+
+
+def test_the_ranges_of_a_quantiser_move_to_axis_1():
+    low, high = constant([[[-1, -2]]]), constant([[[1, 2]]])
+    assert_prints(
+        after("fit-shapes", ops.FakeQuantize(given(3, 4, 2), low, high, low, high, 255)),
+        """
+        %0 = input : f32[3,4,2]
+        %1 = reshape %0 : f32[12,2,1,1]
+        %2 = constant [-1,-2] : f32[1,2,1,1]
+        %3 = constant [1,2] : f32[1,2,1,1]
+        %4 = fake_quantize %1 %2 %3 %2 %3 levels=255 : f32[12,2,1,1]
+        %5 = reshape %4 : f32[3,4,2]
+        """,
+    )
+
+
+def test_an_op_that_fits_stays():
+    assert_unchanged("fit-shapes", ops.Transpose(given(2, 3, 4, 5, 6), (4, 3, 2, 1, 0)))
+    assert_unchanged("fit-shapes", ops.Matmul(given(2, 3, 4, 8), given(2, 3, 5, 8), (False, True)))
