@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jax_npu import config
 from jax_npu.checkup import doctor
-from jax_npu.runtime.device import cache
+from jax_npu.runtime.storage import cache
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -143,7 +143,7 @@ DEBUG = Option(
     False,
     *_SWITCH,
     "Verify each graph after each pass, and raise a crash of the compiler as an error. "
-    "`JAX_NPU_DUMP_DIR` then also gets the graph after each pass.",
+    "`JAX_NPU_DUMP_DIR` then also gets the program after each rewrite, and the graph after each pass.",
 )
 PLATFORM = Option(
     "JAX_NPU_PLATFORM",

@@ -19,7 +19,7 @@ namespace jax_npu::openvino {
 struct Functions;
 using Core = std::shared_ptr<ov_core_t>;
 
-// OpenVINO or the device has failed. The host can answer in its place, which it cannot for any other error.
+// OpenVINO or the device has failed. No other error is blamed on the device.
 struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

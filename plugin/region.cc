@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "counters.h"
+#include "error.h"
 #include "staging.h"
 
 namespace jax_npu {
@@ -132,6 +134,9 @@ Region::Attempt Region::Try(Call& call, const Buffers& buffers) {
   } catch (const openvino::DeviceError& error) {
     attempt.reason = CheckReason::kDeviceError;
     attempt.error = error.what();
+  } catch (const std::exception&) {
+    if (DescribeCurrentException().code != PJRT_Error_Code_RESOURCE_EXHAUSTED) throw;
+    attempt.reason = CheckReason::kOutOfMemory;
   }
   attempt.seconds = LaunchTimes::latest_seconds;
   return attempt;

@@ -43,6 +43,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     kUnsafeResult,
     kBrokenCondition,
     kDeviceError,
+    kOutOfMemory,  // On the host, for a copy of an input or a weight.
     kFailedOften,
     kSlow  // The results are not in doubt, but the region should leave the device.
   };

@@ -54,7 +54,7 @@ jobs:
           VERSIONS: ${{ steps.upstream.outputs.versions || 'releases that could not be installed' }}
         run: echo "::error title=Conformance, $UPSTREAM::Failed with $VERSIONS"
 
-  memory:
+  long-tests:
     name: make ${{ matrix.target }}
     if: github.event_name != 'pull_request' || contains(github.event.pull_request.labels.*.name, 'conformance')
     runs-on: ubuntu-24.04
@@ -62,7 +62,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [leaks, sanitize]
+        target: [leaks, sanitize, test-grids]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

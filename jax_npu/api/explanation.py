@@ -14,7 +14,7 @@ from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.signature import Port, read_signature
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import NARROW
-from jax_npu.compiler.plan.planner import Plan
+from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Source
 from jax_npu.compiler.rewrites.forwarding import drop_forwarded
@@ -23,11 +23,10 @@ from jax_npu.config import Options
 from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import handle_of, value_of
-from jax_npu.runtime.evaluation import evaluator
+from jax_npu.runtime.evaluation import evaluate, evaluator
 from jax_npu.runtime.execution.offload import Offload, Order
 from jax_npu.runtime.guard.comparison import relative_error
-from jax_npu.runtime.planning import Planning
-from jax_npu.runtime.quantise.formats import Format
+from jax_npu.runtime.quantise.formats import Format, formats_of
 from jax_npu.target import Target
 
 _KERAS_METHODS = ("predict", "predict_on_batch")
@@ -60,9 +59,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     refused = cached.refused(offload.source.program.ops) if cached else {}
 
     def plan_for(target: Target) -> tuple[Plan, dict[Region, Format]]:
-        planning = Planning(replace(order.request, target=target), values)
-        plan = planning.planner.plan({**order.request.excluded, **refused})
-        return plan, {region: _first_possible(planning.formats(plan, region)) for region in plan.regions}
+        request = replace(order.request, target=target)
+        plan = Planner(request, values, evaluate).plan({**request.excluded, **refused})
+        return plan, {
+            region: _first_possible(formats_of(region, plan, request, order.constants)) for region in plan.regions
+        }
 
     plan, formats = plan_for(order.request.target)
     errors = {

@@ -13,9 +13,15 @@ from jax_npu.jax_bridge import PLATFORM, constants, host, private_names
 def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
     """The module, and the leaf that goes to each of its arguments."""
     function, args, kwargs = _jitted(function, args, kwargs)
-    with jax.default_device(jax.devices(PLATFORM)[0]):
-        traced = function.trace(*args, **kwargs)
-        lowered = traced.lower(lowering_platforms=(PLATFORM,))
+    npu = jax.devices(PLATFORM)[0]
+    arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array)]
+    if any(not isinstance(x, jax.core.Tracer) and x.committed and x.devices() == {npu} for x in arrays):
+        traced = function.trace(*args, **kwargs)  # As a call would, so that JAX's caches serve both.
+        lowered = traced.lower()
+    else:
+        with jax.default_device(npu):
+            traced = function.trace(*args, **kwargs)
+            lowered = traced.lower(lowering_platforms=(PLATFORM,))
     with private_names():
         computation = lowered._lowering
         leaves = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]

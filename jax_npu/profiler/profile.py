@@ -10,7 +10,7 @@ from jax_npu.tables import table
 
 _PLACES = ("device", "copies", "checks", "host", "compiles")
 _MOST_ROWS = 12
-_COMPILING = "its regions are compiling in the background"
+COMPILING = "its regions are compiling in the background"
 
 reasons: dict[str, str] = {}  # For each name of a function whose dots stay on the host: why they do.
 device_names: set[str] = set()  # The devices that regions have been compiled for.
@@ -31,8 +31,7 @@ class Profile:
             calls, launches, total, device, copies, checks, compiles, host_instead, meanwhile = grown
             times = device, copies, checks, max(0, total - device - copies - checks - compiles), compiles
             if calls or compiles:
-                usual = _COMPILING if meanwhile else "it has no dot or convolution"
-                reason = None if launches else reasons.get(name, usual)
+                reason = None if launches else reasons.get(name, "it has no dot or convolution")
                 counts = {"calls": calls, "launches": launches, "calls_while_compiling": meanwhile}
                 seconds = {f"{place}_seconds": time / 1e9 for place, time in zip(_PLACES, times, strict=True)}
                 seconds["host_instead_seconds"] = host_instead / 1e9
@@ -77,7 +76,7 @@ def _row(name: str, functions: list[dict[str, Any]], reason: str) -> tuple[objec
     times = (f"{1e3 * sum(row[f'{place}_seconds'] for row in functions):.1f}" for place in _PLACES)
     if meanwhile := sum(row["calls_while_compiling"] for row in functions):
         answered = f"{meanwhile:,} call{'' if meanwhile == 1 else 's'} came while it compiled in the background"
-        reason = answered if reason in ("", _COMPILING) else f"{answered}; {reason}"
+        reason = answered if reason in ("", COMPILING) else f"{answered}; {reason}"
     instead = sum(row["host_instead_seconds"] for row in functions)
     return name, *counts, *times, f"{1e3 * instead:.1f}" if instead else "", reason
 
@@ -91,7 +90,7 @@ def _summary(functions: list[dict[str, Any]]) -> str:
         )
         return f"{launches:,} launch{'' if launches == 1 else 'es'} ran on {where}."
     called = [row for row in functions if row["calls"]]
-    found = [row for row in called if row["name"] in reasons or row["calls_while_compiling"]]
+    found = [row for row in called if row["name"] in reasons]
     if jitted := [row for row in found if "eager code" not in row["reason"]]:
         why = f"in {jitted[0]['name']}, {jitted[0]['reason']}"
     elif found:

@@ -156,6 +156,7 @@ void BindRegions(nb::module_& module) {
       .value("UNSAFE_RESULT", Region::CheckReason::kUnsafeResult)
       .value("BROKEN_CONDITION", Region::CheckReason::kBrokenCondition)
       .value("DEVICE_ERROR", Region::CheckReason::kDeviceError)
+      .value("OUT_OF_MEMORY", Region::CheckReason::kOutOfMemory)
       .value("FAILED_OFTEN", Region::CheckReason::kFailedOften)
       .value("SLOW", Region::CheckReason::kSlow);
 

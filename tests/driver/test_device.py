@@ -144,15 +144,15 @@ def held():
     return {name: stand_in.count(name) for name in ("allocations", "bytes", "graphs", "queues")}
 
 
-def test_300_regions_share_a_queue_and_leave_nothing_behind(cache_folder, monkeypatch):
+def test_more_regions_than_queues_share_one_and_leave_nothing_behind(cache_folder, monkeypatch):
     """Equal weights make equal blobs, so the compiler runs once."""
     monkeypatch.setenv("JAX_NPU_VERIFY", "off")
     before, w, x = held(), normal(16, 16), on_npu(normal(4, 16))
-    functions = [(jax.jit(lambda w, x: jnp.tanh(x @ w)), jax_npu.freeze(w)) for _ in range(300)]
+    functions = [(jax.jit(lambda w, x: jnp.tanh(x @ w)), jax_npu.freeze(w)) for _ in range(130)]
     with counting() as grown:
         results = [function(frozen, x) for function, frozen in functions * 4]
-    assert (grown["region_calls"], grown["host_fallbacks"]) == (1200, 0)
-    assert (stand_in.count("graphs") - before["graphs"], stand_in.count("queues")) == (300, 1)
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (520, 0)
+    assert (stand_in.count("graphs") - before["graphs"], stand_in.count("queues")) == (130, 1)
     assert_close(results[-1], on_cpu(lambda w, x: jnp.tanh(x @ w), w, np.asarray(x)))
     del functions
     assert held() == before

@@ -108,7 +108,7 @@ def test_a_constant_that_is_donated_meanwhile_leaves_nothing_stale(compiler, cac
 
     def late(builder, share):
         is_hashed.set(), may_plan.wait(60)
-        return build(Builder(builder.request, builder.planning.constants, builder.device), share)
+        return build(Builder(builder.request, builder.constants, builder.device), share)
 
     monkeypatch.setattr(Builder, "build", late)
     function, params = jax.jit(mixed), jax.jit(lambda p: jax.tree.map(jnp.negative, p))(on_npu(weights()))

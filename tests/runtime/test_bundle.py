@@ -10,8 +10,8 @@ from jax import lax
 
 import jax_npu
 from jax_npu.runtime import bundle
-from jax_npu.runtime.device import cache
 from jax_npu.runtime.execution import binding
+from jax_npu.runtime.storage import cache
 from support import normal
 
 ODD_VALUES = [None, -1, 2**70, 0.5, "", "AA=", [], {}, [[[]]], True, {"0": []}]

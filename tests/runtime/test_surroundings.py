@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jax_npu import config
-from jax_npu.runtime.device.scratch import scratch_folder
+from jax_npu.runtime.storage.scratch import scratch_folder
 from programs import batch, region, weights
 from support import assert_close, check, counting, on_cpu, on_npu, run_python
 
@@ -55,7 +55,7 @@ def test_a_temporary_folder_that_is_gone_and_comes_back(monkeypatch, tmp_path, c
 def test_what_a_killed_compile_left_is_removed_and_a_running_one_is_spared(monkeypatch, tmp_path):
     code = """
         import os
-        from jax_npu.runtime.device.scratch import scratch_folder
+        from jax_npu.runtime.storage.scratch import scratch_folder
         with scratch_folder() as folder:
             (folder / "emulated.bin").write_text("weights")
             os._exit(1)

@@ -11,8 +11,8 @@ from jax_npu.compiler.hlo.locations import backward_ops
 from jax_npu.compiler.hlo.loops import trip_count
 from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
 from jax_npu.compiler.ir.graph import Unsupported, walk
-from jax_npu.compiler.ir.ops import Magnitudes
-from jax_npu.compiler.ir.types import FLOATS
+from jax_npu.compiler.ir.ops import Magnitude, Magnitudes
+from jax_npu.compiler.ir.types import FLOATS, HALF_MAX
 from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost, integers
@@ -23,7 +23,7 @@ from jax_npu.compiler.plan.partition import Partition, partition
 from jax_npu.compiler.plan.region import Region, Schedules
 from jax_npu.compiler.plan.rounding.ends import follow_results
 from jax_npu.compiler.plan.rounding.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
-from jax_npu.target import Target
+from jax_npu.compiler.request import Request
 
 
 @dataclass
@@ -68,17 +68,21 @@ class Plan:
 class Planner:
     """Folds and lowers once. Then it plans, as often as ops have to be sent back to the host."""
 
-    def __init__(
-        self,
-        program: Program,
-        weights: Mapping[int, np.ndarray],
-        residents: Mapping[int, Magnitudes],
-        evaluate: Evaluate,
-        target: Target,
-        min_flops: int | None,
-    ) -> None:
-        self.program = program
-        given = {program.main.arguments[index]: value for index, value in weights.items()}
+    def __init__(self, request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate) -> None:
+        """`values` has at least the arguments that the request binds as constants."""
+        self.program = program = request.source.program
+        self.magnitudes, target, min_flops = (
+            request.binding.magnitudes,
+            request.target,
+            request.options.min_region_flops,
+        )
+        # A mask of -1e9 among the weights is not resident, so that the host brings it into range, as any input.
+        self.residents = residents = {
+            index: Magnitudes(Magnitude(typical), Magnitude(largest, high=HALF_MAX))
+            for index, (typical, largest) in self.magnitudes.items()
+            if largest < HALF_MAX
+        }
+        given = {program.main.arguments[index]: values[index] for index in request.binding.constants}
         folded = decided_by(program, given)
         views: dict[Op, Magnitudes | None] = {program.main.arguments[index]: each for index, each in residents.items()}
         views |= dict.fromkeys(resident_views(program, views, folded))
@@ -117,6 +121,12 @@ class Planner:
         for number, region in enumerate(plan.regions):
             region.name = f"region_{number}"
         return plan
+
+    def ranges(self, plan: Plan) -> dict[int, list[tuple[float, float | None]]]:
+        """For each resident weight, the lowest and highest `Magnitudes` that give the same plan. None is no limit."""
+        read = {x.source.index for region in plan.regions for x in region.residents}
+        ranges = {i: [(x.low, x.high if x.high < np.inf else None) for x in self.residents[i]] for i in read}
+        return ranges | {i: [(0, None), (HALF_MAX, None)] for i in self.magnitudes.keys() - self.residents.keys()}
 
     def _schedule(self, plan: Plan, block: Block) -> list[Op]:
         """Adds the block to the plan, and returns what it reads but does not compute."""

@@ -1,13 +1,12 @@
 """Reads a module, and runs the rewrites on it in order."""
 
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 
 from jax.extend.mlir import ir
 
 from jax_npu import config
 from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.dumps import dump
 from jax_npu.compiler.hlo.printer import printed
 from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.read import read_program
@@ -46,7 +45,7 @@ def prepare(module: ir.Module) -> Program:
         if folder and (after := printed(program)) != text:
             history += ["", f"# after {name}", *(text := after)]
     if folder:
-        _dump(folder, read_signature(module).name, "\n".join(history) + "\n")
+        dump(folder, read_signature(module).name, {".program.txt": history})
     return program
 
 
@@ -61,12 +60,3 @@ def _verify(block: Block, outside: set[Op]) -> None:
         ready.add(op)
     if not ready.issuperset(block.results):
         raise ValueError("a block returns an op that it does not have")
-
-
-def _dump(folder: Path, function: str, text: str) -> None:
-    name = function.encode()[-160:].decode(errors="ignore")  # Most file systems limit a whole name to 255 bytes.
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.program.txt").write_text(text, "utf-8")
-    except OSError as error:
-        raise RuntimeError(f"cannot write to JAX_NPU_DUMP_DIR: {error}") from error

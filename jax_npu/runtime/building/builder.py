@@ -10,7 +10,7 @@ from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.printer import printed
-from jax_npu.compiler.plan.planner import Plan
+from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.runtime.building.culprits import CulpritSearch
@@ -18,7 +18,8 @@ from jax_npu.runtime.building.packing import Compiled, pack
 from jax_npu.runtime.bundle import Bundle, Ranges, Refusal
 from jax_npu.runtime.device import compiling
 from jax_npu.runtime.device.opening import Device
-from jax_npu.runtime.planning import Planning
+from jax_npu.runtime.evaluation import evaluate
+from jax_npu.runtime.quantise.formats import formats_of
 
 # Takes the ranges and the digest of a plan. Returns True if a variant with that digest now serves those ranges too.
 Share = Callable[[Ranges, str], bool]
@@ -26,7 +27,8 @@ Share = Callable[[Ranges, str], bool]
 
 class Builder:
     def __init__(self, request: Request, constants: Mapping[int, np.ndarray], device: Device) -> None:
-        self.request, self.device, self.planning = request, device, Planning(request, constants)
+        self.request, self.device, self.constants = request, device, constants
+        self.planner = Planner(request, constants, evaluate)
         self.excluded, self.search = dict(request.excluded), CulpritSearch(device)
         self.refusals: list[Refusal] = []
 
@@ -35,7 +37,7 @@ class Builder:
         done: dict[Hashable, Compiled | None] = {}  # After a refusal, the next plan has mostly the same regions.
         while True:
             plan = self._plan()
-            ranges = self.planning.ranges(plan)
+            ranges = self.planner.ranges(plan)
             digest = _digest(plan) if ranges else ""
             if digest and share(ranges, digest):
                 return None
@@ -51,7 +53,7 @@ class Builder:
             done.clear()  # The device was lost meanwhile, and these models would keep its context alive.
 
     def _plan(self) -> Plan:
-        plan = self.planning.planner.plan(self.excluded)
+        plan = self.planner.plan(self.excluded)
         if self.request.options.strict and (dots := plan.dots_on_host):
             raise RuntimeError(
                 f"JAX_NPU_STRICT is set, and {dots[0].name} at {source_line(dots[0])} would run on the host: "
@@ -61,7 +63,7 @@ class Builder:
 
     def _compile(self, plan: Plan, region: Region) -> Compiled | None:
         """Compiles a region in the first of its formats that the device takes, or else excludes the ops at fault."""
-        for form in self.planning.formats(plan, region):
+        for form in formats_of(region, plan, self.request, self.constants):
             try:
                 name = self.request.source.signature.name
                 return Compiled(form, *compiling.compile_model(self.device, form.model(), region, form.copies, name))

@@ -1,25 +1,28 @@
 """Turns an OpenVINO model into one that is loaded on the device: by Intel's compiler, unless the cache has its blob."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from jax_npu import _plugin
+from jax_npu.compiler.dumps import dump
 from jax_npu.compiler.emit.emulator_ports import fit_weight_ports
 from jax_npu.compiler.emit.half_precision import convert_to_half, round_to_half
 from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.compiler.emit.openvino_model import build_model, renumber
 from jax_npu.compiler.ir.copies import Copy, copies_of
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.tuning import properties_of
 from jax_npu.profiler.counters import counts
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.bundle import Blob
-from jax_npu.runtime.device import cache, loading, messages, refusals, worker
-from jax_npu.runtime.device.dumps import dump
+from jax_npu.runtime.device import loading, messages, refusals, worker
 from jax_npu.runtime.device.opening import Device
-from jax_npu.runtime.device.scratch import scratch_folder
 from jax_npu.runtime.device.worker import Outlook
+from jax_npu.runtime.storage import cache
+from jax_npu.runtime.storage.scratch import scratch_folder
 
 _SHARE_OF_THE_CACHE = 1 / 100  # A larger part is not cached, so that a search's parts do not push out regions.
 
@@ -44,7 +47,13 @@ def compile_model(
             convert_to_half(half := model if device.is_npu else model.clone())
             _serialize(half, xml)
         if options.dump_dir:
-            dump(options.dump_dir, xml, function, region, properties)
+            settings = json.dumps({"platform": region.target.platform, "properties": properties}, indent=2)
+            texts = {".json": [settings], ".txt": printed(region.outputs), ".passes.txt": region.history}
+            dump(
+                options.dump_dir,
+                f"{function}_{region.name}",
+                dict(zip((".xml", ".bin"), _read(xml), strict=True)) | texts,
+            )
         if not device.is_npu:
             if device.emulates_half:
                 round_to_half(model, saturate=device.saturates)

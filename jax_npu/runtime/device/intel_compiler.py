@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_npu.config import Options
 from jax_npu.runtime.device import worker
-from jax_npu.runtime.device.scratch import scratch_folder
+from jax_npu.runtime.storage.scratch import scratch_folder
 
 
 def estimate(model: Any, platform: str, own: Mapping[str, str]) -> float:

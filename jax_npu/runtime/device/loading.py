@@ -9,9 +9,10 @@ from jax_npu import _plugin
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.log import warn_once
 from jax_npu.runtime.bundle import Blob
-from jax_npu.runtime.device import cache, messages
+from jax_npu.runtime.device import messages
 from jax_npu.runtime.device.opening import Device, unfused_cpu
-from jax_npu.runtime.device.scratch import scratch_folder
+from jax_npu.runtime.storage import cache
+from jax_npu.runtime.storage.scratch import scratch_folder
 
 
 def load(device: Device, content: bytes, is_unfused: bool, folder: Path) -> _plugin.CompiledModel:

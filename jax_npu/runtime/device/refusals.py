@@ -4,7 +4,8 @@ import time
 from dataclasses import dataclass, replace
 
 from jax_npu.config import Options
-from jax_npu.runtime.device import cache, records, worker
+from jax_npu.runtime.device import worker
+from jax_npu.runtime.storage import cache, records
 
 _DAY = 24 * 3600.0
 

@@ -95,6 +95,7 @@ class Function:
             binder.remember(order.binding, handles)
             if options.background:
                 self._fill_with_the_host(slot, _plugin.Terms(order.bound, is_stopgap=True))
+                profile.reasons[self.name] = profile.COMPILING
                 background.submit(partial(self._build_in_the_background, slot, order))
             else:
                 self._build(slot, order)

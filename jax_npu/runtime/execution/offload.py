@@ -15,10 +15,10 @@ from jax_npu.runtime.arrays.copying import Copier
 from jax_npu.runtime.arrays.handles import Handles
 from jax_npu.runtime.arrays.tags import is_calibration, tags_in
 from jax_npu.runtime.bundle import Bundle
-from jax_npu.runtime.device import cache
 from jax_npu.runtime.execution import store
 from jax_npu.runtime.execution.binding import Binder
 from jax_npu.runtime.guard.history import History
+from jax_npu.runtime.storage import cache
 
 if TYPE_CHECKING:
     from jax_npu.runtime.device.opening import Device

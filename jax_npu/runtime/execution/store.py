@@ -15,7 +15,8 @@ import jax_npu
 from jax_npu.compiler.request import Request, Source
 from jax_npu.runtime import bundle
 from jax_npu.runtime.bundle import Bundle
-from jax_npu.runtime.device import cache, records, refusals
+from jax_npu.runtime.device import refusals
+from jax_npu.runtime.storage import cache, records
 
 _MOST_ON_A_SHELF = 64
 

@@ -14,6 +14,7 @@ from jax_npu.runtime.bundle import Region
 class Cause(enum.Enum):
     PROGRAM = enum.auto()  # Its values do not suit half precision. Other weights or data may.
     DEVICE = enum.auto()  # The device failed, which may soon pass.
+    MEMORY = enum.auto()  # The host had no room for a copy of an input or a weight. No op is at fault.
     UNFIT = enum.auto()  # The device computes the ops wrongly or too slowly, and will with any weights.
 
 

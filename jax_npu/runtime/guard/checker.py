@@ -21,7 +21,7 @@ from jax_npu.runtime import background
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import Values, measure_of
 from jax_npu.runtime.bundle import Bundle, Region, Value, serves
-from jax_npu.runtime.device import cache, records, refusals
+from jax_npu.runtime.device import refusals
 from jax_npu.runtime.device.messages import ran_out_of_time, reason_in, spoils_the_context
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.guard.blame import Blame, Cause, Finding
@@ -29,6 +29,7 @@ from jax_npu.runtime.guard.comparison import distances, miscounts, relative_erro
 from jax_npu.runtime.guard.history import Failures, History
 from jax_npu.runtime.guard.reference import Answer, Reference
 from jax_npu.runtime.quantise.exact import run_in_f32
+from jax_npu.runtime.storage import cache, records
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
 _LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
@@ -163,6 +164,10 @@ class Checker:
         `actual` has the device's results, if a comparison is what failed.
         """
         reason = attempt.reason
+        if reason == CheckReason.OUT_OF_MEMORY:
+            return Finding(
+                self.blame.dots[0], "the host ran out of memory as it copied values for it", (), Cause.MEMORY
+            )
         if reason == CheckReason.BROKEN_CONDITION:
             return self.blame.broken_conditions(answer.given)
         if reason == CheckReason.FAILED_OFTEN:

@@ -18,18 +18,19 @@ from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Attention, Concat, Input, Layer, Movement, Resident
 from jax_npu.compiler.ir.types import F32, HALF_TINY
+from jax_npu.compiler.plan.planner import Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.profiler.progress import progress
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.device.opening import Device
+from jax_npu.runtime.evaluation import evaluate
 from jax_npu.runtime.guard.blame import Cause, Finding, why_unsafe
 from jax_npu.runtime.guard.comparison import miscounts, worst_ratio
 from jax_npu.runtime.guard.reference import Answer, Arrays
 from jax_npu.runtime.guard.search import needed
 from jax_npu.runtime.guard.trial import Trial, unmoved
 from jax_npu.runtime.guard.wrong_ops import wrong_nodes
-from jax_npu.runtime.planning import Planning
 from jax_npu.runtime.quantise.formats import Format
 
 _DOTS = (Layer, Attention)
@@ -53,7 +54,8 @@ def diagnose(
     loss_scale: float,
 ) -> Finding | None:
     """Finds the ops at fault, or returns None. `actual` has the device's results, if a comparison is what failed."""
-    plan = Planning(request, weights).planner.plan(request.excluded)  # A bundle has no graph, which holds the weights.
+    # A bundle keeps no graph, since that would hold a copy of the weights.
+    plan = Planner(request, weights, evaluate).plan(request.excluded)
     if not (region := next((each for each in plan.regions if each.results == answer.reference.results), None)):
         return None
     tolerance = request.options.tolerance

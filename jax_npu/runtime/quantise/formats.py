@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jax_npu.compiler.hlo.locations import source_line
-from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.copies import Compression, Copy, copies_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.request import Request
 from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.tags import FORMAT_TAGS, is_quantised, tags_in
@@ -53,22 +53,16 @@ class Format:
         return build_model(self.region) if self.is_plain else self.quantised.clone()
 
 
-def formats_of(
-    region: Region,
-    plan: Plan,
-    signature: Signature,
-    weights: Mapping[int, np.ndarray],
-    argument_tags: Mapping[int, int],
-) -> Iterator[Format]:
+def formats_of(region: Region, plan: Plan, request: Request, weights: Mapping[int, np.ndarray]) -> Iterator[Format]:
     """Yields each format to try, narrowest first. The last is the plain one."""
-    tags = tags_in(plan.program, argument_tags)
+    tags = tags_in(plan.program, request.binding.tags)
     if any(map(is_quantised, tags.values())):
         from jax_npu.compiler.emit.openvino_model import build_model  # These load OpenVINO.
         from jax_npu.runtime.quantise.activations import calibrated
 
         layers = layer_tags(region, tags, plan.fixed)
         if calibration := Calibration.by_tag.get(max(layers.values(), default=0)):
-            calibration.require_same_function(plan.program, signature)
+            calibration.require_same_function(plan.program, request.source.signature)
             if samples := _samples(calibration, region, plan, weights):
                 yield Format(region, "int8 activations", partial(calibrated, region, samples), True)
             else:

@@ -204,10 +204,10 @@ def test_a_failed_allocation_is_answered_by_the_host(monkeypatch, caplog):
         for _ in range(2):
             assert_close(function(w, X), np.tanh(X @ np.asarray(w)), TOLERANCE)
     (warning,) = caplog.messages
-    assert "out of memory" in warning and "Traceback" not in warning
+    assert "out of memory" in warning and "Traceback" not in warning and "the device failed" not in warning
     with counting() as grown:
-        for _ in range(8):
-            function(w, X)
+        function(w, X)
+    assert not grown["device_compiles"]
     assert grown["device_flops"]
 
 

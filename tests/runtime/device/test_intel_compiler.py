@@ -106,7 +106,7 @@ def test_the_estimate_for_lunar_lake_is_under_its_ceiling(model, ceiling, real_c
 
 
 def test_an_estimate_is_of_the_graph_that_its_platform_would_get(monkeypatch):
-    def count_means(model, platform):
+    def count_means(model, platform, properties):
         return sum(op.get_type_name() == "ReduceMean" for op in model.get_ops())
 
     monkeypatch.setattr("jax_npu.runtime.device.intel_compiler.estimate", count_means)

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from jax_npu.runtime.device import scratch
+from jax_npu.runtime.storage import scratch
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 

@@ -13,9 +13,10 @@ import jax_npu
 from jax_npu import cli
 from jax_npu.compiler import tuning
 from jax_npu.compiler.plan.planner import Planner
-from jax_npu.runtime.device import cache, opening, worker
+from jax_npu.runtime.device import opening, worker
 from jax_npu.runtime.execution import binding, store
 from jax_npu.runtime.guard.checker import Checker
+from jax_npu.runtime.storage import cache
 from programs import PROGRAMS, batch, mixed, weights
 from support import assert_close, counting, normal, on_cpu, on_npu, places, run_python
 

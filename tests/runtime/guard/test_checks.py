@@ -268,17 +268,3 @@ def test_a_loop_is_diagnosed_once(monkeypatch):
     function, params = jax.jit(lambda p, xs: lax.map(lambda x: x @ p["w"] + p["b"], xs)), on_npu(PARAMS)
     assert [call(function, params, normal(12, 4, 16) * 1e6)["host_fallbacks"] for _ in range(4)] == [12, 12, 12, 0]
     assert diagnoses == [1]
-
-
-def test_the_device_is_not_blamed_for_a_lack_of_memory_on_the_host(monkeypatch, caplog):
-    def fail(*_):
-        raise MemoryError
-
-    function, arguments = jax.jit(lambda w, x: jnp.tanh(x @ w) @ w), on_npu((normal(8, 8), normal(4, 8)))
-    with monkeypatch.context() as short, counting() as grown, pytest.raises(Exception, match="out of memory"):
-        short.setattr("jax_npu.runtime.arrays.copying.arranged", fail)
-        function(*arguments)
-    assert not grown["host_fallbacks"] and not caplog.messages
-    with counting() as grown:
-        function(*arguments)
-    assert grown["device_flops"] and not grown["device_compiles"]

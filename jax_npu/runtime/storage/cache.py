@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 from jax_npu import config
 from jax_npu.log import logger, warn_once
-from jax_npu.runtime.device.ownership import is_trusted
+from jax_npu.runtime.storage.ownership import is_trusted
 
 # The suffixes of the kinds of entry: a compiled region, a function's plan, and a small record in JSON.
 BLOB, PLAN, RECORD = ".jaxnpu", ".jaxplan", ".jaxrecord"

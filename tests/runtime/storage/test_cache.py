@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 from jax_npu import cli
-from jax_npu.runtime.device import cache, opening
+from jax_npu.runtime.device import opening
+from jax_npu.runtime.storage import cache
 from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu, run_python
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -56,7 +57,7 @@ def test_the_key_covers_weights_graph_and_device(monkeypatch):
 def test_the_key_covers_the_versions(monkeypatch):
     run()
     updated = replace(opening.current_device(), facts={"NPU_DRIVER_VERSION": "a new one"})
-    monkeypatch.setattr(opening, "current_device", lambda: updated)
+    monkeypatch.setattr(opening, "current_device", lambda options: updated)
     assert run() == (1, 0)
     monkeypatch.setattr(opening.ov, "get_version", lambda: "2099.1")
     assert run() == (1, 0)
@@ -108,7 +109,8 @@ def test_a_loaded_model_neither_reads_nor_keeps_the_bytes_that_it_came_from(monk
     jax.clear_caches()
     function, placed = jax.jit(layer), on_npu(args)
     function(*placed)
-    blob = blobs.pop()
+    blob = max(filter(None, blobs), key=lambda content: content.count(b"<layer "))
+    blobs.clear()
     assert sys.getrefcount(blob) == 2
     ctypes.memset(blob, 0, len(blob))
     assert_close(function(*placed), on_cpu(layer, *args))
@@ -232,7 +234,7 @@ def test_what_a_killed_writer_left_is_removed_once_it_is_old(cache_folder):
 def test_several_processes_fill_it_at_once(cache_folder, monkeypatch):
     monkeypatch.setenv("JAX_NPU_CACHE_MB", "1")
     code = """if True:
-        from jax_npu.runtime.device import cache
+        from jax_npu.runtime.storage import cache
         input()
         for number in list(range(6)) * 15:
             key, content = cache.key_of(str(number)), bytes([number]) * 300_000

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from jax_npu.runtime.device.ownership import is_trusted
+from jax_npu.runtime.storage.ownership import is_trusted
 
 _PREFIX, _LOCK = "jax-npu-", "in-use.lock"
 

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from jax_npu.runtime.device import cache
+from jax_npu.runtime.storage import cache
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The files that jax-npu keeps: the disk cache, and temporary folders."""
