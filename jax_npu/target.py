@@ -43,11 +43,6 @@ class Target:
         return self.platform not in ("3720", "4000")
 
     @property
-    def needs_flat_rows(self) -> bool:
-        """Whether Intel's compiler refuses some slices and RMS norms along the last axis, until the others merge."""
-        return self.platform == "3720"
-
-    @property
     def is_slow_at_image_means(self) -> bool:
         """Whether a mean over both axes of a small image takes longer than one over each in turn."""
         return self.platform == "3720"

@@ -92,7 +92,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("lay-out-caches", caches.lay_out),
         ("keep-heads-together", _alone(masks_and_projections.fence_queries)),
         # No pass may simplify after this one, since that would merge its reshapes away.
-        ("fit-shapes", _alone(*shapes.rules(target))),
+        ("fit-shapes", _alone(*shapes.RULES)),
         ("keep-meaning", partial(meaning.keep, target=target)),
     ]
 

@@ -10,11 +10,9 @@ import numpy as np
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import array_of, norm_of_rows
-from jax_npu.compiler.ir.graph import Rule
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape, long_axes
 from jax_npu.compiler.passes.recognise.appending import are_appended
-from jax_npu.target import Target
 
 _PLAIN_RANK = 4  # A transpose up to this rank stays as it is.
 _LONG_PROMPT, _LONG_CACHE = 64, 512  # In tokens.
@@ -87,7 +85,10 @@ def ranges_along_channels(node: Node) -> Node | None:
 
 
 def slice_flat_rows(node: Node) -> Node | None:
-    """Cuts the last axis apart, from a matrix. Older compilers for 3720 refuse strides along several axes at once."""
+    """Cuts the last axis apart, from a matrix. Older compilers for 3720 refuse strides along several axes at once.
+
+    Other platforms refuse some such slices too, such as the joined phases of an image whose side is odd.
+    """
     if not isinstance(node, ops.Slice) or node.rank - 1 not in node.cut_axes:
         return None
     if sum(node.ranges[axis].step > 1 for axis in node.cut_axes) < 2:
@@ -97,13 +98,14 @@ def slice_flat_rows(node: Node) -> Node | None:
     return _reshaped(ops.Slice(matrix, (range(rows), last)), node.shape)
 
 
-def normalise_flat_rows(node: Node) -> Node | None:
-    """Takes an RMS norm at rank 3. At a higher rank, the compiler for 3720 fails on the gain that follows."""
+def rms_norm_of_rows(node: Node) -> Node | None:
+    """Takes an RMS norm at rank 3. At a higher rank, the compiler for 3720 fails on the gain that follows.
+
+    On other platforms, a batch of more than one is estimated to take up to twice as long at a higher rank.
+    """
     if isinstance(node, ops.RmsNorm) and node.rank > 3 and node.axes == (node.rank - 1,):
         return norm_of_rows(node, node.x)
     return None
 
 
-def rules(target: Target) -> list[Rule]:
-    flat = [slice_flat_rows, normalise_flat_rows] if target.needs_flat_rows else []
-    return [heads_as_rows, keys_for_each_head, merge_moved_axes, ranges_along_channels, *flat]
+RULES = (heads_as_rows, keys_for_each_head, merge_moved_axes, ranges_along_channels, slice_flat_rows, rms_norm_of_rows)

@@ -3,37 +3,28 @@ import pytest
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import constant
-from jax_npu.compiler.ir.graph import nodes_of, rewrite
-from jax_npu.compiler.passes.fit import shapes
-from jax_npu.target import PLATFORMS, Target
+from jax_npu.compiler.ir.graph import nodes_of
 from small_graphs import after, assert_prints, assert_unchanged, given, leaves_of, values_of
-
-
-def fitted(graph, platform):
-    return rewrite([graph], *shapes.rules(Target(platform)))
 
 
 def attention(tokens, values):
     return ops.Attention(given(2, 3, tokens, 4), given(*values.shape), values, given(2, 1, tokens, values.shape[2]))
 
 
-FLAT_ON_3720 = {
-    "slice": ops.Slice(given(2, 6, 7), (range(2), range(1, 6, 2), range(0, 7, 3))),
+UNFIT = {
     "rms norm": ops.RmsNorm(given(2, 3, 4, 8), (3,), 0.5),
-}
-ON_ANY_PLATFORM = {
+    "slice": ops.Slice(given(2, 6, 7), (range(2), range(1, 6, 2), range(0, 7, 3))),
     "shared keys": ops.Matmul(given(2, 3, 4, 8), given(2, 1, 5, 8), (False, True)),
     "attention": attention(5, given(2, 1, 6, 4)),
     "transpose": ops.Transpose(given(2, 3, 1, 4, 5, 6), (0, 4, 5, 2, 1, 3)),
 }
 
 
-@pytest.mark.parametrize("name", FLAT_ON_3720 | ON_ANY_PLATFORM)
-def test_a_form_is_taken_where_it_is_needed_and_is_exact(name):
-    graph = (FLAT_ON_3720 | ON_ANY_PLATFORM)[name]
-    changed = [platform for platform in PLATFORMS if isinstance(fitted(graph, platform)[0], ops.Reshape)]
-    assert changed == (["3720"] if name in FLAT_ON_3720 else [*PLATFORMS])
-    expected, actual = (values_of(outputs, leaves_of([graph])) for outputs in ([graph], fitted(graph, "3720")))
+@pytest.mark.parametrize("name", UNFIT)
+def test_an_op_is_computed_in_another_shape_and_keeps_its_values(name):
+    fitted = after("fit-shapes", graph := UNFIT[name])
+    assert isinstance(fitted[0], ops.Reshape)
+    expected, actual = (values_of(outputs, leaves_of([graph])) for outputs in ([graph], fitted))
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
