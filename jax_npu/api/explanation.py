@@ -24,7 +24,8 @@ from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import handle_of, value_of
 from jax_npu.runtime.evaluation import evaluate, evaluator
-from jax_npu.runtime.execution.offload import Offload, Order
+from jax_npu.runtime.execution.offload import Offload
+from jax_npu.runtime.execution.pending import PendingVariant
 from jax_npu.runtime.guard.comparison import relative_error
 from jax_npu.runtime.quantise.formats import Format, formats_of
 from jax_npu.target import Target
@@ -54,18 +55,20 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     handles = {index: handle for index, leaf in arrays.items() if (handle := handle_of(leaf))}
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     options = Options()
-    order = Order(offload, offload.binder.choose(values, handles, options, is_abstract), options, values, handles)
-    order, cached = next(iter(()) if is_abstract else order.cached(values, handles), (order, None))
+    pending = PendingVariant(
+        offload, offload.binder.choose(values, handles, options, is_abstract), options, values, handles
+    )
+    pending, cached = next(iter(()) if is_abstract else pending.cached(values, handles), (pending, None))
     refused = cached.refused(offload.source.program.ops) if cached else {}
 
     def plan_for(target: Target) -> tuple[Plan, dict[Region, Format]]:
-        request = replace(order.request, target=target)
+        request = replace(pending.request, target=target)
         plan = Planner(request, values, evaluate).plan({**request.excluded, **refused})
         return plan, {
-            region: _first_possible(formats_of(region, plan, request, order.constants)) for region in plan.regions
+            region: _first_possible(formats_of(region, plan, request, pending.constants)) for region in plan.regions
         }
 
-    plan, formats = plan_for(order.request.target)
+    plan, formats = plan_for(pending.request.target)
     errors = {
         region: _quantisation_error(plan.program, form, values)
         for region, form in formats.items()
@@ -73,7 +76,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     }
     is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
     on_cpu = not (is_placed or is_abstract or tracing.closes_over_npu(fn, args, kwargs))
-    return Report(signature, order.binding, plan, formats, offload.history.fallbacks, errors, on_cpu, plan_for)
+    return Report(signature, pending.binding, plan, formats, offload.history.fallbacks, errors, on_cpu, plan_for)
 
 
 def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> Report:

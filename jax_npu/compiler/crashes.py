@@ -9,6 +9,8 @@ from jax_npu import config
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.log import warn_once
 
+FAULT = "a fault in jax-npu"
+
 
 @contextmanager
 def falling_back_on_a_crash(stage: str, graph: Sequence[str] = ()) -> Iterator[None]:
@@ -20,7 +22,7 @@ def falling_back_on_a_crash(stage: str, graph: Sequence[str] = ()) -> Iterator[N
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{frame.name}, {Path(frame.filename).name}:{frame.lineno}"
-        reason = f"a fault in jax-npu, in {stage} ({error!r} in {where})"
+        reason = f"{FAULT}, in {stage} ({error!r} in {where})"
         if config.DEBUG.get():
             raise RuntimeError("\n".join([reason, *graph, traceback.format_exc()])) from error
         warn_once(

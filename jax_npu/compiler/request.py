@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jax_npu.compiler.hlo.locations import is_backward
-from jax_npu.compiler.hlo.printer import printed
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.types import HALF_MAX
@@ -40,8 +39,9 @@ class Source:
         # Shardings say nothing on one device, and depend on whether an argument was a NumPy array.
         body = text.index("\n", text.index("@main("))
         backward = [is_backward(op) for op in self.program.ops if op.is_dot]  # Names are not in the module's text.
+        graph = [(op.name, *(self.numbers[x] for x in op.inputs)) for op in self.program.ops]  # What numbers mean.
         digest = hashlib.sha256(text[body:].encode())
-        facts = _SHARDINGS.sub("", text[:body]), printed(self.program), backward, sorted(self.signature.replaced)
+        facts = _SHARDINGS.sub("", text[:body]), graph, backward, sorted(self.signature.replaced)
         digest.update(repr(facts).encode())
         return digest.hexdigest()
 
@@ -73,7 +73,7 @@ class Request:
     excluded: Mapping[Op, str]  # The ops that must stay on the host, each with its reason.
 
     @property
-    def setting(self) -> str:
+    def compatibility(self) -> str:
         """What must be equal for one bundle to serve two requests of a source. Their bindings may differ."""
         excluded = sorted(self.source.numbers[op] for op in self.excluded)
         return repr((self.binding.weights, self.binding.tags, self.target, self.options, excluded))

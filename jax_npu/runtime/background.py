@@ -16,7 +16,7 @@ _SECONDS_TO_STOP = (
 )
 
 _jobs: queue.Queue[Callable[[], object]] = queue.Queue()
-_starting = threading.Lock()
+_starting, _stopped = threading.Lock(), threading.Event()
 
 
 def submit(job: Callable[[], object]) -> None:
@@ -28,7 +28,8 @@ def submit(job: Callable[[], object]) -> None:
 
 def wait_for_compiles() -> None:
     """Returns when no compile is running or queued in the background. See JAX_NPU_BACKGROUND."""
-    _jobs.join()
+    if not _stopped.is_set():  # A handler at exit may call this after ours.
+        _jobs.join()
 
 
 @functools.cache
@@ -42,7 +43,7 @@ def _start() -> None:
 def _work() -> None:
     progress.silence_this_thread()
     with suppress(SystemExit):
-        while True:
+        while not _stopped.is_set():
             try:
                 _jobs.get()()
             except Exception:
@@ -52,6 +53,7 @@ def _work() -> None:
 
 def _stop(thread: threading.Thread) -> None:
     """Interrupts the thread as Ctrl-C interrupts a call, so that its job ends the worker and removes its files."""
+    _stopped.set()
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
     _jobs.put(lambda: None)  # An idle thread must wake to notice.
     thread.join(_SECONDS_TO_STOP)

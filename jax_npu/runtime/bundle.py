@@ -15,7 +15,7 @@ from jax_npu.compiler.ir.copies import Copy
 
 VERSION = 1
 
-Op = TypeVar("Op")
+T = TypeVar("T")
 Number = Annotated[int, msgspec.Meta(ge=0)]
 # For some weights: the lowest and the highest typical magnitude, then the same of the largest. None is no upper limit.
 Ranges = dict[Number, list[tuple[float, float | None]]]
@@ -103,7 +103,7 @@ class Region:
 class Refusal:
     """A model that the device did not take."""
 
-    key: str  # The model's in the cache, if the refusal is remembered there and nothing about it is left to try.
+    key: str  # Of the refusal's record in the cache. It is empty if a later start should try the model again.
     ops: list[Number]
     format: str | None  # The format that the ops did without. With None they went to the host.
     reason: str
@@ -121,11 +121,14 @@ class Bundle:
     refusals: list[Refusal]
     measures: dict[Number, tuple[float, float]]  # The magnitudes of the weights that it was planned for...
     ranges: Ranges  # ...and those that would have given the same plan.
-    digest: str  # Of its regions' graphs, if weights of other magnitudes may be planned to the same ones.
+    digest: (
+        str  # A hash of the regions' graphs, by which a plan for other magnitudes finds them. Empty without `ranges`.
+    )
+    is_final: bool  # False if another try might do better, as after a crash or a passing fault. Then it is not cached.
     key: str = ""  # Its own in the cache, if it is there.
     version: int = VERSION
 
-    def refused(self, ops: Sequence[Op]) -> dict[Op, str]:
+    def refused(self, ops: Sequence[T]) -> dict[T, str]:
         """Those of the program's ops that the device did not take, each with the reason."""
         return {ops[number]: each.reason for each in self.refusals if not each.format for number in each.ops}
 

@@ -74,7 +74,7 @@ def test_nova_lake_gets_its_fourth_tile_for_all_but_small_layers(chip, tiles):
 def test_a_chip_gets_no_more_tiles_than_it_reports(reported, many, few):
     npu = opening.Device("npu", None, {"DEVICE_ARCHITECTURE": "4000", "NPU_MAX_TILES": reported})
     assert [tiles_of(dense(rows, 512, 512), tiles=npu.target.tiles) for rows in (512, 1)] == [many, few]
-    assert npu.setting != replace(npu, facts=npu.facts | {"NPU_MAX_TILES": "6"}).setting
+    assert npu.compatibility != replace(npu, facts=npu.facts | {"NPU_MAX_TILES": "6"}).compatibility
 
 
 def test_a_chip_that_reports_nothing_gets_no_more_than_the_default():

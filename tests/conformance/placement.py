@@ -24,10 +24,10 @@ class Placement:
         self.plans, self.seen = [], weakref.WeakSet()
         pack, regions_of, latest = builder.pack, loader.regions_of, []
 
-        def load_and_note(order, *rest, **named):
-            regions = regions_of(order, *rest, **named)
-            if latest and order.offload not in self.seen:
-                self.seen.add(order.offload)
+        def load_and_note(pending, *rest, **named):
+            regions = regions_of(pending, *rest, **named)
+            if latest and pending.offload not in self.seen:
+                self.seen.add(pending.offload)
                 self.plans.append((latest[-1], dict(zip(latest[-1].regions, regions, strict=True))))
             latest.clear()
             return regions

@@ -137,7 +137,8 @@ def test_the_whole_region_moves_if_the_budget_runs_out(monkeypatch, caplog):
     model, weights = network(RELU, RELU, jnp.tanh, RELU), on_npu(WEIGHTS)
     function = jax.jit(model)
     counts = [call(function, model, weights, X) for _ in range(4)]
-    assert [(grown["device_compiles"], grown["host_fallbacks"]) for grown in counts] == [(3, 1), (0, 1), (0, 1), (0, 0)]
+    # The first of the two parts is the whole region, which the cache has.
+    assert [(grown["device_compiles"], grown["host_fallbacks"]) for grown in counts] == [(2, 1), (0, 1), (0, 1), (0, 0)]
     assert moved(function, weights, X) == ({}, 0) and "differs from the host's" in caplog.text
 
 

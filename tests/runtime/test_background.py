@@ -108,7 +108,7 @@ def test_a_constant_that_is_donated_meanwhile_leaves_nothing_stale(compiler, cac
 
     def late(builder, share):
         is_hashed.set(), may_plan.wait(60)
-        return build(Builder(builder.request, builder.constants, builder.device), share)
+        return build(Builder(builder.request, builder.constants, builder.device, builder.tell), share)
 
     monkeypatch.setattr(Builder, "build", late)
     function, params = jax.jit(mixed), jax.jit(lambda p: jax.tree.map(jnp.negative, p))(on_npu(weights()))
@@ -164,13 +164,15 @@ def test_a_refusal_is_told_as_any_other(compiler, caplog):
     assert "dot_general at test_background.py" in warning and "runs on the host: rank 6" in warning
 
 
-def test_an_error_is_raised_by_the_next_call(compiler, monkeypatch):
+def test_an_error_is_told_at_once_and_raised_by_later_calls(compiler, monkeypatch, caplog):
     monkeypatch.setenv("JAX_NPU_STRICT", "1")
     function, params = jax.jit(lambda p, x: jnp.dot(x, p["w"], precision="highest") + p["b"]), on_npu(weights())
     function(params, batch())
     compiler.finish()
-    with pytest.raises((RuntimeError, ValueError), match="JAX_NPU_STRICT is set, and dot_general"):
-        function(params, batch())
+    assert "failed to compile in the background" in caplog.text and "JAX_NPU_STRICT" in caplog.text
+    for _ in range(2):
+        with pytest.raises((RuntimeError, ValueError), match="JAX_NPU_STRICT is set, and dot_general"):
+            function(params, batch())
 
 
 def test_the_examples_say_when_the_npu_takes_over(compiler, capsys):
@@ -189,11 +191,13 @@ def test_the_worker_gives_way_and_exit_leaves_nothing_behind(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     (hanging := tmp_path / "compiler.py").write_text("import time; time.sleep(600)")
     code = """
-        import time, jax, numpy as np, psutil
+        import atexit, os, time, jax, jax_npu, numpy as np, psutil
+        atexit.register(jax_npu.wait_for_compiles)
         x = jax.device_put(np.ones((64, 64), "f"), jax.devices("npu")[0])
         assert ((square := jax.jit(lambda x: x @ x))(x) == 64).all()
         while not (workers := [each for each in psutil.Process().children() if each.nice() >= 10]):
             time.sleep(0.05)
+        assert os.getpgid(workers[0].pid) != os.getpgid(0)  # So Ctrl-C in a terminal spares it.
         print(workers[0].pid)
     """
     result = run_python(code, JAX_NPU_BACKGROUND="1", JAX_NPU_COMPILER=f"{sys.executable} {hanging}", TMPDIR=scratch)

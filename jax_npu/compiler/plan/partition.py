@@ -181,7 +181,7 @@ def _why_not_pull_in(op: Op, result: Partition, read: Mapping[Op, int], backward
         return "its input is exact on the host, and rounding it could change the result"
     if op in backward and op.name not in LAYOUTS:
         return _STARTS_BACKWARD
-    # Shrink an input on the host, even a constant embedding table: the NPU would move all of it in every call.
+    # Shrink an input on the host, so that less crosses. An embedding table then needs no copy on the device.
     source = op.inputs[0]
     is_part_of_a_norm = op.name == "reduce" and source in result.lowered
     elements = op.size if op.name == "gather" else read[source]

@@ -15,7 +15,7 @@ from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.runtime.building.culprits import CulpritSearch
 from jax_npu.runtime.building.packing import Compiled, pack
-from jax_npu.runtime.bundle import Bundle, Ranges, Refusal
+from jax_npu.runtime.bundle import Bundle, Quantised, Ranges, Refusal
 from jax_npu.runtime.device import compiling
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.evaluation import evaluate
@@ -26,7 +26,11 @@ Share = Callable[[Ranges, str], bool]
 
 
 class Builder:
-    def __init__(self, request: Request, constants: Mapping[int, np.ndarray], device: Device) -> None:
+    def __init__(
+        self, request: Request, constants: Mapping[int, np.ndarray], device: Device, tell: Callable[[Refusal], None]
+    ) -> None:
+        """`tell` hears of each refusal at once."""
+        self.tell = tell
         self.request, self.device, self.constants = request, device, constants
         self.planner = Planner(request, constants, evaluate)
         self.excluded, self.search = dict(request.excluded), CulpritSearch(device)
@@ -65,8 +69,11 @@ class Builder:
         """Compiles a region in the first of its formats that the device takes, or else excludes the ops at fault."""
         for form in formats_of(region, plan, self.request, self.constants):
             try:
-                name = self.request.source.signature.name
-                return Compiled(form, *compiling.compile_model(self.device, form.model(), region, form.copies, name))
+                quantised, name = None, self.request.source.signature.name
+                if not form.is_plain and self.request.options.verify != "off":
+                    quantised = Quantised(*compiling.files_of(self.device, form.model()), form.is_calibrated)
+                loaded = compiling.compile_model(self.device, form.model(), region, form.copies, name)
+                return Compiled(form, quantised, *loaded)
             except Unsupported as failure:
                 if form.is_plain or failure.is_temporary:
                     self._exclude(region, failure)
@@ -89,6 +96,7 @@ class Builder:
         key = failure.key if isinstance(failure, compiling.Refused) else ""
         numbers = [self.request.source.numbers[op] for op in ops]
         self.refusals.append(Refusal(key, numbers, format_name, str(failure), failure.is_temporary))
+        self.tell(self.refusals[-1])
 
 
 def _identity(region: Region) -> Hashable:

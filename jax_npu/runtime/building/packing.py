@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax_npu import _plugin
 from jax_npu.compiler.checks.margins import Margins
+from jax_npu.compiler.crashes import FAULT
 from jax_npu.compiler.hlo.program import Op, with_sources
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.plan.outline import host_module
@@ -14,12 +15,12 @@ from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.jax_bridge.host import bytecode_of
 from jax_npu.runtime import bundle
-from jax_npu.runtime.device.compiling import files_of
 from jax_npu.runtime.quantise.formats import Format
 
 
 class Compiled(NamedTuple):
     format: Format
+    quantised: bundle.Quantised | None
     model: _plugin.CompiledModel
     blob: bundle.Blob
 
@@ -34,9 +35,7 @@ def pack(
 ) -> bundle.Bundle:
     main, signature, numbers = plan.program.main, request.source.signature, request.source.numbers
     margins, states, regions = Margins(plan.program, plan.fixed, signature.replaced), dict[Hashable, int](), []
-    for region, (form, _, blob) in zip(plan.regions, compiled, strict=True):
-        is_compared = not form.is_plain and request.options.verify != "off"
-        quantised = bundle.Quantised(*files_of(form.model()), form.is_calibrated) if is_compared else None
+    for region, (form, quantised, _, blob) in zip(plan.regions, compiled, strict=True):
         interface, original = _interface(plan, region, form, margins, states), _original(plan, region, numbers)
         regions.append(bundle.Region(region.name, blob, interface, original, quantised))
     match plan.schedules[main]:
@@ -58,6 +57,7 @@ def pack(
         measures=request.binding.measures,
         ranges=ranges,
         digest=digest,
+        is_final=all(each.key for each in refusals) and not any(FAULT in reason for reason in plan.reasons.values()),
     )
 
 

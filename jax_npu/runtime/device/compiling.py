@@ -22,7 +22,6 @@ from jax_npu.runtime.device import loading, messages, refusals, worker
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.device.worker import Outlook
 from jax_npu.runtime.storage import cache
-from jax_npu.runtime.storage.scratch import scratch_folder
 
 _SHARE_OF_THE_CACHE = 1 / 100  # A larger part is not cached, so that a search's parts do not push out regions.
 
@@ -103,9 +102,9 @@ def compile_part(device: Device, part: Region, seconds: float) -> _plugin.Compil
         return loading.load(device, content, False, folder)
 
 
-def files_of(model: Any) -> tuple[bytes, bytes]:
+def files_of(device: Device, model: Any) -> tuple[bytes, bytes]:
     """A model's XML and its weights."""
-    with scratch_folder() as folder:
+    with loading.scratch_on(device) as folder:
         _serialize(model, xml := folder / "model.xml")
         return _read(xml)
 
@@ -140,7 +139,7 @@ def _properties(device: Device, region: Region, copies: list[Copy]) -> dict[str,
 
 def _key_of(device: Device, properties: dict[str, str], xml: Path) -> str:
     """The blob's key, or an empty one if the cache is off."""
-    parts = device.setting, repr(sorted(properties.items())), xml, xml.with_suffix(".bin")
+    parts = device.compatibility, repr(sorted(properties.items())), xml, xml.with_suffix(".bin")
     return cache.key_of(*parts) if cache.capacity() else ""
 
 

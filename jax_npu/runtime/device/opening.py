@@ -74,7 +74,7 @@ class Device:
         return properties | self.options.properties
 
     @property
-    def setting(self) -> str:
+    def compatibility(self) -> str:
         """All that a blob depends on, apart from its model and that model's own properties."""
         versions, properties = (ov.get_version(), metadata.version("jax-npu")), sorted(self.compiler_properties.items())
         return repr((_BLOB_FORMAT, self.name, self.facts, properties, *versions, self.options.compiler))

@@ -157,7 +157,7 @@ def _run(
     finally:
         stays = is_ready and bool(options.compiler) and not through_driver and worker.usage()[1] < _MOST_IDLE_BYTES
         status = 0 if stays else worker.end()
-    if kept and not is_ready:  # What earlier jobs left behind may be the cause, so only a new worker blames the model.
+    if kept and not is_ready:  # A reused worker may fail because of earlier jobs, so a new one tries again.
         return _run(python, job, through_driver, seconds, options)
     output = worker.output
     if stays:

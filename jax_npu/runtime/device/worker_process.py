@@ -44,6 +44,9 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            # Ctrl-C reaches a whole process group. It is meant for a call, and not for a compile in the background.
+            process_group=0 if gives_way else None,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0) if gives_way else 0,
         )
         self._output, self._is_done = bytearray(), threading.Event()
         self._reader = threading.Thread(target=self._keep_tail, args=(self._process.stdout,), daemon=True)

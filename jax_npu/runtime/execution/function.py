@@ -25,7 +25,8 @@ from jax_npu.runtime import background
 from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.bundle import Bundle
 from jax_npu.runtime.execution import store
-from jax_npu.runtime.execution.offload import Offload, Order
+from jax_npu.runtime.execution.offload import Offload
+from jax_npu.runtime.execution.pending import PendingVariant
 from jax_npu.target import Target
 
 _SECONDS_FOR_A_FIRST_ANSWER = 2
@@ -55,7 +56,7 @@ class Function:
         self.callbacks = lowerings.callbacks_of(module)
 
         self.lock = threading.RLock()
-        self.failure: Exception | None = None  # Of a compile in the background. The next call raises it.
+        self.has_failed = False  # If a compile in the background raised, the next runs in a call, which can raise too.
         self.offload: Offload | None = None
         if any(name.encode() in code for name in DOTS):
             program, chosen = prepare(module), Options()
@@ -82,61 +83,68 @@ class Function:
                 return
             if not self.offload:
                 return self._fill_with_the_host(slot, _plugin.Terms([]))
-            if failure := self.failure:
-                self.failure = None
-                raise failure
             handles, options, binder = dict(enumerate(slot.arguments)), Options(), self.offload.binder
             values = Values(handles, self.signature)
-            order = Order(self.offload, binder.choose(values, handles, options), options, values, handles)
-            order.exclusions.start_a_variant()
-            for served, bundle in order.cached(values, handles):
+            binding = binder.choose(values, handles, options)
+            self.offload.history.exclusions_for(binding, handles)[0].start_a_variant()
+            pending = PendingVariant(self.offload, binding, options, values, handles)
+            for served, bundle in pending.cached(values, handles):
                 if self._load(slot, served, bundle):
                     return binder.remember(served.binding, handles)
-            binder.remember(order.binding, handles)
-            if options.background:
-                self._fill_with_the_host(slot, _plugin.Terms(order.bound, is_stopgap=True))
+            binder.remember(pending.binding, handles)
+            if options.background and not self.has_failed:
+                self._fill_with_the_host(slot, _plugin.Terms(pending.bound, is_stopgap=True))
                 profile.reasons[self.name] = profile.COMPILING
-                background.submit(partial(self._build_in_the_background, slot, order))
+                background.submit(partial(self._build_in_the_background, slot, pending))
             else:
-                self._build(slot, order)
+                self._build(slot, pending)
+                self.has_failed = False
                 _plugin.trim_heap()  # Folding and compiling leave freed copies of the weights behind.
 
-    def _build(self, slot: _plugin.Slot, order: Order) -> None:
+    def _build(self, slot: _plugin.Slot, pending: PendingVariant) -> None:
         from jax_npu.runtime.building.builder import Builder  # Loads the planner.
         from jax_npu.runtime.execution import loader
 
-        builder, label = Builder(order.request, order.constants, order.device), order.uses_the_cache and order.label()
-        if built := builder.build(lambda *plan: slot.share(loader.terms_of(order, *plan))):
+        label = pending.uses_the_cache and pending.label()
+        builder = Builder(pending.request, pending.constants, pending.device, pending.add_refusal)
+        if built := builder.build(lambda *plan: slot.share(loader.terms_of(pending, *plan))):
             bundle, models = built
             # In the background, a constant may be donated to another function, which overwrites it as we plan.
-            if label and (not order.options.background or label == order.label()):
-                bundle = store.keep(order.source, label, bundle)
-            self._load(slot, order, bundle, models)
+            if label and bundle.is_final and (not pending.options.background or label == pending.label()):
+                bundle = store.keep(pending.source, label, bundle)
+            self._load(slot, pending, bundle, models)
 
-    def _build_in_the_background(self, slot: _plugin.Slot, order: Order) -> None:
+    def _build_in_the_background(self, slot: _plugin.Slot, pending: PendingVariant, is_put_off: bool = False) -> None:
         # Planning holds the GIL, so it lets the call that started it get its answer first.
         deadline = time.monotonic() + _SECONDS_FOR_A_FIRST_ANSWER
         while not slot.calls and time.monotonic() < deadline:
             time.sleep(0.01)
+        if not (slot.is_wanted or is_put_off):
+            if pending.uses_the_cache:  # The function or its weights are gone, so only the next start gains by it.
+                background.submit(partial(self._build_in_the_background, slot, pending, is_put_off=True))
+            return
         try:
-            if slot.is_wanted or order.uses_the_cache:  # The next start may want what this one has dropped.
-                self._build(slot, order)
-                _plugin.trim_heap()
+            self._build(slot, pending)
+            _plugin.trim_heap()
         except Exception as failure:
-            if slot.is_wanted:
-                self.failure = failure
-                slot.clear()
+            warn_once(f"{self.name} failed to compile in the background, so its next call tries again: {failure}")
+            self.has_failed = True
+            slot.clear()
 
     def _load(
-        self, slot: _plugin.Slot, order: Order, bundle: Bundle, new: Sequence[_plugin.CompiledModel] | None = None
+        self,
+        slot: _plugin.Slot,
+        pending: PendingVariant,
+        bundle: Bundle,
+        new: Sequence[_plugin.CompiledModel] | None = None,
     ) -> bool:
         """Fills the slot with a bundle. Its models are `new`, or else come from the cache, which may have lost them."""
         from jax_npu.runtime.execution import loader  # Loads OpenVINO.
 
-        if (models := loader.cached_models(order, bundle) if new is None else new) is None:
+        if (models := loader.cached_models(pending, bundle) if new is None else new) is None:
             return False
-        regions = loader.regions_of(order, bundle, models, is_new=new is not None)
-        terms = loader.terms_of(order, bundle.ranges, bundle.digest)
+        regions = loader.regions_of(pending, bundle, models, is_new=new is not None)
+        terms = loader.terms_of(pending, bundle.ranges, bundle.digest)
         if not regions:
             self._fill_with_the_host(slot, terms)
             return True
@@ -146,7 +154,7 @@ class Function:
             ports = [*(self.signature.arguments[index] for index in bundle.operands), CALL_TOKEN]
             executable = self._compile_for_host(host.parse_module(bundle.host_module), ports)
             slot.fill_with_host_program(terms, regions, executable, bundle.operands)
-        _notice_shape(order.source)
+        _notice_shape(pending.source)
         return True
 
     def _fill_with_the_host(self, slot: _plugin.Slot, terms: _plugin.Terms) -> None:

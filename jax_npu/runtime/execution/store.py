@@ -24,7 +24,7 @@ _MOST_ON_A_SHELF = 64
 @dataclass(frozen=True)
 class Label:
     key: str  # The bundle's.
-    setting: str  # A hash of the request's setting and the device's.
+    setting: str  # A hash of the request's `compatibility` and the device's.
     constants: list[int]
     contents: str  # A hash of those constants.
 
@@ -35,8 +35,8 @@ def shelf_of(source: Source) -> list[Label]:
 
 
 def label_for(request: Request, device: str, constants: Mapping[int, np.ndarray]) -> Label:
-    """`device` is its `setting`."""
-    setting, binding = cache.key_of(request.setting, device), request.binding
+    """`device` is its `compatibility`."""
+    setting, binding = cache.key_of(request.compatibility, device), request.binding
     contents = cache.key_of(*(value.reshape(-1).view(np.uint8).data for value in constants.values()))
     key = cache.key_of(_shelf_key(request.source), setting, repr((binding.constants, binding.magnitudes)), contents)
     return Label(key, setting, binding.constants, contents)
@@ -55,9 +55,7 @@ def find(request: Request, wanted: Label, shelf: list[Label]) -> Iterator[Bundle
 
 
 def keep(source: Source, label: Label, made: Bundle) -> Bundle:
-    """Returns the bundle with its key. One that another try might improve on is not kept."""
-    if not all(each.key for each in made.refusals):
-        return made
+    """Returns the bundle with its key."""
     cache.write(label.key, bundle.encode(made := replace(made, key=label.key)), cache.PLAN)
     others = (other for other in shelf_of(source) if other != label)
     records.write(_shelf_key(source), [label, *others][:_MOST_ON_A_SHELF])

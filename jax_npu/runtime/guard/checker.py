@@ -66,7 +66,7 @@ class Checker:
         program, self.tolerance = request.source.program, request.options.tolerance
         self.reference, self.blame = Reference(program, bundle, stored.original), Blame(program.ops, stored)
         # The bundle's key covers the driver, the compiler and the tolerance.
-        self.record = bundle.key and cache.key_of(bundle.key, stored.name)
+        self.record = bundle.key and cache.key_of(bundle.key, stored.name, stored.blob.key)
         self.failures, self._is_diagnosing = Failures(), False
         self.findings: dict[CheckReason, Finding] = {}  # The latest for each reason, for the warning and the report.
 
@@ -75,6 +75,15 @@ class Checker:
         if checked := records.read(self.record, _Checked):
             region.passed = checked.passed
             region.note_host(checked.host_seconds, self._must_beat_the_host)
+
+    def _save(self, region: _plugin.Region) -> None:
+        if self.record:
+            records.write(self.record, _Checked(region.passed, region.host_seconds))
+
+    def forget(self) -> None:
+        """Has the next process check the region afresh."""
+        if self.record:
+            cache.forget(self.record, cache.RECORD)
 
     def __call__(
         self,
@@ -98,9 +107,10 @@ class Checker:
             self._time_the_host(region, answer)
             actual = [*map(_copy_from, results, self.stored.interface.results)]
             region.note_comparison(attempt, agreed := self._accepts(actual, answer, values))
-            self._remember(region if agreed else None)
             if agreed:
+                self._save(region)
                 return True
+            self.forget()
         for address, value in zip(results, answer.results, strict=True):
             ctypes.memmove(address, value.tobytes(), value.nbytes)
 
@@ -125,15 +135,8 @@ class Checker:
         self.history.exclude(
             finding, binding, values.handles, region.accepted_calls > 0, serves(self.ranges, actual.magnitudes)
         )
-        self._remember(None)
+        self.forget()
         region.retire()
-
-    def _remember(self, region: _plugin.Region | None) -> None:
-        """Stores what the region has passed. With None, the next process checks it afresh."""
-        if self.record and region:
-            records.write(self.record, _Checked(region.passed, region.host_seconds))
-        elif self.record:
-            cache.forget(self.record, cache.RECORD)
 
     @property
     def _must_beat_the_host(self) -> bool:
@@ -181,10 +184,15 @@ class Checker:
             return quick
         if not self.failures.diagnosis and not self._is_diagnosing:
             weights = {index: values[index] for index in self.request.binding.weights}
-            diagnose = partial(self._diagnose, actual, answer, weights, attempt.loss_scale)
-            # On an NPU a diagnosis may need Intel's compiler.
-            self._is_diagnosing = self.device.is_npu and self.request.options.background
-            background.submit(diagnose) if self._is_diagnosing else diagnose()
+            diagnose = partial(
+                self._diagnose, actual, answer.given[: len(self.stored.original.operands)], attempt.loss_scale
+            )
+            # On an NPU a diagnosis may need Intel's compiler. A donation may overwrite the weights meanwhile.
+            if self.device.is_npu and self.request.options.background:
+                self._is_diagnosing = True
+                background.submit(partial(diagnose, {index: value.copy() for index, value in weights.items()}))
+            else:
+                diagnose(weights)
         if not (found := self.failures.diagnosis):
             return Finding(self.blame.dots[0], _DIFFERS, ())
         self.findings[reason] = found
@@ -242,13 +250,14 @@ class Checker:
             )
 
     def _diagnose(
-        self, actual: Arrays | None, answer: Answer, weights: dict[int, np.ndarray], loss_scale: float
+        self, actual: Arrays | None, operands: Arrays, loss_scale: float, weights: dict[int, np.ndarray]
     ) -> None:
         from jax_npu.runtime.guard.diagnosis import diagnose  # It alone needs the planner.
 
         found = None
         try:
             with suppress(RuntimeError, Unsupported):  # The call has its answer, so a failure here must not fail it.
+                answer = Answer(self.reference, [*operands, *(weights[op.index] for op in self.reference.weights)])
                 found = diagnose(self.request, self.device, answer, actual, weights, loss_scale)
             self.failures.diagnosis = found or self.blame.whole_region(_DIFFERS)
         finally:

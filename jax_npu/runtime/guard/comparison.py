@@ -1,4 +1,4 @@
-"""The one rule by which a result of the device is compared with the host's. docs/precision.md describes it.
+"""The one rule by which a result of the device is compared with the host's. docs/checks.md describes it.
 
 Most functions here take matrices with one row for each sample.
 """

@@ -58,22 +58,25 @@ class Exclusions:
         """It starts with these ops excluded for good."""
         self.reasons = dict(reasons)
         self.retries = 0
-        self.is_planned = True  # Whether the latest variant was made with all of the `reasons`.
+        self._variant_is_current = True  # Whether the latest variant was made with all of the `reasons`.
         self._waits: dict[Op, int] = {}  # For the ops whose cause may pass: the calls until their first retry.
 
     def add(self, ops: Iterable[Op], reason: str, retry_after: int = 0, is_planned: bool = False) -> None:
-        """Excludes ops for `retry_after` calls, times the back-off. With 0, they stay excluded for these weights."""
+        """Excludes ops for `retry_after` calls, times the back-off. With 0, they stay excluded for these weights.
+
+        `is_planned` says that the variant which is being made does without them already.
+        """
         ops = list(ops)
         self.reasons = self.reasons | dict.fromkeys(ops, reason)  # A new dict, as a request may hold the old one.
         self._waits = {op: wait for op, wait in (self._waits | dict.fromkeys(ops, retry_after)).items() if wait}
-        self.is_planned &= is_planned
+        self._variant_is_current &= is_planned
 
     def start_a_variant(self) -> None:
         """Lifts the temporary exclusions, if the last variant has reached its `lifetime` without a new failure."""
-        if self.is_planned and self._waits:
+        if self._variant_is_current and self._waits:
             self.reasons = {op: reason for op, reason in self.reasons.items() if op not in self._waits}
             self._waits, self.retries = {}, min(self.retries + 1, _MOST_BACK_OFFS)
-        self.is_planned = True
+        self._variant_is_current = True
 
     @property
     def lifetime(self) -> int:
@@ -91,7 +94,7 @@ class History:
         self._exclusions: dict[Serials, Exclusions] = {}
         self._unfit: dict[Op, str] = {}  # The ops that are excluded for all weights, and why.
         self._blamed: dict[Op, Serials] = {}  # The weights with which each op first kept failing.
-        self._spared: set[Op] = set()  # The ops that stayed once, since a plan for other magnitudes may be the cause.
+        self._spared: set[Op] = set()  # Ops excused once, because their variant was planned for other magnitudes.
 
     def exclusions_for(self, binding: Binding, handles: Handles) -> tuple[Exclusions, Serials]:
         """The ops that failures have moved to the host, and the arrays that they are excluded for."""
@@ -101,21 +104,16 @@ class History:
             self._exclusions.pop(next(iter(self._exclusions)))
         return self._exclusions.setdefault(key, Exclusions(self._unfit)), key
 
-    def add_refusals(
-        self, exclusions: Exclusions, source: Source, refusals: Iterable[Refusal], device: "Device"
-    ) -> None:
+    @staticmethod
+    def add_refusal(exclusions: Exclusions, source: Source, device: "Device", refusal: Refusal) -> None:
         """Tells the user what the device did not take of a new variant, and keeps that on the host in later ones."""
-        told = set()
-        for refusal in refusals:
-            ops, reason = [source.program.ops[number] for number in refusal.ops], refusal.reason
-            if refusal.format:
-                warn_once(f"{_at(ops[0])} cannot have {refusal.format}, and falls back to a wider format: {reason}")
-                continue
-            # One warning serves all the ops that go for one reason. The loss of the device has its own.
-            if reason not in told and not device.handle.is_closed:
-                warn_once(f"{_at(ops[0])} runs on the host: {reason}")
-            told.add(reason)
-            exclusions.add(ops, reason, _RETRY_THE_DEVICE if refusal.is_temporary else 0, is_planned=True)
+        ops, reason = [source.program.ops[number] for number in refusal.ops], refusal.reason
+        if refusal.format:
+            return warn_once(f"{_at(ops[0])} cannot have {refusal.format}, and falls back to a wider format: {reason}")
+        # One warning serves all the ops that go for one reason. The loss of the device has its own.
+        if reason not in exclusions.reasons.values() and not device.handle.is_closed:
+            warn_once(f"{_at(ops[0])} runs on the host: {reason}")
+        exclusions.add(ops, reason, _RETRY_THE_DEVICE if refusal.is_temporary else 0, is_planned=True)
 
     def tell(self, finding: Finding, device: "Device") -> None:
         """Tells the user of a call that fell back to the host."""

@@ -16,20 +16,13 @@ from jax_npu import config
 from jax_npu.log import logger, warn_once
 from jax_npu.runtime.storage.ownership import is_trusted
 
-# The suffixes of the kinds of entry: a compiled region, a function's plan, and a small record in JSON.
+# The suffixes of the kinds of entry: a compiled region, a function's bundle, and a small record in JSON.
 BLOB, PLAN, RECORD = ".jaxnpu", ".jaxplan", ".jaxrecord"
 _MAGIC = b"jax-npu\0"
 _FORMAT = 1
 _HEADER = struct.Struct("<8sI32s")  # Magic, format, and the SHA-256 of key and content.
 _NAME = re.compile(r"[0-9a-f]{64}\.(jaxnpu|jaxplan|jaxrecord)(\.\w+\.tmp)?")
 _ABANDONED_SECONDS = 3600
-
-
-class Blob(NamedTuple):
-    """Names a compiled region in the cache."""
-
-    key: str
-    is_unfused: bool  # Whether an emulator must load it with its fusions off.
 
 
 class Entry(NamedTuple):
@@ -80,7 +73,7 @@ def read(key: str, kind: str = BLOB) -> bytes | None:
         with suppress(OSError):
             os.utime(path)
         return content
-    warn_once(f"the cache entry {path} {fault}, so its region is compiled again")
+    warn_once(f"the cache entry {path} {fault}, so it is made again")
     return None
 
 

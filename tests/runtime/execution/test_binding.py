@@ -8,7 +8,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu.runtime.execution import binding
-from jax_npu.runtime.execution.offload import Order
+from jax_npu.runtime.execution.pending import PendingVariant
 from support import assert_close, counting, into_a_dot, normal, on_cpu, on_npu, places
 
 X = normal(4, 64)
@@ -276,8 +276,8 @@ def serve(monkeypatch):
     """Calls a function in f16, with all weights resident. Gives how many new variants and compiles each call took."""
     monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
     monkeypatch.setenv("JAX_NPU_BIND", "frozen")
-    builds, cached = [], Order.cached
-    monkeypatch.setattr(Order, "cached", lambda *args: builds.append(1) or cached(*args))
+    builds, cached = [], PendingVariant.cached
+    monkeypatch.setattr(PendingVariant, "cached", lambda *args: builds.append(1) or cached(*args))
 
     def call(function, *args):
         builds.clear()

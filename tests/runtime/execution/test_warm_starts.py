@@ -12,6 +12,7 @@ import pytest
 import jax_npu
 from jax_npu import cli
 from jax_npu.compiler import tuning
+from jax_npu.compiler.lowering import RULES
 from jax_npu.compiler.plan.planner import Planner
 from jax_npu.runtime.device import opening, worker
 from jax_npu.runtime.execution import binding, store
@@ -162,6 +163,21 @@ def test_a_bundle_without_a_refused_op_holds_as_long_as_the_refusal(start, monke
     assert "tanh at programs.py" in caplog.messages[-1] and "remembered" in caplog.messages[-1]
     monkeypatch.setenv("JAX_NPU_COMPILE_SECONDS", "6000")
     assert start(weights()).plans == 2
+
+
+def test_a_plan_that_met_a_crash_is_not_kept(start, monkeypatch):
+    with monkeypatch.context() as crashing:
+        crashing.setenv("JAX_NPU_DEBUG", "0")
+        crashing.setitem(RULES, "tanh", lambda *_: [][0])
+        start(weights())
+    assert start(weights()) == COLD
+
+
+def test_a_new_blob_inherits_no_check(start, cache_folder):
+    start(weights())
+    next(cache_folder.glob(f"*{cache.BLOB}")).unlink()
+    start(weights(), batch() * np.nan, fallbacks=1)
+    assert start(weights()) == Cost(0, 0, 1)
 
 
 def test_an_option_that_changes_after_the_compile_leaves_the_variant_alone(monkeypatch):
