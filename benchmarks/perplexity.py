@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 import harness
 import intel_route
 import jax_npu
+from jax_npu.runtime.quantise.activations import import_nncf
 from jax_npu.runtime.quantise.exact import run_in_f32
-from jax_npu.runtime.quantise.nncf_import import import_nncf
 from workloads import Twin, in_f32, llama
 
 TOKENS = 1024

@@ -17,8 +17,8 @@ import jax_npu
 import workloads
 from classify_image import preprocess
 from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.runtime.quantise.activations import import_nncf
 from jax_npu.runtime.quantise.exact import run_in_f32
-from jax_npu.runtime.quantise.nncf_import import import_nncf
 from models import gpt2, minilm
 
 os.environ["JAX_NPU_CACHE_MB"] = "0"

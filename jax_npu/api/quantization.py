@@ -1,6 +1,7 @@
 """Int8 weights and activations, calibrated on the user's own data."""
 
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -9,7 +10,6 @@ import numpy as np
 from jax_npu.api.freezing import freeze_with
 from jax_npu.jax_bridge import PLATFORM
 from jax_npu.runtime.quantise.calibration import Calibration
-from jax_npu.runtime.quantise.nncf_import import require_nncf
 
 
 class Quantized:
@@ -46,7 +46,10 @@ def quantize(fn: Callable[..., Any], params: Any, batches: Iterable[Any]) -> Qua
 
     A batch is a tuple of arguments, or a single one. A few dozen examples are enough.
     """
-    require_nncf()
+    if find_spec("nncf") is None:
+        raise ImportError(
+            'quantisation needs Intel\'s NNCF: pip install "nncf>=3.4" (in a clone of jax-npu: ".[quantize]")'
+        )
     if isinstance(batches, (np.ndarray, jax.Array)):
         raise TypeError("`batches` is one array, and must be a list of batches, such as [(images,)]")
     batches = [tuple(batch) if isinstance(batch, (tuple, list)) else (batch,) for batch in batches]

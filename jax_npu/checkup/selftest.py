@@ -1,7 +1,12 @@
 """Runs the cases on the device and on the CPU, and reports how they compare."""
 
+import getpass
+import os
+import platform
+import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +20,25 @@ from jax_npu.checkup.cases import CASES, PITFALLS, Case
 from jax_npu.checkup.doctor import Findings
 from jax_npu.checkup.forcing import forced, last_warning, one_line
 from jax_npu.checkup.networks import NETWORKS
-from jax_npu.checkup.privacy import anonymous
 from jax_npu.runtime.device.opening import current_device
 from jax_npu.runtime.guard.comparison import relative_error
 
 _F32_TOLERANCE = 1e-4
 _CALLS = 5
 _NAME_WIDTH = 27
+# A folder's name may have spaces, so a path ends only at a sign of prose: a file's suffix, a clause, or another path.
+_PROSE = r"\.(?:bin|blob|dll|exe|jaxnpu|json|py|so[.\d]*|txt|xml)\W*\s|[,;] (?-i:[a-z])|\s['\"(]?[/\\]"
+# This matches the folders of an absolute path, unless they are system folders.
+_FOLDERS = re.compile(
+    r"(?<![\w/\\.:])(?!/(?:dev|sys|lib|lib64|usr/lib|usr/lib64)/|[A-Z]:\\Windows\\)"
+    rf"(?:[A-Z]:|~)?[/\\]+(?:(?:(?!{_PROSE})[^/\\\n:`])+[/\\]+)+",
+    re.IGNORECASE,
+)
+# A user or host name that is one of these words is kept: it identifies nobody, and the report needs the word.
+_OUR_WORDS = re.compile(
+    "accel|compiler|cpu|dev|device|driver|emulator|host|intel|jax|lib|linux|npu|openvino|python|test|user|usr|vpu|zero",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -126,3 +143,17 @@ def _measured(measure: Callable[[Any], str], argument: Any) -> str:
 
 def _row(cells: Sequence[str]) -> str:
     return "".join(f"{cell:>14}" for cell in cells)
+
+
+def anonymous(text: str) -> str:
+    """Takes personal data out of text that is meant for a bug report."""
+    if len(home := os.path.expanduser("~")) > 1:
+        text = re.sub(re.escape(home) + r"(?![^\s/\\'\")])", "~", text, flags=re.IGNORECASE)
+    text = _FOLDERS.sub(".../", text)
+    names = {platform.node(), platform.node().partition(".")[0], os.path.basename(home)}
+    with suppress(KeyError, OSError, ImportError):  # A user may have no name.
+        names.add(getpass.getuser())
+    for name in sorted(filter(None, names), key=len, reverse=True):
+        if not _OUR_WORDS.fullmatch(name):
+            text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
+    return text

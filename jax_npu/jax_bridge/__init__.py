@@ -38,12 +38,19 @@ def register(start_plugin: Callable[[], Any]) -> None:
     """Registers the backend. If the plugin cannot start, only programs that ask for the NPU see the error."""
 
     def make_client() -> Any:
+        """Avoids `register_plugin`, which would warn in every program, and break the CPU's backend if ours fails."""
         with private_names():
-            from jax_npu.jax_bridge import client, composites, lowerings
+            from jax._src import xla_bridge
+            from jax._src.lib import xla_client
+
+            from jax_npu.jax_bridge import composites, lowerings, tracing  # noqa: F401 (a dropped name must fail now)
 
             lowerings.install()
             composites.install()
-            return client.make_client(start_plugin())
+            pjrt_api = start_plugin()
+            if not xla_client.pjrt_plugin_loaded(PLATFORM):
+                xla_client.load_pjrt_plugin_with_c_api(PLATFORM, pjrt_api)
+            return xla_bridge.make_pjrt_c_api_client(PLATFORM)
 
     register_backend_factory(PLATFORM, make_client, priority=_PRIORITY, fail_quietly=True)
     platforms = (jax.config.jax_platforms or "").split(",")  # type: ignore[attr-defined]

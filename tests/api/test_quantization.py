@@ -9,7 +9,7 @@ from jax import lax
 import jax_npu
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.runtime.device import compiling
-from jax_npu.runtime.quantise.nncf_import import import_nncf
+from jax_npu.runtime.quantise.activations import import_nncf
 from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu, run_python
 
 PARAMS = {"up": normal(256, 384, scale=0.06), "bias": normal(384), "down": normal(384, 64, scale=0.05)}

@@ -8,7 +8,7 @@ import pytest
 from jax_npu import _plugin, cli, explain, freeze
 from jax_npu.checkup import cases, doctor, measurements, selftest
 from jax_npu.checkup.link import Link
-from jax_npu.checkup.privacy import anonymous
+from jax_npu.checkup.selftest import anonymous
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.runtime.device import compiling
 

@@ -4,16 +4,19 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from itertools import compress
 
+import numpy as np
+
 from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.groups import RECASTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Block, Op, upstream, viewed
 from jax_npu.compiler.hlo.streams import normalises
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Assume, Input, InUnits, Resident
+from jax_npu.compiler.ir.types import FLOATS, without_repeats
 from jax_npu.compiler.lowering import Lowered
 from jax_npu.compiler.lowering.state import State
 from jax_npu.compiler.plan import cost
-from jax_npu.compiler.plan.inputs import described
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition
 from jax_npu.compiler.plan.pipeline import optimise
 from jax_npu.compiler.plan.region import Region
@@ -93,6 +96,10 @@ class RegionBuilder:
             raise Unsupported(reason)
 
 
+# A large constant stays large through these ops.
+_CARRYING = RECASTS | SUMS | SCALINGS | {"concatenate", "minimum", "pad", "select", "slice"}
+
+
 def _join(
     outputs: list[Node], lowered: Mapping[Op, Lowered], inside: set[Op], states: Container[Op]
 ) -> tuple[list[Node], list[Op]]:
@@ -106,8 +113,10 @@ def _join(
         match node, [joined[x] for x in inputs(node)]:
             case Input() | Assume(), [value]:
                 joined[node] = value
-            case Input() as outside, _:
-                joined[node] = replace(described(outside), is_state=outside.source in states)
+            case Input(source=op) as outside, _:  # The passes cannot see what the host's ops have put into it.
+                joined[node] = replace(
+                    outside, lowest_fill=_lowest_fill(op), epsilons=_epsilons(op), is_state=op in states
+                )
             case _, operands:
                 joined[node] = node.on(*operands)
     conditions = dict.fromkeys(node.condition for node in joined if isinstance(node, Assume))
@@ -121,3 +130,17 @@ def _inputs_of(outputs: list[Node]) -> list[Op]:
 def _back_to_frames(outputs: list[Node], frames: Mapping[Op, Lowered]) -> list[Op]:
     """The graph's inputs. An input such as `frame / 255` comes after its frame, and after the steps between."""
     return walk(_inputs_of(outputs), lambda op: frames[op].reads if op in frames else ())
+
+
+def _lowest_fill(source: Op) -> float:
+    def carried(op: Op) -> tuple[Op, ...]:
+        return () if op.name not in _CARRYING else op.inputs[:1] if op.name == "divide" else op.inputs
+
+    literals = (op.literal() for op in walk([source], carried) if op.dtype in FLOATS)
+    return min([0, *(float(without_repeats(value).min()) for value in literals if value is not None and value.size)])
+
+
+def _epsilons(source: Op) -> tuple[float, ...]:
+    last = viewed(source, RECASTS)
+    literals = (viewed(x, RECASTS).literal() for x in last.inputs if last.name in ("add", "clamp", "maximum"))
+    return tuple(float(np.abs(without_repeats(value)).max()) for value in literals if value is not None)

@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from jax_npu.compiler.hlo.locations import backward_ops
-from jax_npu.compiler.hlo.loops import trip_count
-from jax_npu.compiler.hlo.program import Block, Op, Program, with_sources
+from jax_npu.compiler.hlo.program import Block, Op, Program, trip_count, with_sources
 from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.ops import Magnitude, Magnitudes
 from jax_npu.compiler.ir.types import FLOATS, HALF_MAX

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from jax_npu.compiler.hlo.dots import has_batch_axes, terms
 from jax_npu.compiler.hlo.groups import RECASTS, SUMS
-from jax_npu.compiler.hlo.loops import counters_of, trip_count
-from jax_npu.compiler.hlo.program import Block, Op, Program, viewed
+from jax_npu.compiler.hlo.program import Block, Op, Program, counters_of, trip_count, viewed
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
 _MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.

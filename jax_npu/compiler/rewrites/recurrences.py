@@ -8,8 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.dots import contracted_axes, has_batch_axes
-from jax_npu.compiler.hlo.loops import counters_of, trip_count
-from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream, viewed
+from jax_npu.compiler.hlo.program import Op, Program, counters_of, downstream, trip_count, upstream, viewed
 from jax_npu.compiler.hlo.types import tensor_type, with_shape
 from jax_npu.compiler.ir.types import F32, FLOATS, I32, Shape, with_length
 from jax_npu.compiler.rewrites.editing import Editor, replace_ops

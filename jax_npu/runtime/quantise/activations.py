@@ -1,9 +1,12 @@
 """Has NNCF give a region int8 weights and activations, from samples of the region's inputs."""
 
 import contextlib
+import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,6 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.quantise.exact import as_inputs
-from jax_npu.runtime.quantise.nncf_import import import_nncf
 
 _console_lock = threading.RLock()
 
@@ -48,3 +50,17 @@ def _running_nncf() -> Iterator[None]:
             raise Unsupported(f"NNCF failed: {error}") from error
         finally:
             console.__dict__ = before
+
+
+@cache
+def import_nncf() -> Any:
+    """Imports Intel's quantiser so that it sends no telemetry. This file's imports have done the same for OpenVINO."""
+    was_set = "NNCF_CI" in os.environ
+    os.environ.setdefault("NNCF_CI", "1")  # NNCF then replaces its sender with a stub.
+    try:
+        import nncf
+    finally:
+        if not was_set:
+            del os.environ["NNCF_CI"]
+    nncf.set_log_level(logging.ERROR)
+    return nncf

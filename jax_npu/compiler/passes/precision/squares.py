@@ -17,8 +17,7 @@ from jax_npu.compiler.ir.builders import divide, elementwise, multiply
 from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_LEAST, HALF_NORMAL, Shape
-from jax_npu.compiler.passes.normalise.indices import trace
-from jax_npu.compiler.passes.recognise.norms import centre_of, root_mean_square, squared
+from jax_npu.compiler.passes.recognise.norms import centre_of, root_mean_square, squared, trace
 
 _Sum = ops.ReduceMean | ops.ReduceSum
 _View = ops.ToShape | ops.Transpose

@@ -14,7 +14,6 @@ from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_LEAST, HALF_NORMAL, Axes
 from jax_npu.compiler.passes.normalise.algebra import factors, is_reduction, product, scaled, terms, without
-from jax_npu.compiler.passes.normalise.indices import trace
 
 _NO_EPSILON = 1e-37  # This is about the least that f32 holds. It keeps the norm of a row of zeros finite.
 
@@ -221,3 +220,23 @@ def block_false_fusion(outputs: list[Node]) -> list[Node]:
 
 
 RULES = (norm, centre_first, group_norm)
+
+
+def trace(node: Node) -> tuple[Node, np.ndarray]:
+    """The value that `node` is a rearrangement of, and the flat index there of each of its elements.
+
+    With this, a pattern need not foresee every reshape and transpose.
+    """
+    match node:
+        case ops.Reshape(x):
+            source, indices = trace(x)
+            return source, indices.reshape(node.shape)
+        case ops.Transpose(x, order):
+            source, indices = trace(x)
+            return source, indices.transpose(order)
+        case ops.Broadcast(x) | ops.Upsample(x):
+            source, indices = trace(x)
+            for axis, length in enumerate(node.shape):
+                indices = indices.repeat(length // indices.shape[axis], axis)
+            return source, indices
+    return node, np.arange(node.size, dtype=np.int32).reshape(node.shape)
