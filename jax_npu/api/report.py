@@ -139,7 +139,6 @@ class Report:
                 for r in regions
             ]
             lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
-        if regions:
             lines += ["", *table(("Argument", "Place", "Arrays", "Size"), _array_rows(report["arrays"]))]
         if quantised := [r for r in regions if r["weight_format"] != "f16"]:
             errors = ["-" if (e := r["quantization_error"]) is None else f"{e:.2%}" for r in quantised]

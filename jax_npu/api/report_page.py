@@ -29,12 +29,11 @@ def fragment(notes: Sequence[str], steps: Sequence[Step]) -> str:
     total = sum(step["flops"] for step in steps) or 1
     rows = []
     for _, group in groupby(steps, lambda step: step.get("name") or (step["source"], step["reason"])):
-        first, *rest = same = list(group)
+        same = list(group)
         flops = sum(step["flops"] for step in same)
-        work = f'{amount(flops, "FLOP")}<div class="bar"><div style="width:{flops / total:.1%}"></div></div>' * bool(
-            flops
-        )
-        place, what, *others = map(escape, _region_cells(first) if "name" in first else _host_cells([first, *rest]))
+        bar = f'<div class="bar"><div style="width:{flops / total:.1%}"></div></div>'
+        work = amount(flops, "FLOP") + bar if flops else ""
+        place, what, *others = map(escape, _region_cells(same[0]) if "name" in same[0] else _host_cells(same))
         cells = "".join(f"<td>{cell}</td>" for cell in (place, what, work, *others))
         rows.append(f'<tr class="{place.lower()}">{cells}</tr>')
 

@@ -1,16 +1,16 @@
 """Writes the module that a region's results are compared with: its original ops, computed in f32."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.groups import JUMPS
-from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream
+from jax_npu.compiler.hlo.types import compare, constant, reduced, tensor_type
 from jax_npu.compiler.hlo.write import Writer, part_module
-from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import F32, FLOATS
 
 _LARGEST_TYPICAL = 25
@@ -20,11 +20,9 @@ _LAST_BITS = 1 + 2.0**-21  # A factor that changes only the last bits of an f32 
 
 def jumps_of(operands: Collection[Op], ops: Sequence[Op], results: Sequence[Op]) -> set[Op]:
     """A region's comparisons and step functions, whose result may flip when the device rounds their input."""
-    original = walk(results, lambda op: () if op in operands else op.inputs)
-    rounded = {op for op in ops if op.is_dot}
-    for op in original:
-        if not rounded.isdisjoint(op.inputs) or (op in operands and op.dtype in FLOATS):
-            rounded.add(op)
+    original = upstream(results, operands.__contains__)
+    floats = (op for op in operands if op.dtype in FLOATS)
+    rounded = downstream(original, [*floats, *(op for op in ops if op.is_dot)])
     jumps = (op for op in original if op.name in ("compare", "select_and_scatter", *JUMPS) and op not in operands)
     return {
         op for op in jumps if op in rounded and op.inputs[0].dtype in FLOATS and len({*op.inputs}) == len(op.inputs)
@@ -48,8 +46,7 @@ def nudged_module(
 
     Its last argument moves the threshold of each jump, by that fraction of the typical distance from it.
     """
-    with program.module.context, ir.Location.unknown():
-        nudge = Op("argument", (), (_f32(()),), (), F32)
+    nudge = Op("argument", (), (tensor_type((), F32, program.module.context),), (), F32)
     return part_module(program, [*arguments, nudge], results, _Nudged(constants, jumps, nudge)), [*arguments, nudge]
 
 
@@ -83,36 +80,32 @@ class _Nudged(_InF32):
         self.jumps, self.nudge = jumps, nudge
 
     def write_op(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
-        if op.name in ("convolution", "dot_general") and op not in self.constants:
+        if op.is_dot and op not in self.constants:
             first = _as(_widened(operands[0].type), operands[0])
-            operands = [hlo.multiply(first, _like(first, _constant(_LAST_BITS))), *operands[1:]]
+            operands = [hlo.multiply(first, _like(first, constant(_LAST_BITS))), *operands[1:]]
         if op not in self.jumps:
             return super().write_op(op, operands)
 
         x, *others = (_as(_widened(value.type), value) for value in operands)
         distance = hlo.abs(hlo.subtract(x, others[0]) if op.name == "compare" else x)
-        typical = _mean(hlo.select(hlo.is_finite(distance), distance, _like(x, _constant(0))))
+        typical = _mean(hlo.select(hlo.is_finite(distance), distance, _like(x, constant(0))))
         # A rounding jumps at every whole number, however large.
         if op.name not in ("compare", "select_and_scatter", "sign"):
-            typical = hlo.minimum(typical, _constant(_LARGEST_TYPICAL))
+            typical = hlo.minimum(typical, constant(_LARGEST_TYPICAL))
         shift = _like(x, hlo.multiply(typical, self.values_of([self.nudge])[0]))
         if op.name == "select_and_scatter":
             # Each element's shift is a scrambled function of its value, so near ties can tip and exact ties stay.
-            scrambled = hlo.sine(hlo.divide(x, hlo.multiply(shift, _like(x, _constant(_SCRAMBLING)))))
-            shift = hlo.multiply(shift, hlo.select(hlo.is_finite(scrambled), scrambled, _like(x, _constant(0))))
-        elif others and hlo.ComparisonDirectionAttr(op.attribute("comparison_direction")).value in ("EQ", "NE"):
+            scrambled = hlo.sine(hlo.divide(x, hlo.multiply(shift, _like(x, constant(_SCRAMBLING)))))
+            shift = hlo.multiply(shift, hlo.select(hlo.is_finite(scrambled), scrambled, _like(x, constant(0))))
+        elif op.direction in ("EQ", "NE"):
             # Rounding makes near values equal, as in the gradient of a maximum.
-            is_near = hlo.compare(distance, hlo.abs(shift), hlo.ComparisonDirectionAttr.get("LE"))
+            is_near = compare(distance, hlo.abs(shift), "LE")
             return super().write_op(op, [hlo.select(is_near, others[0], x), *others])
         return super().write_op(op, [hlo.add(x, shift), *others])
 
 
-def _f32(shape: Sequence[int]) -> ir.Type:
-    return ir.RankedTensorType.get(shape, ir.F32Type.get())
-
-
 def _widened(tensor: Any) -> ir.Type:
-    return _f32(tensor.shape) if isinstance(tensor.element_type, (ir.BF16Type, ir.F16Type)) else tensor
+    return tensor_type(tensor.shape) if isinstance(tensor.element_type, (ir.BF16Type, ir.F16Type)) else tensor
 
 
 def _widen(operation: Any) -> None:
@@ -131,17 +124,9 @@ def _as(tensor: ir.Type, value: ir.Value) -> ir.Value:
     return value if value.type == tensor else hlo.convert(tensor, value)
 
 
-def _constant(number: float) -> ir.Value:
-    return hlo.constant(ir.DenseElementsAttr.get_splat(_f32(()), ir.FloatAttr.get_f32(number)))  # type: ignore[arg-type]
-
-
 def _like(x: Any, scalar: Any) -> ir.Value:
     return hlo.broadcast_in_dim(x.type, scalar, [])
 
 
 def _mean(x: Any) -> ir.Value:
-    total = hlo.ReduceOp([_f32(())], [x], [_constant(0)], list(range(x.type.rank)))
-    body = total.regions[0].blocks.append(_f32(()), _f32(()))
-    with ir.InsertionPoint(body):
-        hlo.return_([hlo.add(*body.arguments)])
-    return hlo.divide(total.result, _constant(float(np.prod(x.type.shape))))
+    return hlo.divide(reduced(x, range(x.type.rank), hlo.add, 0), constant(math.prod(x.type.shape)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -95,20 +96,10 @@ def elementwise(op: Callable[..., ops.Elementwise], *operands: Node | float) -> 
     return folded(op(*(x if isinstance(x, Node) else number(x, widest) for x in operands)))
 
 
-def add(x: Node | float, y: Node | float) -> Node:
-    return elementwise(ops.Add, x, y)
-
-
-def subtract(x: Node | float, y: Node | float) -> Node:
-    return elementwise(ops.Subtract, x, y)
-
-
-def multiply(x: Node | float, y: Node | float) -> Node:
-    return elementwise(ops.Multiply, x, y)
-
-
-def divide(x: Node | float, y: Node | float) -> Node:
-    return elementwise(ops.Divide, x, y)
+add = partial(elementwise, ops.Add)
+subtract = partial(elementwise, ops.Subtract)
+multiply = partial(elementwise, ops.Multiply)
+divide = partial(elementwise, ops.Divide)
 
 
 def reduce_max(x: Node, axes: Axes) -> Node:

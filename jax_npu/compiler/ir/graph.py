@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from jax_npu.compiler.ir.node import Node, Origin
+from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Constant
 
 Vertex = TypeVar("Vertex")
@@ -46,7 +46,7 @@ def rewrite(outputs: list[Node], *rules: Rule) -> list[Node]:
     final: dict[Node, Node] = {}
     by_key: dict[Hashable, Node] = {}
 
-    def settle(node: Node, origin: Origin | None) -> Node:
+    def settle(node: Node, origin: Any) -> Node:
         copy = node.on(*[final[x] for x in node.inputs])
         copy.origin = node.origin or origin
         if (key := _key(copy)) not in by_key:

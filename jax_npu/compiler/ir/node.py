@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Protocol, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
@@ -24,15 +24,6 @@ class Trait(enum.IntFlag):
     NEVER_NEGATIVE = enum.auto()
     ON_HOST = enum.auto()  # The host can compute it too, to prepare an input of a region.
     TEMPORARY = enum.auto()  # A pass must replace it before the model is written.
-
-
-class Origin(Protocol):
-    """An op of the user's program. Passes know no more of it than this."""
-
-    dtype: Any
-
-    @property
-    def is_dot(self) -> bool: ...
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
@@ -57,7 +48,8 @@ class Node(_Declared):
     traits: ClassVar[Trait] = Trait.NONE
     fold: ClassVar[Callable[..., Any] | None] = None  # Computes the op in NumPy, for constant operands.
 
-    origin: Any = field(default=None, kw_only=True)  # The op of the user's program that this node helps to compute.
+    # The op of the user's program that this node helps to compute. Passes read only its `dtype` and `is_dot`.
+    origin: Any = field(default=None, kw_only=True)
     inputs: tuple[Node, ...] = field(init=False)
     shape: Shape = field(init=False)
     dtype: np.dtype = field(init=False)

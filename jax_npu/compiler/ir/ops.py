@@ -24,7 +24,7 @@ class Input(Node):
 
     traits = Trait.ON_HOST
     dims: Shape
-    source: Any = None  # The `Origin` whose value it is.
+    source: Any = None  # The program's op whose value it is.
     element: np.dtype = F32
     lowest_fill: float = 0  # The lowest constant that the value may hold, such as a mask's -1e9.
     epsilons: tuple[float, ...] = ()  # The constants that were added to it, or that it was clamped by.
@@ -73,7 +73,7 @@ class Resident(Stored):
     offset: int = 0
     scale: float = 1.0
     picks: Picks | None = None  # If set, the view is of `picks.from_array(argument)` instead.
-    source: Any = field(default=None, repr=False)  # The `Origin` that is the argument.
+    source: Any = field(default=None, repr=False)  # The program's op that is the argument.
     # Passes may choose scales by these, through `reaches`. They come from a sample, so nothing may be proved from them.
     magnitudes: Magnitudes = field(kw_only=True, repr=False)
 

@@ -8,15 +8,11 @@ from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import BOOL, F32, I32, with_length
 
 
-class InvalidGraph(Exception):
-    pass
-
-
 def verify(outputs: Iterable[Node], is_final: bool = False) -> None:
-    """Raises InvalidGraph for a malformed node. A final graph, which is about to be emitted, has no temporary op."""
+    """Raises ValueError for a malformed node. A final graph, which is about to be emitted, has no temporary op."""
     for node in nodes_of(outputs):
         if fault := _fault_of(node) or (is_final and node.has(Trait.TEMPORARY) and "no pass has replaced it"):
-            raise InvalidGraph(f"{node!r} of {list(node.inputs)}: {fault}")
+            raise ValueError(f"{node!r} of {list(node.inputs)}: {fault}")
 
 
 def _fault_of(node: Node) -> str | None:

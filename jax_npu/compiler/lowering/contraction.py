@@ -12,6 +12,7 @@ from jax_npu.compiler.hlo.read import asks_for_the_host
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import Shape
 from jax_npu.compiler.lowering.rules import Operands, as_result, lowers, require_floats
 
 Pairs = list[tuple[int, int]]
@@ -111,13 +112,11 @@ def _batch_groups_as_features(x: Node, groups: int) -> Node:
     return builders.reshape(builders.transpose(grouped, (1, 0, 2)), (batch // groups, groups * channels, *pixels))
 
 
-def _spans(kernel: Node, dilations: tuple[int, ...]) -> list[int]:
+def _spans(kernel: Node, dilations: Shape) -> list[int]:
     return [(n - 1) * dilation + 1 for n, dilation in zip(kernel.shape[2:], dilations, strict=True)]
 
 
-def _direct(
-    x: Node, kernel: Node, groups: int, pads: Pairs, strides: tuple[int, ...], dilations: tuple[int, ...]
-) -> Node:
+def _direct(x: Node, kernel: Node, groups: int, pads: Pairs, strides: Shape, dilations: Shape) -> Node:
     spans = _spans(kernel, dilations)
     if kernel.shape[2:] == strides and min(strides) >= _SMALLEST_PATCH and (groups, dilations) == (1, (1, 1)):
         return _on_patches(builders.pad(x, [(0, 0), (0, 0), *pads]), kernel)
@@ -140,9 +139,7 @@ def _on_patches(x: Node, kernel: Node) -> Node:
     return builders.transpose(builders.reshape(product, (batch, rows, columns, features)), (0, 3, 1, 2))
 
 
-def _transposed(
-    x: Node, kernel: Node, groups: int, pads: Pairs, gaps: tuple[int, ...], dilations: tuple[int, ...]
-) -> Node:
+def _transposed(x: Node, kernel: Node, groups: int, pads: Pairs, gaps: Shape, dilations: Shape) -> Node:
     """Convolves an input that has gaps. OpenVINO computes every overlap with the kernel, and then crops."""
     spans = _spans(kernel, dilations)
     crops = [(span - 1 - low, span - 1 - high) for (low, high), span in zip(pads, spans, strict=True)]

@@ -105,11 +105,7 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
 
 @lowers(*_SPELLED_OUT)
 def _spelled_out(op: Op, node: Operands) -> Node:
-    return _SPELLED_OUT[op.name](*(_at_rank(node(x), op) for x in op.inputs))
-
-
-def _at_rank(x: Node, op: Op) -> Node:
-    return x if x.rank else builders.reshape(x, (1,) * len(op.shape))
+    return _SPELLED_OUT[op.name](*(builders.with_rank(node(x), len(op.shape)) for x in op.inputs))
 
 
 @lowers("power")
@@ -172,4 +168,4 @@ def _select(op: Op, node: Operands) -> Node:
         factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
         if any(np.isinf(without_repeats(factor)).any() for factor in factors):
             raise Unsupported("one of its choices is infinite")
-    return elementwise(ops.Select, _at_rank(node(condition), op), node(on_true), node(on_false))
+    return elementwise(ops.Select, builders.with_rank(node(condition), len(op.shape)), node(on_true), node(on_false))

@@ -23,10 +23,8 @@ def _transpose(op: Op, node: Operands) -> Node:
 def _broadcast(op: Op, node: Operands) -> Node:
     x, axes = node(op.inputs[0]), op.ints("broadcast_dimensions")
     lengths = dict(zip(axes, x.shape, strict=True))
-    aligned = builders.reshape(
-        builders.transpose(x, np.argsort(axes)), [lengths.get(i, 1) for i in range(len(op.shape))]
-    )
-    return builders.broadcast(aligned, op.shape)
+    aligned = [lengths.get(i, 1) for i in range(len(op.shape))]
+    return builders.broadcast(builders.reshape(builders.transpose(x, np.argsort(axes)), aligned), op.shape)
 
 
 @lowers("slice")

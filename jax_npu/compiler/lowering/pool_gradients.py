@@ -13,7 +13,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import elementwise
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import Pairs, Shape
+from jax_npu.compiler.ir.types import NO_PADS, Pairs, Shape
 from jax_npu.compiler.lowering.contraction import padding_of
 from jax_npu.compiler.lowering.reduction import Pooling
 from jax_npu.compiler.lowering.rules import Operands, as_result, lowers
@@ -74,9 +74,7 @@ def _scatter(pool: ops.MaxPool, gradient: Node) -> Node:
         ranks = builders.constant(_ranks(pool, corner, tiled, is_real)[None, None])
         is_largest = elementwise(ops.GreaterEqual, builders.pad(x, [(0, 0), (0, 0), *crops]), upsample(pool))
         claim = elementwise(ops.Select, is_largest, ranks, 0)
-        claims.append(
-            ops.MaxPool(claim, pool.strides, pool.strides, ((0, 0), (0, 0))) if max(pool.strides) > 1 else claim
-        )
+        claims.append(ops.MaxPool(claim, pool.strides, pool.strides, NO_PADS) if max(pool.strides) > 1 else claim)
         blocks.append((ranks, [(0, 0), (0, 0), *((-low, -high) for low, high in crops)]))
     # `a + relu(b - a)` is the maximum, and is exact for ranks. The NPU's own maximum of two tensors is far slower.
     best = reduce(lambda a, b: builders.add(a, ops.Relu(builders.subtract(b, a))), claims)

@@ -70,11 +70,7 @@ class Planner:
     def __init__(self, request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate) -> None:
         """`values` has at least the arguments that the request binds as constants."""
         self.program = program = request.source.program
-        self.magnitudes, target, min_flops = (
-            request.binding.magnitudes,
-            request.target,
-            request.options.min_region_flops,
-        )
+        self.magnitudes = request.binding.magnitudes
         # A mask of -1e9 among the weights is not resident, so that the host brings it into range, as any input.
         self.residents = residents = {
             index: Magnitudes(Magnitude(typical), Magnitude(largest, high=HALF_MAX))
@@ -109,8 +105,8 @@ class Planner:
             of_weights=decided_by(program, self.fixed),
             backward=self.backward,
             states=self.states,
-            target=target,
-            why_too_small=cost.judge(program, target, min_flops),
+            target=request.target,
+            why_too_small=cost.judge(program, request.target, request.options.min_region_flops),
         )
 
     def plan(self, excluded: Mapping[Op, str]) -> Plan:

@@ -4,7 +4,6 @@ A tag offers its array as a model's weight, unless the call donates the array. T
 Where a layer's weights are made from several arrays, the highest tag counts.
 """
 
-import itertools
 from collections.abc import Mapping
 
 from jax_npu.compiler.hlo.program import Op, Program
@@ -13,17 +12,12 @@ from jax_npu.jax_bridge.constants import TAG_ATTRIBUTE
 
 FROZEN = 1
 FORMAT_TAGS = {name: tag for tag, name in enumerate(FORMATS, FROZEN + 1)}  # A narrower format has a higher tag.
-_FIRST_CALIBRATION = max(FORMAT_TAGS.values()) + 1
-_calibrations = itertools.count(_FIRST_CALIBRATION)
-
-
-def new_calibration() -> int:
-    return next(_calibrations)
+FIRST_CALIBRATION = max(FORMAT_TAGS.values()) + 1
 
 
 def is_calibration(tag: int) -> bool:
     """Whether the tag names a Calibration, and so asks for int8 activations as well as weights."""
-    return tag >= _FIRST_CALIBRATION
+    return tag >= FIRST_CALIBRATION
 
 
 def is_quantised(tag: int) -> bool:

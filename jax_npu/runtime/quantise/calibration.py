@@ -1,5 +1,6 @@
 """The batches that `quantize` was given. They are kept, since each new shape is a new region to calibrate."""
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +11,9 @@ import numpy as np
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.types import FLOATS
-from jax_npu.runtime.arrays.tags import new_calibration
+from jax_npu.runtime.arrays.tags import FIRST_CALIBRATION
+
+_tags = itertools.count(FIRST_CALIBRATION)
 
 
 class Calibration:
@@ -18,7 +21,7 @@ class Calibration:
 
     def __init__(self, batches: list[list[np.ndarray]]) -> None:
         """Keeps the batches, each a list of leaves, under a new tag."""
-        self.batches, self.tag = batches, new_calibration()
+        self.batches, self.tag = batches, next(_tags)
         self.known_ops: list[Counter[str]] = []
         self.by_tag[self.tag] = self
 
@@ -35,13 +38,12 @@ class Calibration:
         wanted, given = [op.shape for op in free], [leaf.shape for leaf in self.batches[0]]
         if all([leaf.shape for leaf in batch] == wanted for batch in self.batches):
             return self.batches
-        if [shape[1:] for shape in wanted] != [shape[1:] for shape in given] or len(
-            {shape[:1] for shape in wanted} - {()}
-        ) != 1:
+        sizes = {shape[0] for shape in wanted if shape}
+        if [shape[1:] for shape in wanted] != [shape[1:] for shape in given] or len(sizes) != 1:
             raise RuntimeError(
                 f"it was calibrated on shapes {given}, and is called with {wanted}; only axis 0 may differ"
             )
-        (size,) = {shape[0] for shape in wanted if shape}
+        (size,) = sizes
         pools = [np.concatenate(leaves) if leaves[0].ndim else leaves[0] for leaves in zip(*self.batches, strict=True)]
         rows = max(len(pool) for pool in pools if pool.ndim)
         picks = (np.arange(start, start + size) for start in range(0, rows, size))

@@ -2,7 +2,7 @@ import pytest
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.types import BOOL, I32
-from jax_npu.compiler.ir.verify import InvalidGraph, verify
+from jax_npu.compiler.ir.verify import verify
 from small_graphs import given
 
 FAULTS = {
@@ -26,18 +26,18 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_deep_in_a_graph(name):
     build, word = FAULTS[name]
-    with pytest.raises(InvalidGraph, match=word):
+    with pytest.raises(ValueError, match=word):
         verify([ops.Relu(ops.Tanh(build()))])
 
 
 def test_an_operand_that_was_changed_in_place_is_found():
     node = ops.Exp(given(2))
     node.x = given(3)
-    with pytest.raises(InvalidGraph, match="not its operands"):
+    with pytest.raises(ValueError, match="not its operands"):
         verify([node])
 
 
 def test_a_temporary_op_may_not_reach_the_model():
     verify([node := ops.Log1p(given(2))])
-    with pytest.raises(InvalidGraph, match=r"log1p.*no pass has replaced it"):
+    with pytest.raises(ValueError, match=r"log1p.*no pass has replaced it"):
         verify([node], is_final=True)

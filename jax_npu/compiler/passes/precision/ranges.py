@@ -1,13 +1,14 @@
 """Keeps out of a region what the device cannot hold. The NPU would silently clamp a large constant."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import unbroadcast
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
-from jax_npu.compiler.ir.node import Node, Origin
+from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_TINY
 from jax_npu.compiler.passes.normalise.algebra import is_shifted_exp
 
@@ -27,7 +28,7 @@ def require_half_precision_suffices(outputs: list[Node]) -> list[Node]:
     return outputs
 
 
-def _lost_epsilons(order: list[Node]) -> dict[Origin | None, str]:
+def _lost_epsilons(order: list[Node]) -> dict[Any, str]:
     """The ops from a tiny epsilon to the division, root or logarithm that it guards.
 
     All of them must go to the host, since a tiny divisor or its huge inverse could not cross to the device either.

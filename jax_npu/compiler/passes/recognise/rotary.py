@@ -26,9 +26,8 @@ def as_matmul(node: Node) -> Node | None:
         return None
     if x.size != node.size or x.dtype != F32 or is_known_beforehand(x) or not _is_linear(node, x, _MOST_STEPS + 1):
         return None
-    steps = [
-        step for step in walk(list[Node]([node]), lambda y: () if y is x else _linear_operands(y)) if step is not x
-    ]
+    steps: list[Node] = walk([node], lambda y: () if y is x else _linear_operands(y))
+    steps.remove(x)
     factors = [y for step in steps for y in step.inputs if y is not x and y not in steps]
     # A node without both a sine and a cosine is only part of an embedding. A later node matches all of it.
     if sum(not isinstance(y, ops.Constant) for y in factors) < 2:

@@ -34,9 +34,8 @@ _FEWEST_FOLDED_TAPS, _FEWEST_FOLDED_SAMPLES = 5, 64
 _MOST_HOPS = 8  # A frame spans about this many hops at most, since each costs a copy of the signal.
 _FEWEST_POOLED, _LEAST_POOLED_SIDE = 256, 8
 _MOST_SHIFTED_WEIGHTS = 1 << 22  # Shifted copies of a filter grow as the square of its length.
-_MOST_WEIGHTS_BY_PHASE = (
-    1 << 17
-)  # In training, the host rearranges the kernel in every step. A large one costs too much.
+# In training, the host rearranges the kernel in every step. A large one costs too much.
+_MOST_WEIGHTS_BY_PHASE = 1 << 17
 
 
 def _is_of_a_signal(node: ops.Convolving) -> bool:
