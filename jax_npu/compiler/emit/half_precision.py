@@ -3,6 +3,8 @@
 The CPU device removes conversions to f16 and back, so the emulation rounds by arithmetic.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -43,6 +45,7 @@ def _clamped_to_half(node: Any) -> np.ndarray:
 
 def round_to_half(model: Any, saturate: bool) -> None:
     """Gives the model f16 ports, and rounds each value in it. Overflow gives infinity, or else the largest f16."""
+    scalar = cache(constant)  # Each node adds to the time that the CPU device takes to compile, so these are shared.
     for node in model.get_ordered_ops():
         kind = node.get_type_name()
         if kind == "Result" or kind in _EXACT or node.get_output_element_type(0) != ov.Type.f32:
@@ -56,7 +59,7 @@ def round_to_half(model: Any, saturate: bool) -> None:
             node.set_element_type(ov.Type.f16)
             rounded = opset.convert(node, ov.Type.f32)
         else:
-            rounded = rounded_to_half(node, saturate)
+            rounded = _rounded_to_half(node, saturate, scalar)
         _replace(node, rounded, users)
     for result in model.get_results():
         if result.get_input_element_type(0) == ov.Type.f32:
@@ -64,11 +67,11 @@ def round_to_half(model: Any, saturate: bool) -> None:
     model.validate_nodes_and_infer_types()
 
 
-def rounded_to_half(x: Any, saturate: bool) -> Any:
+def _rounded_to_half(x: Any, saturate: bool, scalar: Callable[[float], Any]) -> Any:
     """Rounds x to f16 by adding and then subtracting a number whose last f32 bit is worth x's last f16 bit."""
     magnitude = opset.abs(x)
-    is_subnormal = opset.less(magnitude, constant(HALF_NORMAL))
-    total = opset.add(opset.select(is_subnormal, constant(0.75), opset.multiply(x, constant(2.0**13))), x)
+    is_subnormal = opset.less(magnitude, scalar(HALF_NORMAL))
+    total = opset.add(opset.select(is_subnormal, scalar(0.75), opset.multiply(x, scalar(2.0**13))), x)
     near = opset.subtract(total, opset.subtract(total, x))
-    beyond = opset.clamp(x, -HALF_MAX, HALF_MAX) if saturate else opset.multiply(x, constant(np.inf))
-    return opset.select(opset.greater_equal(magnitude, constant(_OVERFLOWS)), beyond, near)
+    beyond = opset.clamp(x, -HALF_MAX, HALF_MAX) if saturate else opset.multiply(x, scalar(np.inf))
+    return opset.select(opset.greater_equal(magnitude, scalar(_OVERFLOWS)), beyond, near)
