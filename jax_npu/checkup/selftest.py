@@ -73,10 +73,8 @@ def run(cases: Sequence[Case], findings: Findings, path: Path) -> bool:
 def _run_all(cases: Sequence[Case], say: Callable[..., None]) -> int:
     with forced():
         device = current_device()
-    where, tolerance = (
-        "NPU" if device.is_npu else "emulator",
-        config.TOLERANCE.default if device.is_half else _F32_TOLERANCE,
-    )
+    where = "NPU" if device.is_npu else "emulator"
+    tolerance = config.TOLERANCE.default if device.is_half else _F32_TOLERANCE
     if not device.is_npu:
         say(f"This tests `{device.name}`, which runs on the CPU. No figure below says anything about an NPU.\n")
     say(f"{'Case':{_NAME_WIDTH}}{_row(('Error', 'First, ms', f'{where}, us', 'CPU, us'))}  Result")

@@ -24,9 +24,8 @@ def jumps_of(operands: Collection[Op], ops: Sequence[Op], results: Sequence[Op])
     floats = (op for op in operands if op.dtype in FLOATS)
     rounded = downstream(original, [*floats, *(op for op in ops if op.is_dot)])
     jumps = (op for op in original if op.name in ("compare", "select_and_scatter", *JUMPS) and op not in operands)
-    return {
-        op for op in jumps if op in rounded and op.inputs[0].dtype in FLOATS and len({*op.inputs}) == len(op.inputs)
-    }
+    of_floats = (op for op in jumps if op in rounded and op.inputs[0].dtype in FLOATS)
+    return {op for op in of_floats if len({*op.inputs}) == len(op.inputs)}
 
 
 def reference_module(program: Program, arguments: Sequence[Op], results: Sequence[Op], constants: set[Op]) -> ir.Module:

@@ -157,9 +157,8 @@ def _upsample(node: ops.Upsample, x: Value) -> Value:
         )
     shape = list(before)
     for axis in (axis for axis in range(node.rank) if before[axis] != node.shape[axis]):
-        column = [math.prod(shape[: axis + 1]), 1, math.prod(shape[axis + 1 :])]
-        x = opset.broadcast(
-            as_type(x, column, node.dtype), _ints([column[0], node.shape[axis] // before[axis], column[2]])
-        )
+        outer, inner = math.prod(shape[: axis + 1]), math.prod(shape[axis + 1 :])
+        repeats = node.shape[axis] // before[axis]
+        x = opset.broadcast(as_type(x, [outer, 1, inner], node.dtype), _ints([outer, repeats, inner]))
         shape[axis] = node.shape[axis]
     return as_type(x, shape, node.dtype)

@@ -69,7 +69,6 @@ class Copy:
 def copies_of(node: Resident, compression: Compression | None = None) -> list[Copy]:
     axes = [axis for axis, length in enumerate(node.dims) if length > 1]
     dims, strides = (tuple(values[axis] for axis in axes) for values in (node.dims, node.strides))
-    copy = Copy(
-        node.source.index, node.source.dtype.name, dims, strides, node.offset, node.scale, node.picks, compression
-    )
+    source = node.source
+    copy = Copy(source.index, source.dtype.name, dims, strides, node.offset, node.scale, node.picks, compression)
     return [copy, replace(copy, is_scales=True)] if compression else [copy]

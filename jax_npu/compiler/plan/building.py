@@ -23,6 +23,9 @@ from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.plan.rounding.cotangents import with_scaled_cotangents
 from jax_npu.target import Target
 
+# A large constant stays large through these ops.
+_CARRYING = RECASTS | SUMS | SCALINGS | {"concatenate", "minimum", "pad", "select", "slice"}
+
 
 @dataclass
 class RegionBuilder:
@@ -94,10 +97,6 @@ class RegionBuilder:
     def _require_worth(self, work: cost.Work) -> None:
         if reason := self.why_too_small(work):
             raise Unsupported(reason)
-
-
-# A large constant stays large through these ops.
-_CARRYING = RECASTS | SUMS | SCALINGS | {"concatenate", "minimum", "pad", "select", "slice"}
 
 
 def _join(

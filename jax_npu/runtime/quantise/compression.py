@@ -75,8 +75,7 @@ def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:
             kind = node.get_output_element_type(0)
             bits = kind.bitwidth if kind.bitwidth in (4, 8) and not kind.is_real() else 16
             sizes["f16" if bits == 16 else f"int{bits}"] += int(np.prod(node.get_output_shape(0))) * bits // 8
-    names = "+".join(
-        sorted(name for name, size in sizes.items() if name != "f16" and size >= 0.01 * sum(sizes.values()))
-    )
+    total = sizes.total()
+    names = "+".join(sorted(name for name, size in sizes.items() if name != "f16" and size >= 0.01 * total))
     has_activations = any(node.get_type_name() == "FakeQuantize" for node in model.get_ordered_ops())
-    return (names or "f16") + ", int8 activations" * has_activations, sum(sizes.values())
+    return (names or "f16") + ", int8 activations" * has_activations, total

@@ -64,9 +64,8 @@ def long_sum_by_rows(node: Node) -> Node | None:
     if not isinstance(node, ops.ReduceSum) or node.x.size // node.size <= HALF_MAX or node.axes == (node.rank - 1,):
         return None
     order = [*(axis for axis in range(node.rank) if axis not in node.axes), *node.axes]
-    return reshape(
-        ops.ReduceSum(reshape(transpose(node.x, order), (node.size, node.x.size // node.size)), (1,)), node.shape
-    )
+    rows = reshape(transpose(node.x, order), (node.size, node.x.size // node.size))
+    return reshape(ops.ReduceSum(rows, (1,)), node.shape)
 
 
 def whole_norm_as_row(node: Node) -> Node | None:

@@ -42,10 +42,10 @@ def _dots_before_factorisations(ops: Sequence[Op]) -> list[Op]:
                 passed[x] += op.inputs[x.index], op.blocks[1].results[x.index]
         holder = op.inputs[0] if op.name == "result" else op
         if holder.blocks and len(op.types) == 1:
-            is_loop = holder.name == "while"
-            passed[op] += (
-                [holder.blocks[1].arguments[op.index]] if is_loop else [b.results[op.index] for b in holder.blocks]
-            )
+            if holder.name == "while":
+                passed[op].append(holder.blocks[1].arguments[op.index])
+            else:
+                passed[op] += (block.results[op.index] for block in holder.blocks)
 
     def sources(op: Op) -> Sequence[Op]:
         return () if op.is_dot and not asks_for_highest(op) else passed.get(op) or op.inputs
