@@ -16,7 +16,7 @@ import timing
 from workloads import WORKLOADS, OnDevice, transformer_stack, warm_up
 
 LAYERS = (4, 40)
-ROUNDS = 5
+ROUNDS = 9
 
 
 def first_result(name: str) -> tuple[float, int]:

@@ -97,36 +97,6 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
   return outcome;
 }
 
-// Brings the device copy of each state up to date, and notes the rows that this trip is about to replace.
-void Launcher::AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers,
-                         Copies& copies) const {
-  std::lock_guard lock(call.mutex);
-  const uint64_t trip = call.trips[this];
-  for (size_t i = 0; i < ports.inputs.size(); ++i) {
-    const Input& input = ports.inputs[i];
-    if (input.state < 0) continue;
-    Call::State& state = call.states[input.state];
-    if (state.trip != trip) {
-      const CopyKey key{"", input.order, ports.real, model.Driver()};
-      if (trip == 1 && input.argument >= 0) state.copy = TakeCopy(call.arguments[input.argument]->serial, key);
-      if (state.copy && state.trip + 1 == trip) {
-        state.copy->Patch(input.shape, buffers.operands[i]);
-        // An unsafe value may have been overwritten since it was seen.
-        if (!IsSafe(state.copy->largest)) state.copy->Fill(input.shape, buffers.operands[i]);
-      } else {
-        state.copy = std::make_shared<DeviceCopy>(model, key, input.shape);
-        state.copy->Fill(input.shape, buffers.operands[i]);
-      }
-      for (const auto& [axis, rows, count] : input.writes) {
-        const auto* positions = static_cast<const int32_t*>(buffers.operands[rows]);
-        for (size_t k = 0; k < count; ++k) state.copy->stale_rows.emplace(axis, positions[k]);
-      }
-      state.trip = trip, state.result = input.result, state.last_reader = this;
-    }
-    copies[i] = state.copy;
-  }
-}
-
 void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) {
   const auto key_of = [&](size_t i) {
     return CopyKey{ports.weights[i].layout, {}, ports.weights[i].port, model.Driver()};

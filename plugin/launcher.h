@@ -20,7 +20,7 @@
 
 namespace jax_npu {
 
-// A port whose value is an operand. jax_npu/runtime/execution/bundle.py fills these in.
+// A port whose value is an operand. jax_npu/runtime/bundle.py fills these in.
 struct Input {
   // The rows along `axis` that the program replaces. The operand numbered `rows` lists `count` of them, as int32.
   struct Write {

@@ -1,7 +1,9 @@
 """Runs modules on XLA:CPU. It uses clients of our own, since JAX's is asynchronous and the user configures it."""
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -17,10 +19,10 @@ from jax_npu.jax_bridge import require
 require(mlir, "make_ir_context", "module_to_bytecode")
 require(_jax.mlir, "serialize_portable_artifact")
 require(lapack, "prepare_lapack_call")
-require(xla_client, "DeviceList", "make_cpu_client", "register_custom_call_target")
-require(xla_client.CompileOptions, "ParseFromString", "num_partitions", "num_replicas")
+require(xla_client, "DeviceList", "get_topology_for_devices", "make_cpu_client", "register_custom_call_target")
+require(xla_client.CompileOptions, "ParseFromString", "SerializeAsString", "num_partitions", "num_replicas")
 require(_jax, "array_result_handler", "batched_device_put")
-require(_jax.Client, "compile_and_load")
+require(_jax.Client, "compile_and_load", "deserialize_executable", "serialize_executable")
 require(_jax.LoadedExecutable, "cost_analysis", "execute_sharded", "get_compiled_memory_stats", "hlo_modules")
 require(_jax.ExecuteResults, "consume_with_handlers")
 
@@ -35,6 +37,13 @@ ArrayType = Any  # Has a shape, and a dtype that is None for a token.
 def client(purpose: str) -> Any:
     """The client for "programs" or for "parts". Programs wait for parts, so parts must never queue behind them."""
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def machine(options: bytes) -> str:
+    """What XLA's code depends on, apart from its module and jaxlib's version."""
+    topology = xla_client.get_topology_for_devices(client("programs").local_devices())
+    in_order = xla_client.CompileOptions.ParseFromString(options).SerializeAsString()  # Its maps come in any order.
+    return repr((topology.fingerprint(), in_order, os.environ.get("XLA_FLAGS")))
 
 
 def read_module(code: bytes) -> ir.Module:
@@ -76,8 +85,12 @@ class HostExecutable:
         results: Sequence[ArrayType],
         options: bytes | None = None,
         callbacks: Sequence[Any] = (),
+        code: bytes | None = None,
     ) -> None:
-        """Compiles the module. Without `options`, it is taken for a part of a program and not a whole one."""
+        """Compiles the module. Without `options`, it is taken for a part of a program and not a whole one.
+
+        `code` spares the compile. It is what `code()` gave for the same module and `machine`.
+        """
         backend = client("parts" if options is None else "programs")
         self._has_callbacks = bool(callbacks)
         self._device = backend.local_devices()[0]
@@ -89,8 +102,20 @@ class HostExecutable:
         parsed = xla_client.CompileOptions() if options is None else xla_client.CompileOptions.ParseFromString(options)
         if options is None:  # The usual order of ops would widen all of a model's weights before it used any.
             parsed.env_option_overrides = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
-        _drop_layouts(module)
-        self._loaded = backend.compile_and_load(module, xla_client.DeviceList((self._device,)), parsed, list(callbacks))
+        devices = xla_client.DeviceList((self._device,))
+        self._loaded: Any = None
+        with suppress(RuntimeError):
+            self._loaded = code and backend.deserialize_executable(code, devices, parsed)
+        self.is_new = not self._loaded
+        if self.is_new:
+            _drop_layouts(module)
+            self._loaded = backend.compile_and_load(module, devices, parsed, list(callbacks))
+
+    def code(self) -> bytes | None:
+        """None if XLA cannot store it, as with some sorts."""
+        with suppress(RuntimeError):
+            return self._loaded.client.serialize_executable(self._loaded)
+        return None
 
     @property
     def may_run_long(self) -> bool:

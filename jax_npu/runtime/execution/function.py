@@ -27,6 +27,7 @@ from jax_npu.runtime.bundle import Bundle
 from jax_npu.runtime.execution import store
 from jax_npu.runtime.execution.offload import Offload
 from jax_npu.runtime.execution.pending import PendingVariant
+from jax_npu.runtime.storage import cache
 from jax_npu.target import Target
 
 _SECONDS_FOR_A_FIRST_ANSWER = 2
@@ -151,17 +152,27 @@ class Function:
         if bundle.host_module is None:
             slot.fill_with_region(terms, regions[0], bundle.operands)
         else:
-            ports = [*(self.signature.arguments[index] for index in bundle.operands), CALL_TOKEN]
-            executable = self._compile_for_host(host.parse_module(bundle.host_module), ports)
-            slot.fill_with_host_program(terms, regions, executable, bundle.operands)
+            slot.fill_with_host_program(terms, regions, self._host_program(bundle, bundle.host_module), bundle.operands)
         _notice_shape(pending.source)
         return True
+
+    def _host_program(self, bundle: Bundle, bytecode: bytes) -> host.HostExecutable:
+        """XLA's code for it is cached beside the bundle, unless it calls back into this process."""
+        key = bundle.key and not self.callbacks and cache.key_of(bundle.key, bytecode, host.machine(self.options))
+        ports = [*(self.signature.arguments[index] for index in bundle.operands), CALL_TOKEN]
+        code = cache.read(key, cache.HOST_CODE) if key else None
+        executable = self._compile_for_host(host.parse_module(bytecode), ports, code)
+        if key and executable.is_new and (code := executable.code()):
+            cache.write(key, code, cache.HOST_CODE)
+        return executable
 
     def _fill_with_the_host(self, slot: _plugin.Slot, terms: _plugin.Terms) -> None:
         slot.fill_with_host_program(terms, [], self.unchanged, range(len(self.donated)))
 
-    def _compile_for_host(self, module: ir.Module, arguments: Sequence[Port]) -> host.HostExecutable:
-        return host.HostExecutable(module, arguments, self.signature.results, self.options, self.callbacks)
+    def _compile_for_host(
+        self, module: ir.Module, arguments: Sequence[Port], code: bytes | None = None
+    ) -> host.HostExecutable:
+        return host.HostExecutable(module, arguments, self.signature.results, self.options, self.callbacks, code)
 
     def optimized(self) -> tuple[bytes, str]:
         module = (

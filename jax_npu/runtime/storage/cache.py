@@ -16,12 +16,13 @@ from jax_npu import config
 from jax_npu.log import logger, warn_once
 from jax_npu.runtime.storage.ownership import is_trusted
 
-# The suffixes of the kinds of entry: a compiled region, a function's bundle, and a small record in JSON.
-BLOB, PLAN, RECORD = ".jaxnpu", ".jaxplan", ".jaxrecord"
+# The suffixes of the kinds of entry: a compiled region, a function's bundle, XLA's code for its host program, and a
+# small record in JSON.
+BLOB, PLAN, HOST_CODE, RECORD = ".jaxnpu", ".jaxplan", ".jaxhost", ".jaxrecord"
 _MAGIC = b"jax-npu\0"
 _FORMAT = 1
 _HEADER = struct.Struct("<8sI32s")  # Magic, format, and the SHA-256 of key and content.
-_NAME = re.compile(r"[0-9a-f]{64}\.(jaxnpu|jaxplan|jaxrecord)(\.\w+\.tmp)?")
+_NAME = re.compile(r"[0-9a-f]{64}\.(jaxnpu|jaxplan|jaxhost|jaxrecord)(\.\w+\.tmp)?")
 _ABANDONED_SECONDS = 3600
 
 
@@ -43,7 +44,7 @@ def capacity() -> int:
     return int(min(config.CACHE_MB.get() * 2**20, sys.maxsize))
 
 
-def key_of(*parts: str | Path | memoryview) -> str:
+def key_of(*parts: str | Path | bytes | memoryview) -> str:
     """A hash of the parts. A path stands for the content of its file."""
     key = hashlib.sha256()
     for part in parts:

@@ -14,6 +14,7 @@ from jax_npu import cli
 from jax_npu.compiler import tuning
 from jax_npu.compiler.lowering import RULES
 from jax_npu.compiler.plan.planner import Planner
+from jax_npu.jax_bridge import host
 from jax_npu.runtime.device import opening, worker
 from jax_npu.runtime.execution import binding, store
 from jax_npu.runtime.guard.checker import Checker
@@ -29,6 +30,10 @@ class Cost(NamedTuple):
 
 
 COLD, WARM = Cost(1, 1, 1), Cost(0, 0, 0)
+
+
+def with_a_tail(params, x):
+    return jax.nn.sigmoid(PROGRAMS["region"](params, x))
 
 
 @pytest.fixture
@@ -194,14 +199,15 @@ def test_a_bundle_is_loaded_run_checked_and_fallen_back_from_without_the_planner
     code = """
         import sys, jax, numpy as np, jax_npu
         w = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
-        params, function = jax_npu.freeze(w, "int8"), jax.jit(lambda w, x: jax.numpy.sort(jax.numpy.tanh(x @ w) @ w))
+        params, function = jax_npu.freeze(w, "int8"), jax.jit(lambda w, x: jax.numpy.sin(jax.numpy.tanh(x @ w) @ w))
         for scale in {scales}:
-            np.testing.assert_allclose(function(params, w * scale), np.sort(np.tanh(w * scale @ w) @ w), atol=0.1)
+            np.testing.assert_allclose(function(params, w * scale), np.sin(np.tanh(w * scale @ w) @ w), atol=0.1)
         counts = [jax_npu.stats()[name] for name in ("region_calls", "host_checks", "host_fallbacks")]
         print(*counts, any("jax_npu.compiler." + name in sys.modules for name in ("plan.planner", "passes")))
     """
     starts = (run_python(code.format(scales=s), JAX_NPU_DEVICE="emulator-fp16") for s in ("[1]", "[1, 4, np.nan]"))
     assert [each.stdout or each.stderr for each in starts] == ["1 1 0 True\n", "2 1 1 False\n"]
+    assert len(list(cache_folder.glob(f"*{cache.HOST_CODE}"))) == 1
 
 
 @pytest.mark.parametrize(("suffix", "compiles"), [(cache.BLOB, 1), (cache.PLAN, 0), (cache.RECORD, 0)])
@@ -228,7 +234,22 @@ def test_a_foreign_bundle_costs_a_plan_and_runs_no_code(start, cache_folder, tmp
     assert not (tmp_path / "sprung").exists()
 
 
+def test_xla_compiles_the_host_program_again_only_for_another_machine_or_foreign_code(start, cache_folder, monkeypatch):
+    written, write = [], cache.write
+    monkeypatch.setattr(cache, "write", lambda *args: written.append(args[2:] == (cache.HOST_CODE,)) or write(*args))
+
+    def spoil():
+        for path in cache_folder.glob(f"*{cache.HOST_CODE}"):
+            write(path.stem, b"no code of XLA's", cache.HOST_CODE)
+
+    compiles = []
+    for change in (tuple, tuple, spoil, lambda: monkeypatch.setattr(host, "machine", lambda _: "another"), tuple):
+        change(), written.clear(), start(weights(), program=with_a_tail)
+        compiles.append(sum(written))
+    assert compiles == [1, 0, 1, 1, 0]
+
+
 def test_the_command_clears_bundles_and_records_too(start, cache_folder):
-    start(weights())
-    assert {path.suffix for path in cache_folder.iterdir()} == {cache.BLOB, cache.PLAN, cache.RECORD}
+    start(weights(), program=with_a_tail)
+    assert {path.suffix for path in cache_folder.iterdir()} == {cache.BLOB, cache.PLAN, cache.HOST_CODE, cache.RECORD}
     assert cli.main(["cache", "clear"]) == 0 and not list(cache_folder.iterdir())
