@@ -186,6 +186,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--context", type=int, help="positions in the cache (default: 2048, or all the model has)")
     parser.add_argument("--chunk", type=int, default=128, help="tokens of a prompt in each call (default: %(default)s)")
     args = parser.parse_args(argv)
+    sys.stdout.reconfigure(encoding="utf-8")  # Windows would write a file or a pipe in its old code page.
     for name, least in {"temperature": 0, "top_k": 1, "seed": 0, "tokens": 1, "context": 2, "chunk": 1}.items():
         if (value := getattr(args, name)) is not None and not least <= value < np.inf:
             sys.exit(f"error: --{name.replace('_', '-')} must be {least} or more, not {value}")

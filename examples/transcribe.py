@@ -4,8 +4,6 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import av
 import jax
@@ -16,34 +14,8 @@ from transformers import WhisperFeatureExtractor
 
 import jax_npu
 from models import whisper
+from sound import RATE, may_be_speech, pieces, read
 from takeover import Takeover
-
-RATE = 16_000
-WINDOW = 30 * RATE  # Whisper hears this much at a time.
-SILENCE = 1e-4  # Whisper makes up words for silence, so it gets no piece that stays below this.
-
-
-def read(path: str) -> np.ndarray:
-    """The sound of any file that FFmpeg knows, in mono at Whisper's rate."""
-    resampler = av.AudioResampler("flt", "mono", RATE)
-    if not Path(path).stat().st_size:
-        raise ValueError("it is empty")
-    with open(path, "rb") as file, av.open(file, "r") as container:
-        if not container.streams.audio:
-            raise ValueError("no audio stream")
-        frames = [part for frame in container.decode(audio=0) for part in resampler.resample(frame)]
-    frames += resampler.resample(None)
-    return np.concatenate([np.zeros(0, np.float32), *(frame.to_ndarray()[0] for frame in frames)])
-
-
-def pieces(sound: np.ndarray) -> Iterator[np.ndarray]:
-    """Cuts at the quietest fifth of a second in each window's last five seconds, so as not to cut a word."""
-    search, pause = 5 * RATE, RATE // 5
-    while len(sound) > WINDOW:
-        loudness = np.square(sound[WINDOW - search : WINDOW]).reshape(-1, pause).sum(axis=1)
-        piece, sound = np.split(sound, [WINDOW - search + int(loudness.argmin()) * pause + pause // 2])
-        yield piece
-    yield sound
 
 
 def note(text: str) -> None:
@@ -52,12 +24,14 @@ def note(text: str) -> None:
 
 def transcribe(path: str, language: str | None) -> None:
     try:
-        sound = read(path)
+        sound, losses = read(path)
     except (av.FFmpegError, ValueError) as error:
         sys.exit(f"error: {path} is not audio, or is damaged ({getattr(error, 'strerror', error)})")
     except OSError as error:
         sys.exit(f"error: cannot read {path}: {error.strerror}")
-    audible = [piece for piece in pieces(sound) if np.abs(piece).max(initial=0) > SILENCE]
+    for loss in losses:
+        note(f"{path}: {loss}.")
+    audible = [*filter(may_be_speech, pieces(sound))]
     if not audible:
         note(f"{path} is {'silent' if len(sound) else 'empty'}.")
         return
@@ -92,6 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("audio", help="a sound file, such as WAV, MP3, FLAC or M4A")
     parser.add_argument("--language", help="its code, such as en or fr (default: detected)")
     args = parser.parse_args(argv)
+    sys.stdout.reconfigure(encoding="utf-8")  # Windows would write a file or a pipe in its old code page.
     try:
         transcribe(os.path.expanduser(args.audio), args.language)
     except KeyboardInterrupt:

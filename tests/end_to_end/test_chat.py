@@ -268,3 +268,10 @@ class TestWholeModels:
             steps = chunked.read(ids[0, :-1].tolist()), chunked.append(int(ids[0, -1]))
         assert (grown["region_calls"], grown["host_fallbacks"]) == (5, 0)
         assert_close((whole, np.stack(steps)), (expected, expected[0, -2:]))
+
+
+def test_replies_are_utf_8_when_they_are_redirected(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    monkeypatch.setattr(chat, "converse", lambda _: print("世界", end="", flush=True))
+    chat.main([])
+    assert stdout.buffer.getvalue().decode() == "世界"

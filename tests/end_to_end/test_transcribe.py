@@ -1,5 +1,6 @@
 """`make transcribe`, with one layer of Whisper. `make test-models` runs all, and compares with Transformers."""
 
+import io
 import os
 import subprocess
 from difflib import SequenceMatcher
@@ -9,7 +10,9 @@ import jax
 import numpy as np
 import pytest
 import transformers
+from huggingface_hub import hf_hub_download
 from scipy.io import wavfile
+from tokenizers import Tokenizer
 
 import jax_npu
 import transcribe
@@ -52,19 +55,78 @@ def test_any_rate_becomes_mono_at_16_khz(rate, channels, tmp_path):
     samples = np.zeros((rate, channels), np.int16)
     samples[:, -1] = tone(1, rate) * 32767
     wavfile.write(tmp_path / "a.wav", rate, samples)
-    sound = transcribe.read(str(tmp_path / "a.wav"))
+    sound, _ = transcribe.read(str(tmp_path / "a.wav"))
     assert (sound.shape, sound.dtype) == ((16_000,), np.float32)
     assert np.corrcoef(sound, tone(1, 16_000))[0, 1] > 0.999 and 0.2 < sound.max() < 0.6
 
 
+def encoded(path, codec, rate=48_000, layout="mono"):
+    """Writes a second of the tone, and returns the file's bytes."""
+    frame = av.AudioFrame.from_ndarray(tone(1, rate)[None], format="flt", layout="mono")
+    frame.sample_rate = rate
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate, layout=layout)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path.read_bytes()
+
+
+def pitch_of(sound):
+    return np.abs(np.fft.rfft(sound, 16_000)).argmax()
+
+
 @pytest.mark.parametrize(("suffix", "codec"), [("mp3", "mp3"), ("flac", "flac"), ("m4a", "aac")])
 def test_other_formats(suffix, codec, tmp_path):
-    frame = av.AudioFrame.from_ndarray(tone(1, 48_000)[None], format="flt", layout="mono")
-    frame.sample_rate = 48_000
-    with av.open(tmp_path / f"a.{suffix}", "w") as container:
-        stream = container.add_stream(codec, 48_000)
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    assert np.abs(np.fft.rfft(transcribe.read(str(tmp_path / f"a.{suffix}")), 16_000)).argmax() == 440
+    encoded(path := tmp_path / f"a.{suffix}", codec)
+    assert pitch_of(transcribe.read(str(path))[0]) == 440
+
+
+@pytest.mark.parametrize("second", [(48_000, "mono"), (24_000, "stereo")])
+@pytest.mark.parametrize(("suffix", "codec"), [("mp3", "mp3"), ("aac", "aac")])
+def test_two_joined_files_are_read_whole_even_if_the_rate_changes(suffix, codec, second, tmp_path):
+    path = tmp_path / f"a.{suffix}"
+    path.write_bytes(encoded(path, codec) + encoded(path, codec, *second))
+    sound, _ = transcribe.read(str(path))
+    assert 1.9 < len(sound) / 16_000 < 2.3 and pitch_of(sound) == pitch_of(sound[-16_000:]) == 440
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("mp3", "mp3"), ("m4a", "aac")])
+def test_a_damaged_packet_is_left_out_with_a_word(suffix, codec, tmp_path, monkeypatch, capsys):
+    content = bytearray(encoded(path := tmp_path / f"a.{suffix}", codec))
+    middle = len(content) // 2
+    content[middle : middle + 400] = b"\xfe" * 400
+    path.write_bytes(content)
+    assert 0.7 < len(transcribe.read(str(path))[0]) / 16_000 < 1.1
+    monkeypatch.setattr(transcribe, "may_be_speech", lambda _: False)
+    transcribe.main([str(path)])
+    assert "damaged packet" in capsys.readouterr().err
+
+
+def test_a_file_that_ffmpeg_gives_up_on_is_read_up_to_there_with_a_word(tmp_path):
+    path = tmp_path / "a.ogg"
+    path.write_bytes(encoded(path, "libopus") * 2 + encoded(path, "libopus", layout="stereo"))
+    sound, (loss,) = transcribe.read(str(path))
+    assert 1.9 < len(sound) / 16_000 < 2.1 and "cannot read beyond 2.0 s" in loss
+
+
+@pytest.mark.parametrize("level", [0.001, 0.03])
+@pytest.mark.parametrize("room", ["hiss", "rumble", "hum"])
+def test_a_rooms_noise_is_no_speech_but_a_quiet_word_in_it_is(room, level):
+    hiss, hum = normal(160_000), np.sin(2 * np.pi * 50 * np.arange(160_000) / 16_000)
+    rumble = np.fft.irfft(np.fft.rfft(hiss) / np.arange(20, 80_021))
+    noise = level * {"hiss": hiss, "rumble": rumble / rumble.std(), "hum": hum + hiss / 10}[room]
+    noise[40_000] = 1  # A click.
+    assert not transcribe.may_be_speech(noise)
+    noise[80_000:84_800] += 4 * level * tone(1, 16_000)[:4800]
+    assert transcribe.may_be_speech(noise)
+
+
+def test_text_is_utf_8_when_it_is_redirected(tmp_path, monkeypatch):
+    tokenizer = Tokenizer.from_file(hf_hub_download(whisper.NAME, "tokenizer.json"))
+    monkeypatch.setattr(whisper, "transcribe", lambda *_: np.int32(tokenizer.encode("Ça va, 世界").ids))
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    wavfile.write(tmp_path / "a.wav", 8000, tone(1, 8000))
+    transcribe.main([str(tmp_path / "a.wav")])
+    assert stdout.buffer.getvalue().decode().strip() == "Ça va, 世界"
 
 
 def test_a_long_recording_is_cut_at_pauses():
@@ -131,7 +193,7 @@ class TestWholeModel:
         processor = transformers.WhisperProcessor.from_pretrained(whisper.NAME)
         model = transformers.WhisperForConditionalGeneration.from_pretrained(whisper.NAME)
         expected = []
-        for piece in transcribe.pieces(transcribe.read(path)):
+        for piece in transcribe.pieces(transcribe.read(path)[0]):
             tokens = model.generate(**processor(piece, sampling_rate=16_000, return_tensors="pt"))
             expected.append(processor.decode(tokens[0], skip_special_tokens=True).strip())
         assert len(actual) == lines and all("market" in line for line in actual)
