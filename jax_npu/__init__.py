@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax_npu.api.explanation import explain
     from jax_npu.api.freezing import freeze
+    from jax_npu.api.profiling import profile
     from jax_npu.api.quantization import quantize
     from jax_npu.profiler.counters import stats
-    from jax_npu.profiler.profile import profile
     from jax_npu.runtime.background import wait_for_compiles
 
 __all__ = ["explain", "freeze", "profile", "quantize", "stats", "wait_for_compiles"]
@@ -17,7 +17,7 @@ __all__ = ["explain", "freeze", "profile", "quantize", "stats", "wait_for_compil
 _HOMES = {
     "explain": "api.explanation",
     "freeze": "api.freezing",
-    "profile": "profiler.profile",
+    "profile": "api.profiling",
     "quantize": "api.quantization",
     "stats": "profiler.counters",
     "wait_for_compiles": "runtime.background",

@@ -18,8 +18,8 @@ def initialize() -> None:
 def _start() -> Any:
     """Returns the plugin's function table. If it raises, JAX shows the error to those who ask for the NPU."""
     from jax_npu import _plugin
+    from jax_npu.api.profiling import Profile, print_to_stderr
     from jax_npu.jax_bridge import profiling
-    from jax_npu.profiler import profile
     from jax_npu.runtime.device import hardware
 
     config.check_all()
@@ -34,7 +34,7 @@ def _start() -> Any:
     profiling.watch(_plugin.set_tracing)
     atexit.register(_stop_other_threads)
     if config.PROFILE.get():
-        atexit.register(profile.print_to_stderr, profile.Profile())
+        atexit.register(print_to_stderr, Profile(keeps_plans=False))
     return _plugin.pjrt_api()
 
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "census.h"
+#include "counters.h"
 #include "lazy.h"
 #include "shape.h"
 
@@ -53,6 +54,7 @@ class Array : Census<Array> {
   void BindInto(std::weak_ptr<Function> function);
 
   const Shape shape;
+  Allocation allocation{shape.Bytes()};
   const uint64_t serial = NewSerial();  // Equal numbers mean equal contents.
   // The tag from `jax_npu.freeze` or `quantize`, or 0. Arrays with different tags above 1 need different variants.
   std::atomic<int> tag{0};

@@ -31,10 +31,19 @@ ffi::Error CallRegion(ffi::RemainingArgs operands, ffi::RemainingRets results, i
   }
 }
 
+ffi::Error AddHostFlops(ffi::AnyBuffer flops, ffi::AnyBuffer token, ffi::RemainingRets) {
+  Tokens::CallOf(token.untyped_data()).times.host_flops += *static_cast<const uint64_t*>(flops.untyped_data());
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kFlopsHandler, AddHostFlops,
+                       ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kHandler, CallRegion, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int64_t>("number"));
 
 }  // namespace
 
 void* RegionCallHandler() { return reinterpret_cast<void*>(kHandler); }
+
+void* HostFlopsHandler() { return reinterpret_cast<void*>(kFlopsHandler); }
 
 }  // namespace jax_npu

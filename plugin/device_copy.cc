@@ -47,7 +47,7 @@ DeviceCopy::DeviceCopy(const openvino::CompiledModel& model, CopyKey key, const 
 
 DeviceCopy::DeviceCopy(CopyKey key, const Shape& shape, Bytes values)
     : key(std::move(key)),
-      memory{Counted(std::move(values), shape.Bytes()), shape.Bytes(), shape.type},
+      memory{Borrowed(std::move(values), shape.Bytes()), shape.Bytes(), shape.type},
       largest(LargestOf(shape, memory.data.get())) {}
 
 DeviceCopy::~DeviceCopy() {

@@ -1,6 +1,7 @@
 #include "os.h"
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -36,6 +37,13 @@ std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& siz
 
 void jax_npu::ReleasePages(std::byte*, size_t) {}
 
+uint64_t jax_npu::PhysicalBytes() {
+  MEMORYSTATUSEX status{};
+  status.dwLength = sizeof(status);
+  GlobalMemoryStatusEx(&status);
+  return status.ullTotalPhys;
+}
+
 void jax_npu::TrimHeap() {}
 
 void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before it runs destructors.
@@ -47,6 +55,7 @@ void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before i
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -71,6 +80,8 @@ std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& siz
 }
 
 void jax_npu::ReleasePages(std::byte* mapped, size_t size) { madvise(mapped, size, MADV_DONTNEED); }
+
+uint64_t jax_npu::PhysicalBytes() { return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
 
 void jax_npu::TrimHeap() { malloc_trim(0); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -15,6 +16,9 @@ void* FindSymbol(void* library, const char* name);
 std::shared_ptr<std::byte> MapFile(const std::string& path, size_t& size);
 // Lets the system take back the pages of such a file. They can still be read afterwards.
 void ReleasePages(std::byte* mapped, size_t size);
+
+// The size of the machine's RAM.
+uint64_t PhysicalBytes();
 
 // Gives freed heap memory back to the system, where the allocator would keep it.
 void TrimHeap();

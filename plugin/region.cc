@@ -119,16 +119,21 @@ void Region::Run(Call& call, const Buffers& buffers) {
     if (reason == CheckReason::kUnchecked) stopwatch.emplace(call.times.checks);
     const bool accepted = checker_(*this, call, buffers, attempt);
     if (reason == CheckReason::kUnchecked && !accepted) call.CountFailure(this);
-    if (!accepted) return void(++counters.host_fallbacks);
+    if (!accepted) {
+      ++counters.host_fallbacks;
+      call.times.host_flops += flops_;
+      return;
+    }
   }
   ++accepted_calls;
-  counters.device_flops += flops_;
+  counters.device_flops += flops_, call.times.device_flops += flops_;
   call.times.host_instead += static_cast<uint64_t>(pace.host_seconds() * 1e9);
 }
 
 Region::Attempt Region::Try(Call& call, const Buffers& buffers) {
   Attempt attempt;
   LaunchTimes::latest_seconds = 0;
+  const uint64_t copied_before = CopiedBytes::by_this_thread;
   try {
     attempt.reason = Launch(call, buffers, attempt);
   } catch (const openvino::DeviceError& error) {
@@ -139,6 +144,7 @@ Region::Attempt Region::Try(Call& call, const Buffers& buffers) {
     attempt.reason = CheckReason::kOutOfMemory;
   }
   attempt.seconds = LaunchTimes::latest_seconds;
+  call.times.bytes_copied += CopiedBytes::by_this_thread - copied_before;
   return attempt;
 }
 

@@ -110,13 +110,11 @@ def fresh_programs(monkeypatch):
     import jax
 
     from jax_npu.log import warn_once
-    from jax_npu.profiler.profile import reasons
 
     # A compile may be slow, and tests count warnings. The test of the progress line sets its own time.
     monkeypatch.setattr("jax_npu.profiler.progress.QUIET_SECONDS", 3600)
     jax.clear_caches()
     warn_once.cache_clear()
-    reasons.clear()  # They go by the name of a function, and tests share names.
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,9 @@
 """Plans a function without running it, to show where its ops would go."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,26 +12,31 @@ import numpy as np
 from jax_npu.api.quantization import Quantized
 from jax_npu.api.report import Report
 from jax_npu.compiler.hlo.program import Program
+from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.signature import Port, read_signature
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import NARROW
 from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
-from jax_npu.compiler.request import Source
+from jax_npu.compiler.request import Binding, Request, Source
 from jax_npu.compiler.rewrites.forwarding import drop_forwarded
 from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.config import Options
-from jax_npu.jax_bridge import tracing
+from jax_npu.jax_bridge import host, tracing
 from jax_npu.runtime.arrays.arranging import arranged
 from jax_npu.runtime.arrays.handles import handle_of, value_of
+from jax_npu.runtime.bundle import Refusal
 from jax_npu.runtime.evaluation import evaluate, evaluator
 from jax_npu.runtime.execution.offload import Offload
 from jax_npu.runtime.execution.pending import PendingVariant
+from jax_npu.runtime.execution.recipe import Recipe, Unplanned
 from jax_npu.runtime.guard.comparison import relative_error
 from jax_npu.runtime.quantise.formats import Format, formats_of
 from jax_npu.target import Target
 
 _KERAS_METHODS = ("predict", "predict_on_batch")
+_ON_THE_CPU = "As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put."
+_WEIGHTS_ARE_GONE = "Its weights are gone, so the details are those of a plan for ordinary values."
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -61,14 +67,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     pending, cached = next(iter(()) if is_abstract else pending.cached(values, handles), (pending, None))
     refused = cached.refused(offload.source.program.ops) if cached else {}
 
-    def plan_for(target: Target) -> tuple[Plan, dict[Region, Format]]:
-        request = replace(pending.request, target=target)
-        plan = Planner(request, values, evaluate).plan({**request.excluded, **refused})
-        return plan, {
-            region: _first_possible(formats_of(region, plan, request, pending.constants)) for region in plan.regions
-        }
-
-    plan, formats = plan_for(pending.request.target)
+    request = replace(pending.request, excluded={**pending.request.excluded, **refused})
+    plan_for = partial(_plan, request, pending.constants, cached.refusals if cached else [])
+    plan, formats = plan_for(request.target)
     errors = {
         region: _quantisation_error(plan.program, form, values)
         for region, form in formats.items()
@@ -76,7 +77,56 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     }
     is_placed = any(map(handle_of, [*leaves, jax.numpy.zeros(())]))
     on_cpu = not (is_placed or is_abstract or tracing.closes_over_npu(fn, args, kwargs))
-    return Report(signature, pending.binding, plan, formats, offload.history.fallbacks, errors, on_cpu, plan_for)
+    return Report(request, plan, formats, offload.history.fallbacks, errors, [_ON_THE_CPU] * on_cpu, plan_for)
+
+
+def report_of(recipe: Recipe) -> Report:
+    """The report of a variant that has run. Its plan is made again, since a variant keeps none."""
+    if isinstance(recipe, Unplanned):
+        module = host.read_module(recipe.module) if isinstance(recipe.module, bytes) else recipe.module
+        signature = read_signature(module, drop_forwarded(module))
+        source = Source(read_program(module), signature)  # The host has run it without our rewrites.
+        excluded = {op: recipe.reason for op in source.program.ops if op.is_dot}
+        request = Request(source, Binding([], {}, {}), Target(recipe.options.platform), recipe.options, excluded)
+        plan_for = partial(_plan, request, {}, [])
+        return Report(request, *plan_for(request.target), {}, {}, [], plan_for)
+
+    request, constants, notes = recipe.request, {}, []
+    for index, handle in recipe.handles.items():
+        port = request.source.signature.arguments[index]
+        try:
+            constants[index] = value_of(handle, port)
+        except RuntimeError:  # The array has been freed.
+            constants[index], notes = _stand_in(port), [_WEIGHTS_ARE_GONE]
+    plan, formats = _plan(request, constants, recipe.refusals, request.target)
+    # Ordinary values would put a dot on the device that the real weights, such as huge ones, have kept off it.
+    dots = (op for region in plan.regions for op in region.dots)
+    if strays := [op for op in dots if request.source.numbers[op] not in recipe.offloaded]:
+        request = replace(
+            request, excluded={**request.excluded, **dict.fromkeys(strays, recipe.why_on_host or "it ran there")}
+        )
+        plan, formats = _plan(request, constants, recipe.refusals, request.target)
+    plan_for = partial(_plan, request, constants, recipe.refusals)
+    return Report(request, plan, formats, recipe.history.fallbacks, {}, notes, plan_for)
+
+
+def _plan(
+    request: Request, constants: Mapping[int, np.ndarray], refusals: list[Refusal], target: Target
+) -> tuple[Plan, dict[Region, Format]]:
+    request = replace(request, target=target)
+    plan = Planner(request, constants, evaluate).plan(request.excluded)
+
+    def format_of(region: Region) -> Format:
+        first = request.source.numbers[region.dots[0]]
+        refused = {each.format for each in refusals if first in each.ops}
+        *narrow, plain = formats_of(region, plan, request, constants)
+        for form in narrow:
+            with suppress(Unsupported):
+                if form.name not in refused and form.quantised:
+                    return form
+        return plain
+
+    return plan, {region: format_of(region) for region in plan.regions}
 
 
 def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> Report:
@@ -87,15 +137,6 @@ def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> R
 
     groups = model.trainable_variables, model.non_trainable_variables
     return explain(predict_step, tuple([variable.value for variable in group] for group in groups), x)
-
-
-def _first_possible(formats: Iterable[Format]) -> Format:
-    *narrow, plain = formats
-    for form in narrow:
-        with suppress(Unsupported):
-            if form.quantised:
-                return form
-    return plain
 
 
 def _quantisation_error(program: Program, form: Format, arguments: Mapping[int, np.ndarray]) -> float | None:

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from jax_npu.compiler.ir.ops import Constant, FakeQuantize, Resident
 from jax_npu.compiler.plan.partition import AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
-from jax_npu.compiler.request import Binding
+from jax_npu.compiler.request import Binding, Request
 from jax_npu.compiler.tuning import properties_of
 from jax_npu.config import Options
 from jax_npu.runtime.device import intel_compiler, worker
@@ -35,16 +35,16 @@ class Report:
 
     def __init__(
         self,
-        signature: Signature,
-        binding: Binding,
+        request: Request,
         plan: Plan,
         formats: Mapping[Region, Format],
         fallbacks: Mapping[Op, tuple[str, int]],
         errors: Mapping[Region, float | None],
-        on_cpu: bool,
+        notes: Sequence[str],
         plan_for: Callable[[Target], tuple[Plan, Mapping[Region, Format]]],
     ) -> None:
-        self._name, self._plan, self._fallbacks, self._on_cpu = signature.name, plan, dict(fallbacks), on_cpu
+        signature, binding = request.source.signature, request.binding
+        self._name, self._plan, self._fallbacks, self._notes = signature.name, plan, dict(fallbacks), notes
         self._formats, self._errors, self._plan_for = formats, errors, plan_for
         self._arrays = _describe_arrays(signature, binding, plan)
         self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
@@ -120,8 +120,7 @@ class Report:
             f"{self._name}: {report['offloaded_flops_fraction']:.1%} of {amount(report['total_flops'], 'FLOP')} "
             f"on the NPU, in {count} region{'' if count == 1 else 's'}"
         )
-        reminder = "As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put."
-        return [headline, reminder] if self._on_cpu else [headline]
+        return [headline, *self._notes]
 
     def __str__(self) -> str:
         report, lines = self.to_dict(), self._summary()

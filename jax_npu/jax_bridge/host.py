@@ -76,7 +76,10 @@ def device_count(options: bytes) -> int:
 
 
 class HostExecutable:
-    """A module compiled by XLA:CPU. The plugin uses `may_run_long`, `view`, `run` and `locate`."""
+    """A module compiled by XLA:CPU.
+
+    The plugin uses `argument_count`, `may_run_long`, `view`, `run` and `locate`.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class HostExecutable:
         `code` spares the compile. It is what `code()` gave for the same module and `machine`.
         """
         backend = client("parts" if options is None else "programs")
-        self._has_callbacks = bool(callbacks)
+        self.argument_count, self._has_callbacks = len(arguments), bool(callbacks)
         self._device = backend.local_devices()[0]
         self._sharding = jax.sharding.make_single_device_sharding(self._device)
         self._arguments = [_aval(argument) for argument in arguments]

@@ -58,10 +58,11 @@ std::shared_ptr<Array> ArrayHandle::Lock() const {
 }
 
 Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results) {
-  const auto run = [run = Share(executable.attr("run")), view = Share(executable.attr("view")),
+  const bool takes_token = nb::cast<size_t>(executable.attr("argument_count")) > kept.size();
+  const auto run = [takes_token, run = Share(executable.attr("run")), view = Share(executable.attr("view")),
                     locate = Share(executable.attr("locate")), kept = std::move(kept), results = std::move(results),
                     tokens = std::make_shared<Tokens>()](const std::shared_ptr<Call>& call) {
-    const std::shared_ptr<Array> token = call->regions.empty() ? nullptr : tokens->Lend(*call);
+    const std::shared_ptr<Array> token = takes_token ? tokens->Lend(*call) : nullptr;
     return WithGil([&] {
       nb::list operands;
       for (size_t i = 0; i < kept.size() + bool(token); ++i) {

@@ -31,7 +31,7 @@ void BindRegions(nb::module_& module);
 void BindFunctions(nb::module_& module);
 
 // A Variant's `run` that calls a jax_bridge.host.HostExecutable with the arguments numbered in `kept`.
-// If the variant has regions, the executable also takes the call's token.
+// If the executable takes one more argument, that is the call's token.
 Run RunOnHost(nb::object executable, std::vector<size_t> kept, std::vector<Shape> results);
 
 // Wraps a runtime.execution.function.Function.

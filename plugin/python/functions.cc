@@ -1,4 +1,5 @@
 // Functions whose decisions are made in Python.
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -7,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "../custom_call.h"
 #include "bindings.h"
 
 namespace jax_npu {
@@ -81,6 +83,25 @@ std::vector<std::shared_ptr<Region>> Owned(const std::vector<Region*>& regions) 
   return owned;
 }
 
+// Counts the calls of a variant for profiles, which may outlast it.
+struct Tally {
+  // `flops` are those that the host spends in each call, unless its program counts them itself.
+  explicit Tally(uint64_t flops) : host_flops(flops) {}
+
+  const uint64_t host_flops;
+  const std::shared_ptr<std::atomic<uint64_t>> calls = std::make_shared<std::atomic<uint64_t>>(0);
+};
+
+// `record` is a profiler.variants.Record, which then lives as long as the variant does.
+Run Recorded(Run run, nb::object record) {
+  return [run = std::move(run), tally = nb::cast<Tally>(record.attr("tally")),
+          record = Share(record)](const std::shared_ptr<Call>& call) {
+    ++*tally.calls;
+    call->times.host_flops += tally.host_flops;
+    return run(call);
+  };
+}
+
 class PythonFunction : public Function {
  public:
   explicit PythonFunction(nb::object function) : function_(Share(function)) {
@@ -134,6 +155,10 @@ void BindFunctions(nb::module_& module) {
   nb::class_<Terms>(module, "Terms")
       .def(nb::init<std::vector<uint64_t>, Ranges, uint64_t, std::string, bool>(), "bound"_a, "ranges"_a = Ranges(),
            "lifetime"_a = 0, "digest"_a = "", "is_stopgap"_a = false);
+  nb::class_<Tally>(module, "Tally").def(nb::init<uint64_t>()).def_prop_ro("calls", [](const Tally& self) {
+    return self.calls->load();
+  });
+  module.def("host_flops_handler", [] { return nb::capsule(HostFlopsHandler()); });
   nb::class_<Slot>(module, "Slot")
       .def_prop_ro("arguments", [](const Slot& self) { return self.arguments; })
       .def_prop_ro("is_wanted", &Slot::IsWanted)
@@ -143,12 +168,15 @@ void BindFunctions(nb::module_& module) {
       .def("clear", &Slot::Clear)
       .def("fill_with_host_program",
            [](Slot& self, Terms terms, const std::vector<Region*>& regions, nb::object executable,
-              std::vector<size_t> kept) {
-             self.Fill(std::move(terms), Owned(regions), RunOnHost(executable, std::move(kept), self.computed));
+              std::vector<size_t> kept, nb::object record) {
+             self.Fill(std::move(terms), Owned(regions),
+                       Recorded(RunOnHost(executable, std::move(kept), self.computed), record));
            })
-      .def("fill_with_region", [](Slot& self, Terms terms, Region* region, std::vector<size_t> operands) {
-        self.Fill(std::move(terms), Owned({region}), RunRegionDirectly(std::move(operands), self.computed));
-      });
+      .def("fill_with_region",
+           [](Slot& self, Terms terms, Region* region, std::vector<size_t> operands, nb::object record) {
+             self.Fill(std::move(terms), Owned({region}),
+                       Recorded(RunRegionDirectly(std::move(operands), self.computed), record));
+           });
 }
 
 }  // namespace jax_npu

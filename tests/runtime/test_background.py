@@ -68,6 +68,8 @@ def test_the_host_answers_and_then_the_device_takes_over(name, compiler, caplog,
         assert [launches(function, program, params) for _ in range(2)] == [(1, 1), (1, 0)]
     row = profile.to_dict()["functions"][0]
     assert (row["calls"], row["calls_while_compiling"], compiler.models) == (5, 3, 1)
+    assert row["offloaded_flops_fraction"] == 2 / 5 and row["background_seconds"] > 0
+    assert [len(profile.report(row["name"], number).to_dict()["regions"]) for number in (0, 1)] == [1, 0]
     assert "3 calls came while it compiled" in str(profile) and not caplog.messages
 
 

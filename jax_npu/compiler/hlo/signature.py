@@ -29,6 +29,7 @@ class Port:
 # The last argument of a host program, by which its regions find their call. See plugin/tokens.h.
 CALL_TOKEN = Port((8,), np.dtype(np.uint8))
 REGION_CALL = "jax_npu.region"  # The custom call that stands for a region in a host program.
+FLOPS_CALL = "jax_npu.host_flops"  # The one by which a host program tells the FLOPs of its own dots.
 
 
 @dataclass(frozen=True)

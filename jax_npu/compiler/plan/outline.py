@@ -5,43 +5,27 @@ from collections.abc import Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Block, Op, Program
-from jax_npu.compiler.hlo.signature import CALL_TOKEN, REGION_CALL, entry_function
-from jax_npu.compiler.hlo.types import tensor_type
-from jax_npu.compiler.hlo.write import Writer, module_of
+from jax_npu.compiler.hlo.counting import CountingWriter
+from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.hlo.signature import REGION_CALL
 from jax_npu.compiler.plan.region import Region, Schedules
 
 
 def host_module(program: Program, schedules: Schedules, regions: Sequence[Region], kept: Sequence[int]) -> ir.Module:
     """The program with a custom call for each region. It takes the arguments numbered in `kept`, then a token."""
-    original = entry_function(program.module)
-    token_type = tensor_type(CALL_TOKEN.shape, CALL_TOKEN.dtype, program.module.context)
-    token = Op("argument", (), (token_type,), CALL_TOKEN.shape)
-    arguments = [*(program.main.arguments[index] for index in kept), token]
-    writer = _WithRegions(schedules, regions, token)
-    module = module_of(program, writer, arguments, schedules[program.main], program.main.results)
-    attributes = entry_function(module).attributes
-    if "arg_attrs" in original.attributes:
-        selected = [original.attributes["arg_attrs"][index] for index in kept]
-        attributes["arg_attrs"] = ir.ArrayAttr.get([*selected, ir.DictAttr.get({}, module.context)], module.context)
-    if "res_attrs" in original.attributes:
-        attributes["res_attrs"] = original.attributes["res_attrs"]
-    return module
+    return _WithRegions(program, schedules, regions).module(kept)
 
 
-class _WithRegions(Writer):
-    def __init__(self, schedules: Schedules, regions: Sequence[Region], token: Op) -> None:
-        super().__init__()
-        self.schedules, self.regions, self.token = schedules, regions, token
+class _WithRegions(CountingWriter):
+    def __init__(self, program: Program, schedules: Schedules, regions: Sequence[Region]) -> None:
+        super().__init__(program, schedules)
+        self.regions = regions
 
     def write_step(self, step: Op | Region) -> None:
         if isinstance(step, Region):
             self.define(step.results, self._call(step))
         else:
             super().write_step(step)
-
-    def steps_of(self, block: Block) -> Sequence[Op | Region]:
-        return self.schedules[block]
 
     def _call(self, region: Region) -> Sequence[ir.Value]:
         def row_major(ops: Sequence[Op]) -> ir.ArrayAttr:

@@ -10,9 +10,11 @@ from functools import cached_property, partial
 from jax.extend.mlir import ir
 
 from jax_npu import _plugin
+from jax_npu.compiler.hlo.counting import CountingWriter
 from jax_npu.compiler.hlo.groups import DOTS
 from jax_npu.compiler.hlo.locations import source_line
-from jax_npu.compiler.hlo.signature import CALL_TOKEN, REGION_CALL, Port, read_signature
+from jax_npu.compiler.hlo.read import read_program
+from jax_npu.compiler.hlo.signature import CALL_TOKEN, FLOPS_CALL, REGION_CALL, Port, read_signature
 from jax_npu.compiler.plan.cost import why_no_region
 from jax_npu.compiler.request import Source
 from jax_npu.compiler.rewrites.forwarding import drop_forwarded
@@ -20,21 +22,25 @@ from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.config import Options
 from jax_npu.jax_bridge import host, lowerings
 from jax_npu.log import warn_once
-from jax_npu.profiler import profile
+from jax_npu.profiler import counters, variants
 from jax_npu.runtime import background
 from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.bundle import Bundle
 from jax_npu.runtime.execution import store
 from jax_npu.runtime.execution.offload import Offload
 from jax_npu.runtime.execution.pending import PendingVariant
+from jax_npu.runtime.execution.recipe import Recipe, Unplanned
 from jax_npu.runtime.storage import cache
 from jax_npu.target import Target
 
 _SECONDS_FOR_A_FIRST_ANSWER = 2
 _SHAPES_WITHOUT_A_WARNING = 8
+_MOST_BYTES_OF_OPS = 2e6  # A larger module is taken to have arrays written into it, as JAX 0.10 does for closures.
+_NOTHING_VARIES = "its dots depend on nothing but weights and constants, or are too small to leave the host"
 _shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
 
 host.register_call_target(REGION_CALL, _plugin.region_call_handler())
+host.register_call_target(FLOPS_CALL, _plugin.host_flops_handler())
 
 
 class Function:
@@ -59,23 +65,44 @@ class Function:
         self.lock = threading.RLock()
         self.has_failed = False  # If a compile in the background raised, the next runs in a call, which can raise too.
         self.offload: Offload | None = None
+        self.unplanned: Unplanned | None = None  # Set if it has dots, and no plan would have a region.
         if any(name.encode() in code for name in DOTS):
             program, chosen = prepare(module), Options()
             reason = why_no_region(program, Target(chosen.platform), chosen.min_region_flops)
             if chosen.strict or not reason:
                 self.offload = Offload(Source(program, self.signature)).remembered()
             else:
-                profile.reasons[self.name] = reason
+                self.unplanned = Unplanned(code, chosen, reason)
         if not self.offload:  # It is compiled now, so that errors come from `compile`, as on other backends.
-            self.unchanged = self._compile_for_host(module, self.signature.arguments)
+            self.on_the_host = self._compile_whole(module, has_dots=bool(self.unplanned))
         # A module's context holds a megabyte, and eager code makes thousands of programs, so they keep only their code.
+        self.holds_weights = len(code) > _MOST_BYTES_OF_OPS
         self.code = code if is_changed or not self.offload else None
 
     @cached_property
-    def unchanged(self) -> host.HostExecutable:
-        """The whole program on the host."""
+    def on_the_host(self) -> tuple[host.HostExecutable, int]:
         assert self.offload
-        return self._compile_for_host(self.offload.source.program.module, self.signature.arguments)
+        return self._compile_whole(self.offload.source.program.module, has_dots=True)
+
+    def _compile_whole(self, module: ir.Module, has_dots: bool) -> tuple[host.HostExecutable, int]:
+        """The whole program on the host, and the FLOPs of a call. They are 0 if the program has to count them."""
+        arguments, flops = self.signature.arguments, 0
+        if has_dots:
+            writer = CountingWriter(read_program(module))
+            if writer.open:
+                return self._compile_for_host(writer.module(range(len(arguments))), [*arguments, CALL_TOKEN]), 0
+            flops = writer.known[writer.program.main]
+        return self._compile_for_host(module, arguments), flops
+
+    @cached_property
+    def unchanged(self) -> host.HostExecutable:
+        """The whole program on the host, with nothing added to count its FLOPs."""
+        if (executable := self.on_the_host[0]).argument_count == len(self.signature.arguments):
+            return executable
+        if self.offload:
+            return self._compile_for_host(self.offload.source.program.module, self.signature.arguments)
+        drop_forwarded(module := host.read_module(self.code or b""))
+        return self._compile_for_host(module, self.signature.arguments)
 
     def specialize(self, slot: _plugin.Slot) -> None:
         """Fills the slot with a variant for a call that has none."""
@@ -83,7 +110,8 @@ class Function:
             if slot.reuse():  # Another thread has just made one.
                 return
             if not self.offload:
-                return self._fill_with_the_host(slot, _plugin.Terms([]))
+                reason = self.unplanned.reason if self.unplanned else variants.NO_DOT
+                return self._fill_with_the_host(slot, _plugin.Terms([]), reason, self.unplanned)
             handles, options, binder = dict(enumerate(slot.arguments)), Options(), self.offload.binder
             values = Values(handles, self.signature)
             binding = binder.choose(values, handles, options)
@@ -94,8 +122,8 @@ class Function:
                     return binder.remember(served.binding, handles)
             binder.remember(pending.binding, handles)
             if options.background and not self.has_failed:
-                self._fill_with_the_host(slot, _plugin.Terms(pending.bound, is_stopgap=True))
-                profile.reasons[self.name] = profile.COMPILING
+                recipe = Unplanned(pending.source.program.module, options, variants.COMPILING)
+                self._fill_with_the_host(slot, _plugin.Terms(pending.bound, is_stopgap=True), recipe.reason, recipe)
                 background.submit(partial(self._build_in_the_background, slot, pending))
             else:
                 self._build(slot, pending)
@@ -125,7 +153,8 @@ class Function:
                 background.submit(partial(self._build_in_the_background, slot, pending, is_put_off=True))
             return
         try:
-            self._build(slot, pending)
+            with counters.in_the_background(self.name):
+                self._build(slot, pending)
             _plugin.trim_heap()
         except Exception as failure:
             warn_once(f"{self.name} failed to compile in the background, so its next call tries again: {failure}")
@@ -146,13 +175,16 @@ class Function:
             return False
         regions = loader.regions_of(pending, bundle, models, is_new=new is not None)
         terms = loader.terms_of(pending, bundle.ranges, bundle.digest)
+        recipe = pending.recipe_of(bundle)
         if not regions:
-            self._fill_with_the_host(slot, terms)
+            self._fill_with_the_host(slot, terms, bundle.why_on_host or _NOTHING_VARIES, recipe)
             return True
+        record = self._record(0, pending.offload.history.reason, recipe)
         if bundle.host_module is None:
-            slot.fill_with_region(terms, regions[0], bundle.operands)
+            slot.fill_with_region(terms, regions[0], bundle.operands, record)
         else:
-            slot.fill_with_host_program(terms, regions, self._host_program(bundle, bundle.host_module), bundle.operands)
+            program = self._host_program(bundle, bundle.host_module)
+            slot.fill_with_host_program(terms, regions, program, bundle.operands, record)
         _notice_shape(pending.source)
         return True
 
@@ -166,8 +198,14 @@ class Function:
             cache.write(key, code, cache.HOST_CODE)
         return executable
 
-    def _fill_with_the_host(self, slot: _plugin.Slot, terms: _plugin.Terms) -> None:
-        slot.fill_with_host_program(terms, [], self.unchanged, range(len(self.donated)))
+    def _fill_with_the_host(self, slot: _plugin.Slot, terms: _plugin.Terms, reason: str, recipe: Recipe | None) -> None:
+        executable, flops = self.on_the_host
+        record = self._record(flops, variants.Reason(reason), recipe)
+        slot.fill_with_host_program(terms, [], executable, range(len(self.donated)), record)
+
+    def _record(self, host_flops: int, reason: variants.Reason, recipe: Recipe | None) -> variants.Record:
+        tally = _plugin.Tally(host_flops)
+        return variants.announce(variants.Record(self.name, tally, reason, recipe, self.holds_weights))
 
     def _compile_for_host(
         self, module: ir.Module, arguments: Sequence[Port], code: bytes | None = None

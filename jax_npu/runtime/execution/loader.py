@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from jax_npu import _plugin
-from jax_npu.profiler import profile
+from jax_npu.profiler import variants
 from jax_npu.profiler.counters import counts
 from jax_npu.runtime.bundle import Bundle, Ranges
 from jax_npu.runtime.device import loading
@@ -36,12 +35,8 @@ def regions_of(
 ) -> list[_plugin.Region]:
     """If the models are new, what earlier processes have checked does not count."""
     device, offload, name = pending.device, pending.offload, pending.source.signature.name
-    # The request as the bundle was planned for it, from which a diagnosis can make the same plan.
-    binding, refused = replace(pending.binding, measures=bundle.measures), bundle.refused(pending.source.program.ops)
-    request = replace(pending.request, binding=binding, excluded={**pending.request.excluded, **refused})
-    profile.device_names.add(device.name)
-    if bundle.why_on_host:
-        profile.reasons[name] = bundle.why_on_host
+    request = pending.request_of(bundle)
+    variants.device_names.add(device.name)
     regions = []
     for stored, model in zip(bundle.regions, models, strict=True):
         checker = Checker(request, bundle, stored, device, offload.history)

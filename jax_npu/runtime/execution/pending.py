@@ -14,6 +14,7 @@ from jax_npu.runtime.arrays.tags import is_calibration, tags_in
 from jax_npu.runtime.bundle import Bundle, Refusal
 from jax_npu.runtime.execution import store
 from jax_npu.runtime.execution.offload import Offload
+from jax_npu.runtime.execution.recipe import Planned
 from jax_npu.runtime.guard.history import History
 from jax_npu.runtime.storage import cache
 
@@ -29,6 +30,7 @@ class PendingVariant:
     ) -> None:
         self.offload, self.source, self.binding, self.options = offload, offload.source, binding, options
         self.constants = {index: values[index] for index in binding.constants}
+        self.handles = {index: handles[index] for index in binding.constants if index in handles}
         self.exclusions, serials = offload.history.exclusions_for(binding, handles)
         self.excluded, self.lifetime = self.exclusions.reasons, self.exclusions.lifetime  # Later calls may change them.
         # For each argument, the serial number of the one array that the variant will serve, or 0 for any.
@@ -43,6 +45,16 @@ class PendingVariant:
     @cached_property
     def request(self) -> Request:
         return Request(self.source, self.binding, self.device.target, self.options, self.excluded)
+
+    def request_of(self, bundle: Bundle) -> Request:
+        """The request as the bundle was planned for it, from which a diagnosis or a report can make the same plan."""
+        binding, refused = replace(self.binding, measures=bundle.measures), bundle.refused(self.source.program.ops)
+        return replace(self.request, binding=binding, excluded={**self.excluded, **refused})
+
+    def recipe_of(self, bundle: Bundle) -> Planned:
+        offloaded = frozenset(number for region in bundle.regions for number in region.original.ops)
+        request, history = self.request_of(bundle), self.offload.history
+        return Planned(request, self.handles, history, offloaded, bundle.why_on_host, bundle.refusals)
 
     def label(self) -> store.Label:
         """It hashes the constants as they are now."""

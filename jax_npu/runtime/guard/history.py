@@ -9,7 +9,7 @@ from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.request import Binding, Source
 from jax_npu.log import warn_once
-from jax_npu.profiler import profile
+from jax_npu.profiler import variants
 from jax_npu.runtime.arrays.handles import Handles, Serials, serials_of
 from jax_npu.runtime.bundle import Refusal
 from jax_npu.runtime.guard.blame import Cause, Finding
@@ -88,7 +88,7 @@ class History:
     """The failures of one function."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.reason = name, variants.Reason()
         self.fallbacks: dict[Op, tuple[str, int]] = {}  # The latest reason, and the calls, for each op that was blamed.
         self._warned_of: set[Cause] = set()
         self._exclusions: dict[Serials, Exclusions] = {}
@@ -127,7 +127,7 @@ class History:
             warn_once(f"the host answered a call of {self.name} in the NPU's place. {cause}")
         calls = self.fallbacks[finding.where][1] if finding.where in self.fallbacks else 0
         self.fallbacks[finding.where] = finding.reason, calls + 1
-        profile.reasons[self.name] = finding.reason
+        self.reason.text = finding.reason
 
     def exclude(self, finding: Finding, binding: Binding, handles: Handles, has_worked: bool, fits: bool) -> None:
         """Keeps the ops that a finding blames on the host in the next plan.
@@ -138,7 +138,7 @@ class History:
             self._unfit = self._unfit | dict.fromkeys(finding.ops, finding.reason)
             for exclusions in list(self._exclusions.values()):
                 exclusions.add(finding.ops, finding.reason)
-            profile.reasons[self.name] = finding.reason
+            self.reason.text = finding.reason
             return warn_once(f"{_at(finding.where)} moves to the host: {finding.reason}")
         exclusions, key = self.exclusions_for(binding, handles)
         if finding.cause == Cause.DEVICE:
