@@ -7,6 +7,8 @@ from jax.extend.mlir import ir
 
 from jax_npu.compiler.hlo.program import Op
 
+_RECOMPUTED = "rematted_computation"
+
 
 def source_line(op: Op) -> str:
     """The op's line, such as "model.py:41". It prefers the innermost frame that is outside installed libraries."""
@@ -49,10 +51,18 @@ def backward_ops(ops: Sequence[Op]) -> set[Op]:
 
 def is_backward(op: Op) -> bool:
     """Whether the op has a name such as "jit(step)/transpose(jvp())/mul", and is not a checkpoint's forward pass."""
-    if op.operation is None:
-        return False
-    path = "/".join(name for location in (op.operation.location, *op.callers) for name in _names(location))
-    return "transpose(" in path and "rematted_computation" not in path
+    path = _path(op)
+    return "transpose(" in path and _RECOMPUTED not in path
+
+
+def is_recomputed(op: Op) -> bool:
+    """Whether the op belongs to the forward pass that `jax.checkpoint` repeats within a backward pass."""
+    return _RECOMPUTED in _path(op)
+
+
+def _path(op: Op) -> str:
+    locations = (op.operation.location, *op.callers) if op.operation else ()
+    return "/".join(name for location in locations for name in _names(location))
 
 
 def _names(location: ir.Location) -> Iterator[str]:

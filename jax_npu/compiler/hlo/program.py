@@ -35,6 +35,7 @@ class Op:
     waives_precision: bool = False  # A dot that asks for the highest precision, but may run in f16.
     build: Callable[..., ir.Value] | None = None  # Writes a helper op that we add, which has no `operation`.
     may_return_rounded: bool = False  # No dot, but the host may use its value as the device has rounded it.
+    is_fenced: bool = False  # A barrier followed it, so XLA must not simplify it together with its readers.
 
     @property
     def is_dot(self) -> bool:
@@ -58,6 +59,12 @@ class Op:
     def tests_for_nan(self) -> bool:
         """True of `isfinite(x)` and `x != x`, as in a softplus. Rounding cannot tip these, as it can other tests."""
         return self.name == "is_finite" or (self.name == "compare" and self.inputs[0] is self.inputs[1])
+
+    @property
+    def behind_barrier(self) -> Op | None:
+        """The value that the op is equal to, if it is a result of an `optimization_barrier`."""
+        holder = self.inputs[0] if self.name == "result" else self
+        return holder.inputs[self.index] if holder.name == "optimization_barrier" and len(self.types) == 1 else None
 
     def attribute(self, name: str) -> Any:
         attributes = self.operation.attributes

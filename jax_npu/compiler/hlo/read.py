@@ -51,6 +51,10 @@ def _inner_operations(operation: Any) -> Iterator[Any]:
                 yield from _inner_operations(view.operation)
 
 
+def _unbarred(op: Op) -> Op:
+    return _unbarred(x) if (x := op.behind_barrier) else op
+
+
 def _body(function: Any) -> ir.Block:
     return function.regions[0].blocks[0]
 
@@ -111,18 +115,23 @@ class _Reader:
         returned = list(sources[1].operations)[-1].operands
         carried = [i for i, value in enumerate(sources[1].arguments) if value != returned[i]]
 
-        blocks = []
-        for source in sources:
-            own = {i: _op("argument", (), inputs[i].types, index=n) for n, i in enumerate(carried)}
-            block = self._read_block(source, [own.get(i, op) for i, op in enumerate(inputs)])
-            block.arguments = list(own.values())
-            blocks.append(block)
+        while True:  # Only a body that has been read shows which values pass unchanged through calls and barriers.
+            blocks = [self._read_trip(source, inputs, carried) for source in sources]
+            pairs = zip(carried, blocks[1].arguments, strict=True)
+            if carried == (carried := [i for i, x in pairs if _unbarred(blocks[1].results[i]) is not x]):
+                break
         blocks[1].results = [blocks[1].results[i] for i in carried]
 
         initial = [inputs[i] for i in carried]
         results = self._add(operation.name, operation, initial, [op.types[0] for op in initial], blocks)
         final = dict(zip(carried, results, strict=True))
         return [final.get(i, op) for i, op in enumerate(inputs)]
+
+    def _read_trip(self, source: ir.Block, inputs: list[Op], carried: list[int]) -> Block:
+        own = {i: _op("argument", (), inputs[i].types, index=n) for n, i in enumerate(carried)}
+        block = self._read_block(source, [own.get(i, op) for i, op in enumerate(inputs)])
+        block.arguments = list(own.values())
+        return block
 
     def _add(self, name: str, operation: Any, inputs: list[Op], types: list[ir.Type], blocks: list[Block]) -> list[Op]:
         op = _op(name.partition(".")[2], inputs, types, operation=operation, blocks=tuple(blocks), callers=self.callers)

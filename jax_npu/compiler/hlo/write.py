@@ -65,6 +65,8 @@ class Writer:
             self.values[op] = [self.values[op.inputs[0]][op.index]]
         else:
             self.values[op] = self.write_op(op, self.values_of(op.inputs))
+        if op.is_fenced:
+            self.values[op] = hlo.OptimizationBarrierOp(self.values[op]).results
 
     def steps_of(self, block: Block) -> Sequence[Any]:
         return block.ops

@@ -1,43 +1,54 @@
-"""Merges equal arithmetic on indices, masks and positions, such as the sines of a rotary embedding.
+"""Merges the ops of a block that compute equal values.
 
-Each layer of a model repeats it, and a region would take every copy as an input.
+Each layer of a model repeats the arithmetic on positions, such as the sines of a rotary embedding, and a region would
+take every copy as an input. A backward pass under `jax.checkpoint` repeats whole layers.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import Any
 
-from jax_npu.compiler.hlo.program import Block, Op, Program
+from jax_npu.compiler.hlo.locations import backward_ops
+from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.ir.types import FLOATS
+from jax_npu.compiler.rewrites.editing import redirect
 
-
-def merge_index_arithmetic(program: Program) -> None:
-    _merge(program.main, {})
-
-
-def _merge(block: Block, merged: dict[Op, Op]) -> None:
-    first: dict[Hashable, Op] = {}
-    from_integers: set[Op] = set()  # These ops are computed from integers and constants alone.
-    for op in block.ops:
-        op.inputs = tuple(merged.get(x, x) for x in op.inputs)
-        for inner in op.blocks:
-            _merge(inner, merged)
-        if not _is_plain(op):
-            continue
-        if all(_is_integer(x) or x in from_integers or x.name == "constant" for x in op.inputs):
-            from_integers.add(op)
-        if _is_integer(op) or op in from_integers or op.name == "broadcast_in_dim":
-            attributes = op.operation.attributes
-            values = ((attributes[i].name, attributes[i].attr) for i in range(len(attributes)))
-            key = op.name, op.inputs, op.types, *values
-            if first.setdefault(key, op) is not op:
-                merged[op] = first[key]
-    block.ops = [op for op in block.ops if op not in merged]
-    block.results = [merged.get(x, x) for x in block.results]
+_NEVER_SCALED = ("broadcast_in_dim", "constant")
 
 
-def _is_integer(op: Op) -> bool:
-    return op.dtype is not None and op.dtype.kind in "biu"
+def merge_equal_values(program: Program) -> None:
+    merged: dict[Op, Op] = {}
+    for block in [program.main, *program.blocks()[:0:-1]]:  # Outer blocks come first.
+        first: dict[Hashable, Op] = {}
+        # Loss scaling multiplies a backward pass by a power of two, so its values stay apart from the forward pass's.
+        scaled = {op for op in backward_ops(block.ops) if op.dtype in FLOATS and op.name not in _NEVER_SCALED}
+        for op in filter(_is_plain, block.ops):
+            key = op.name, tuple(merged.get(x, x) for x in op.inputs), op.types, op.index, op in scaled
+            if (equal := first.setdefault((*key, *_details(op.operation, {})), op)) is not op:
+                merged[op] = equal
+                equal.is_fenced |= op.is_fenced
+        redirect(block, merged)
 
 
 def _is_plain(op: Op) -> bool:
-    is_call = op.name == "custom_call" or op.has_effect
-    is_real = op.dtype is not None and op.dtype.kind != "c"  # MLIR's bindings abort on a complex constant's value.
-    return is_real and op.operation is not None and not is_call and not len(op.operation.regions)
+    is_opaque = op.blocks or op.has_effect or op.name in ("custom_call", "optimization_barrier")
+    return not is_opaque and (op.dtype is not None or len(op.types) > 1)
+
+
+def _details(operation: Any, numbers: dict[Any, int]) -> Iterator[Hashable]:
+    """The attributes, and the operations in any regions, such as a reducer. `numbers` has those regions' values."""
+    if operation is None:
+        return
+    attributes = operation.attributes
+    if operation.name == "stablehlo.constant" and "complex" in str(operation.results[0].type):
+        yield object()  # It equals no other, since MLIR's bindings abort on a complex constant's value.
+        return
+    yield from ((attributes[i].name, attributes[i].attr) for i in range(len(attributes)))
+    for block in (block for region in operation.regions for block in region):
+        for value in block.arguments:
+            numbers[value] = len(numbers)
+        for inner in (view.operation for view in block):
+            # A value from outside has no number. It is among the op's inputs, in the order of its uses.
+            yield inner.name, *map(numbers.get, inner.operands), *(value.type for value in inner.results)
+            yield from _details(inner, numbers)
+            for value in inner.results:
+                numbers[value] = len(numbers)

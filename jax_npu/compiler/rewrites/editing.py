@@ -1,13 +1,13 @@
 """What the rewrites of a program share. Above all, they add ops to it before it is planned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Op, Program
+from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.read import read_inline
 from jax_npu.compiler.hlo.types import with_shape
 
@@ -60,6 +60,16 @@ def replace_ops(program: Program, rule: Callable[[Op], list[Op] | None]) -> None
     """Replaces each op by those that the rule gives for it, if it gives any."""
     for block in program.blocks():
         block.ops = [new for op in block.ops for new in rule(op) or [op]]
+
+
+def redirect(block: Block, replacements: Mapping[Op, Op]) -> None:
+    """Drops these ops from the block and its inner blocks. Their readers get the replacements."""
+    block.ops = [op for op in block.ops if op not in replacements]
+    block.results = [replacements.get(x, x) for x in block.results]
+    for op in block.ops:
+        op.inputs = tuple(replacements.get(x, x) for x in op.inputs)
+        for inner in op.blocks:
+            redirect(inner, replacements)
 
 
 def is_zero(op: Op) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from jax_npu.compiler.hlo.dots import has_batch_axes, terms
 from jax_npu.compiler.hlo.groups import RECASTS, SUMS
+from jax_npu.compiler.hlo.locations import is_recomputed
 from jax_npu.compiler.hlo.program import Block, Op, Program, counters_of, trip_count, viewed
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
@@ -45,9 +46,10 @@ def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
 
     dots = [op for op in body.all_ops() if op.is_dot and not by_carry.isdisjoint(op.inputs)]
     # A training step reads its batch twice: once forwards, and once for the gradient of the carried weights.
-    reads = Counter(viewed(x, RECASTS) for op in dots for x in op.inputs)
+    # A checkpoint's second forward pass reads a layer's weights once more too, but that does not count.
+    reads = Counter(viewed(x, RECASTS) for op in dots if not is_recomputed(op) for x in op.inputs)
     return any(
-        x in of_weights and reads[viewed(x, RECASTS)] == 1 and _is_layer(op, x) for op in dots for x in op.inputs
+        x in of_weights and reads[viewed(x, RECASTS)] <= 1 and _is_layer(op, x) for op in dots for x in op.inputs
     )
 
 

@@ -12,13 +12,27 @@ from jax_npu.compiler.hlo.program import Block, Op, Program
 from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.ir.graph import Unsupported
-from jax_npu.compiler.rewrites import duplicates, integer_dots, loops, picks, recurrences, resizes, row_writes, streams
+from jax_npu.compiler.rewrites import (
+    barriers,
+    duplicates,
+    integer_dots,
+    invariants,
+    loops,
+    picks,
+    recurrences,
+    resizes,
+    row_writes,
+    streams,
+)
 
 # Each changes the program in place. Op numbers are stored, so what it makes must not depend on the order of a set.
 REWRITES: dict[str, Callable[[Program], None]] = {
+    "free-weights-of-barriers": barriers.free_weights,
     "unroll-layers": loops.unroll_layers,
+    "free-activations-of-barriers": barriers.free_activations,
     "selects-to-scatters": row_writes.selects_to_scatters,
-    "merge-index-arithmetic": duplicates.merge_index_arithmetic,
+    "hoist-invariant-dots": invariants.hoist_invariant_dots,
+    "merge-equal-values": duplicates.merge_equal_values,
     "scale-before-integer-dots": integer_dots.scale_before_integer_dots,
     "hoist-input-projections": recurrences.hoist_input_projections,
     "waive-precision-of-resizes": resizes.waive_precision_of_resizes,

@@ -1,4 +1,4 @@
-"""Merging equal arithmetic on indices."""
+"""Merging ops that compute equal values."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from jax_npu.compiler.hlo.read import read_program
 from jax_npu.jax_bridge import tracing
 from rewriting import after, cases, compared, count
 
-REWRITE = "merge-index-arithmetic"
+REWRITE = "merge-equal-values"
 rewritten = partial(compared, REWRITE)
 
 PAIRS = {  # Each pair of values, the op that gives them, and how many of that are left.
@@ -23,6 +23,11 @@ PAIRS = {  # Each pair of values, the op that gives them, and how many of that a
     "slices": (lambda i: [i[:1], i[1:]], "slice", 2),
     "signedness": (lambda i: [i.astype(np.int8), i.astype(np.uint8)], "convert", 2),
     "reducers": (lambda i: [i.max(0), i.min(0)], "reduce", 2),
+    "equal reducers": (lambda i: [i.max(0), i.max(0)], "reduce", 1),
+    "several results": (lambda i: [*lax.top_k(i, 1), *lax.top_k(i, 1), *lax.top_k(i, 2)], "result", 4),
+    "comparators": (lambda i: [i.argmax(0), i.argmin(0), i.argmax(0)], "reduce", 2),
+    "dots": (lambda i: [jnp.tanh(i / 99) @ (i / 9), jnp.tanh(i / 99) @ (i / 9)], "dot_general", 1),
+    "complex constants": (lambda i: [i * np.complex64(1j), i * np.complex64(2j)], "multiply", 2),
     "branches": (lambda i: lax.cond(i[0, 0] > 0, lambda: i * i + 1, lambda: i * i), "multiply", 2),
     "trips": (lambda i: [i * i, lax.fori_loop(0, 2, lambda _, j: j * j, i)], "multiply", 2),
 }

@@ -29,9 +29,9 @@ def test_the_program_is_dumped_as_read_and_after_each_rewrite_that_changes_it(mo
     (path,) = (tmp_path / "new").iterdir()
     assert re.fullmatch(r"jit_layers_[0-9a-f]{8}\.program\.txt", path.name)
     sections = dict(part.strip().split("\n", 1) for part in path.read_text().split("# ")[1:])
-    assert list(sections) == ["as read", "after unroll-layers", "after merge-index-arithmetic"]
+    assert list(sections) == ["as read", "after unroll-layers", "after merge-equal-values"]
     assert [text.count("dot_general") for text in sections.values()] == [1, 3, 3]
-    assert sections["after merge-index-arithmetic"].splitlines() == printed(program)
+    assert sections["after merge-equal-values"].splitlines() == printed(program)
 
 
 def test_a_user_gets_no_dump_of_the_program(monkeypatch, tmp_path):

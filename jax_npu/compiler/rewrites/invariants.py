@@ -1,0 +1,121 @@
+"""Moves the dots that a loop does not change before the loop, such as a decoder's projections of the encoder's output.
+
+If the loop may make no trip, they move into a branch that runs only if the loop's test passes at the start.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.program import Block, Op, Program, after_dots, downstream, trip_count, upstream
+from jax_npu.compiler.hlo.signature import read_signature
+from jax_npu.compiler.hlo.types import constant, tensor_type, with_shape
+from jax_npu.compiler.ir.types import I32
+from jax_npu.compiler.rewrites.editing import Editor, redirect
+
+_MOST_BYTES = 2e9  # What has moved out of one loop is held until the loop ends.
+
+
+def hoist_invariant_dots(program: Program) -> None:
+    for block in [*program.blocks()[1:], program.main]:  # Inner loops come first.
+        for loop in [op for op in block.ops if op.name == "while" and trip_count(op) not in (0, 1)]:
+            block.substitute({loop: [*_hoist(program, loop), loop]})
+
+
+def _is_opaque(op: Op) -> bool:
+    return bool(op.blocks) or op.has_effect or op.name == "custom_call"
+
+
+def _hoist(program: Program, loop: Op) -> list[Op]:
+    """Rewrites the loop's body, and returns the ops that must now run before the loop."""
+    condition, body = loop.blocks
+    is_entered = trip_count(loop) is not None
+    if not is_entered and any(map(_is_opaque, condition.ops)):
+        return []
+    varying = downstream(body.ops, [*body.arguments, *filter(_is_opaque, body.ops)])
+    if not (values := _values_to_hoist(body, [op for op in body.ops if op not in varying])):
+        return []
+
+    # A branch would hide from folding that weights alone decide a value, so such a value gets none.
+    guarded = [] if is_entered else _of_data(program, values)
+    plain = [op for op in values if op not in guarded]
+    copies: dict[Op, Op] = {}
+    before = _copied(body, plain, copies)
+    hoisted = {op: copies[op] for op in plain}
+    if guarded:
+        branch = Block([], _copied(body, guarded, copies), [copies[op] for op in guarded])
+        before += _if_entered(program, loop, branch)
+        hoisted.update(zip(guarded, before[-len(guarded) :], strict=True))
+    redirect(body, hoisted)
+    live = set(upstream([*body.results, *(op for op in body.ops if op in varying), *_read_by_inner_blocks(body)]))
+    body.ops = [op for op in body.ops if op in live]
+    return before
+
+
+def _read_by_inner_blocks(body: Block) -> list[Op]:
+    return [x for op in body.ops for inner in op.blocks for x in inner.reads()]
+
+
+def _values_to_hoist(body: Block, invariant: Sequence[Op]) -> list[Op]:
+    """The last invariant values after a dot, as many as memory allows. What only repeats one stays in the loop."""
+    after_a_dot = after_dots(invariant)
+    compact: set[Op] = set()
+    for op in filter(after_a_dot.__contains__, invariant):
+        inputs = [x for x in op.inputs if x in after_a_dot]
+        is_wider = len(op.types) != 1 or sum(x.size for x in inputs) < op.size
+        if op.is_dot or (compact.issuperset(inputs) and not is_wider):
+            compact.add(op)
+    moved = after_a_dot.intersection(upstream(compact, lambda op: op not in after_a_dot))
+    reads = body.reads()
+    reads.subtract(x for op in moved for x in op.inputs)
+    values, room = [], _MOST_BYTES
+    for op in (op for op in invariant if op in moved and reads[op] and op.dtype is not None):
+        if op.nbytes <= room:
+            values.append(op)
+            room -= op.nbytes
+    return values
+
+
+def _of_data(program: Program, values: Sequence[Op]) -> list[Op]:
+    """Those of the values that follow a dot of more than one pytree argument, unlike a merged adapter's `w + a @ b`."""
+    main = program.main
+    groups = read_signature(program.module).groups
+    trees: dict[Op, set[object]] = {main.arguments[i]: {name} for name, leaves in groups.items() for i in leaves}
+    ops = list(main.all_ops())
+    for op in ops:
+        trees[op] = set().union(*(trees.get(x, ()) for x in op.inputs))
+    layers = (op for op in ops if op.blocks or (op.is_dot and len(trees[op]) > 1))
+    data = downstream(ops, [*layers, *program.carries()])
+    return [op for op in values if op in data]
+
+
+def _copied(block: Block, values: Collection[Op], copies: dict[Op, Op]) -> list[Op]:
+    """Copies of the block's ops that lead to these values, but for those in `copies`, which gains the new ones."""
+    own = set(block.ops).difference(copies)
+    ops = [op for op in upstream(values, lambda op: op not in own) if op in own]
+    for op in ops:
+        copies[op] = replace(op, inputs=tuple(copies.get(x, x) for x in op.inputs))
+    return [copies[op] for op in ops]
+
+
+def _if_entered(program: Program, loop: Op, branch: Block) -> list[Op]:
+    """Ops whose last are the branch's results if the loop makes a trip, and otherwise zeros that nothing reads."""
+    condition, types = loop.blocks[0], [op.types[0] for op in branch.results]
+    copies = dict(zip(condition.arguments, loop.inputs, strict=True))
+    test = _copied(condition, condition.results, copies)
+
+    def build(passes: ir.Value) -> Any:
+        case = hlo.CaseOp(types, hlo.convert(tensor_type((), I32), passes), 2)
+        for region in case.regions:
+            with ir.InsertionPoint(region.blocks.append()):
+                hlo.return_([hlo.broadcast_in_dim(t, hlo.convert(with_shape(t, ()), constant(0)), []) for t in types])
+        return case.results[0]
+
+    editor = Editor(program, loop)
+    editor.add(build, copies.get(condition.results[0], condition.results[0]))
+    case = next(op for op in editor.ops if op.blocks)
+    case.blocks = case.blocks[0], branch
+    return test + editor.ops
