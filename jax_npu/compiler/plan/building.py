@@ -32,6 +32,7 @@ class RegionBuilder:
     lowered: Mapping[Op, Lowered]
     fixed: set[Op]  # Constants, resident arguments, and views of those.
     of_weights: set[Op]  # These, and whatever else is computed from them alone.
+    main: Block
     backward: set[Op]
     states: Mapping[Op, State]
     target: Target
@@ -46,7 +47,7 @@ class RegionBuilder:
         patched = {op for op, state in self.states.items() if state.block is block}
         outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside, patched)
         crossing = [op for op in _back_to_frames(outputs, frames) if op not in frames]
-        self._require_worth(work := self._work(nodes_of(outputs), crossing, results, ops, tail))
+        self._require_worth(work := self._work(block, nodes_of(outputs), crossing, results, ops, tail))
 
         # Seeds are chosen before frames: a seed crosses times the loss scale, so it cannot cross as bytes.
         outputs, is_scaled = with_scaled_cotangents(outputs, self.backward)
@@ -82,16 +83,21 @@ class RegionBuilder:
             history=history,
         )
 
-    def _work(self, nodes: list[Node], inputs: list[Op], results: list[Op], ops: list[Op], tail: list[Op]) -> cost.Work:
+    def _work(
+        self, block: Block, nodes: list[Node], inputs: list[Op], results: list[Op], ops: list[Op], tail: list[Op]
+    ) -> cost.Work:
         flops = sum(flops_of(op) for op in ops if op.is_dot)
         if not flops or not any(isinstance(node, Input | Resident) for node in nodes):
             raise Unsupported(OUTSIDE_REGIONS)
         # If the tail shrinks the results, as a loss does, the smaller size counts: host dots would store them too.
         read = {viewed(x, ["broadcast_in_dim"]) for op in tail for x in op.inputs}
         leaving = min(sum(op.nbytes for op in each) for each in (results, {*results, *tail} - read))
-        crossing = leaving + sum(op.nbytes for op in inputs if op not in self.states)
+        # What a loop reads from the main block, such as an encoder's output, is copied in its first trip only.
+        is_loop = block is not self.main and block.arguments
+        held = {*self.states, *((*self.main.arguments, *self.main.ops) if is_loop else ())}
+        crossing = leaving + sum(op.nbytes for op in inputs if op not in held)
         weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.of_weights)
-        weights += sum(op.nbytes for op in inputs if op in self.states)
+        weights += sum(op.nbytes for op in inputs if op in held)
         return cost.Work(flops, crossing, weights, cost.reduced_bytes(ops + tail))
 
     def _require_worth(self, work: cost.Work) -> None:

@@ -103,6 +103,7 @@ class Planner:
             lowered=self.lowered,
             fixed=self.fixed,
             of_weights=decided_by(program, self.fixed),
+            main=program.main,
             backward=self.backward,
             states=self.states,
             target=request.target,

@@ -42,7 +42,10 @@ def _details(operation: Any, numbers: dict[Any, int]) -> Iterator[Hashable]:
     if operation.name == "stablehlo.constant" and "complex" in str(operation.results[0].type):
         yield object()  # It equals no other, since MLIR's bindings abort on a complex constant's value.
         return
-    yield from ((attributes[i].name, attributes[i].attr) for i in range(len(attributes)))
+    named = {attributes[i].name: attributes[i].attr for i in range(len(attributes))}
+    if operation.name == "stablehlo.composite" and named["name"].value.startswith("chlo."):
+        del named["decomposition"]  # Each use of an op such as `top_k` names its own copy of one function.
+    yield from named.items()
     for block in (block for region in operation.regions for block in region):
         for value in block.arguments:
             numbers[value] = len(numbers)

@@ -59,7 +59,11 @@ def test_a_further_trip_neither_repeats_the_projection_nor_copies_it(monkeypatch
     def generate(w, sound, x, count):
         return lax.fori_loop(0, count, lambda _, x: jax.nn.softmax(x @ (keys := sound @ w).T) @ keys, x)
 
-    function, arguments, costs = jax.jit(generate), (normal(256, 512, scale=0.05), normal(2048, 256), normal(1, 512)), []
+    function, arguments, costs = (
+        jax.jit(generate),
+        (normal(256, 512, scale=0.05), normal(2048, 256), normal(1, 512)),
+        [],
+    )
     placed = on_npu(arguments)
     for count in (0, 2, 3):
         with counting() as grown:
