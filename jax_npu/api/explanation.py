@@ -35,6 +35,9 @@ from jax_npu.runtime.quantise.formats import Format, formats_of
 from jax_npu.target import Target
 
 _KERAS_METHODS = ("predict", "predict_on_batch")
+_CANNOT_TRACE = (
+    "explain traces as jax.jit does. For a call that cannot be traced, see jax_npu.profile() and its report."
+)
 _ON_THE_CPU = "As no argument is on the NPU yet, this very call would run on the CPU: see jax.device_put."
 _WEIGHTS_ARE_GONE = "Its weights are gone, so the details are those of a plan for ordinary values."
 
@@ -52,7 +55,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         model := getattr(fn, "__self__", None), "stateless_call"
     ):
         return _explain_keras(model, *args, **kwargs)
-    module, leaves = tracing.lower(fn, args, kwargs)
+    try:
+        module, leaves = tracing.lower(fn, args, kwargs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        error.add_note(_CANNOT_TRACE)
+        raise
     signature = read_signature(module, drop_forwarded(module))
     offload = Offload(Source(prepare(module), signature)).as_last_run()
 

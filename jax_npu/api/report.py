@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from jax_npu.api import report_page
+from jax_npu.api.host_rows import host_rows, most_telling
 from jax_npu.compiler.hlo.dots import flops_of
 from jax_npu.compiler.hlo.locations import source_line
-from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.hlo.program import Op, trip_count
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.ops import Constant, FakeQuantize, Resident
-from jax_npu.compiler.plan.partition import AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Binding, Request
@@ -28,6 +28,7 @@ from jax_npu.target import Target
 
 _NOT_WORTH_LISTING = ("broadcast_in_dim", "constant", "result", "seed")
 _MAX_HOST_ROWS = 20
+_MAX_LOOP_LINES = 3
 
 
 class Report:
@@ -47,6 +48,7 @@ class Report:
         self._name, self._plan, self._fallbacks, self._notes = signature.name, plan, dict(fallbacks), notes
         self._formats, self._errors, self._plan_for = formats, errors, plan_for
         self._arrays = _describe_arrays(signature, binding, plan)
+        self._loops = _open_loops(plan)
         self._steps = [self._describe(step, trips) for step, trips in plan.steps() if self._is_listed(step)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -61,6 +63,7 @@ class Report:
                 {"op": op.name, "source": source_line(op), "reason": reason, "calls": calls}
                 for op, (reason, calls) in self._fallbacks.items()
             ],
+            "open_loops": copy.deepcopy(self._loops),
             "total_flops": total,
             "offloaded_flops_fraction": sum(region["flops"] for region in regions) / total if total else 0.0,
         }
@@ -120,7 +123,15 @@ class Report:
             f"{self._name}: {report['offloaded_flops_fraction']:.1%} of {amount(report['total_flops'], 'FLOP')} "
             f"on the NPU, in {count} region{'' if count == 1 else 's'}"
         )
-        return [headline, *self._notes]
+        lines = [headline + (", if each loop of unknown length makes one trip" if self._loops else "")]
+        lines += [
+            f"The loop at {loop['source']} has an unknown length. Each trip has {loop['offloaded_flops_fraction']:.1%} "
+            f"of {amount(loop['flops'], 'FLOP')} on the NPU."
+            for loop in self._loops[:_MAX_LOOP_LINES]
+        ]
+        if self._loops:
+            lines.append("jax_npu.profile() counts the trips that really run.")
+        return [*lines, *self._notes]
 
     def __str__(self) -> str:
         report, lines = self.to_dict(), self._summary()
@@ -145,9 +156,9 @@ class Report:
             lines += ["", *table(("Quantised", "Weights", "Error against f32"), formats)]
         if fallbacks := [(f["op"], f["calls"], f["source"], f["reason"]) for f in report["fallbacks"]]:
             lines += ["", *table(("Fell back for", "Calls", "From", "Why"), fallbacks)]
-        if host_rows := _host_rows(report["host_ops"]):
-            lines += ["", *table(("On the host", "Count", "From", "Why"), host_rows[:_MAX_HOST_ROWS])]
-            if hidden := host_rows[_MAX_HOST_ROWS:]:
+        if on_host := host_rows(report["host_ops"]):
+            lines += ["", *table(("On the host", "Count", "From", "Why"), most_telling(on_host, _MAX_HOST_ROWS))]
+            if hidden := on_host[_MAX_HOST_ROWS:]:
                 lines.append(f"and {len(hidden)} more: see to_dict()['host_ops']")
         return "\n".join(lines)
 
@@ -180,18 +191,17 @@ def _array_rows(arrays: list[dict[str, Any]]) -> list[tuple[str, str, int, str]]
     return [(*group, len(sizes), amount(sum(sizes), "B")) for group, sizes in groups.items()]
 
 
-def _host_rows(host_ops: list[dict[str, Any]]) -> list[tuple[str, int, str, str]]:
-    """Groups host ops into rows by source line and reason. The costliest come first, and causes before effects."""
-    groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for op in sorted(
-        host_ops, key=lambda op: (-op["flops"], op["reason"] in (AFTER_THE_DOTS, ALSO_IN_F32, OUTSIDE_REGIONS))
-    ):
-        groups[op["source"], op["reason"]][op["op"]] += 1
-    return [(_first_few(list(names)), names.total(), *group) for group, names in groups.items()]
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} others"])
+def _open_loops(plan: Plan) -> list[dict[str, Any]]:
+    """The loops with dots whose number of trips only a call can tell, each with the FLOPs of one trip."""
+    loops = []
+    for loop, _ in plan.steps():
+        if isinstance(loop, Op) and loop.name == "while" and trip_count(loop) is None:
+            steps = [each for block in loop.blocks for each in plan.steps(block)]
+            device = sum(step.flops * trips for step, trips in steps if isinstance(step, Region))
+            host = sum(flops_of(step) * trips for step, trips in steps if isinstance(step, Op) and step.is_dot)
+            if flops := device + host:
+                loops.append({"source": source_line(loop), "flops": flops, "offloaded_flops_fraction": device / flops})
+    return sorted(loops, key=lambda loop: -loop["flops"])
 
 
 def _describe_region(form: Format, trips: int) -> dict[str, Any]:

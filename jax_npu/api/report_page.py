@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from itertools import groupby
 from typing import Any
 
+from jax_npu.api.host_rows import host_rows, is_an_effect
 from jax_npu.tables import amount
 
 Step = Mapping[str, Any]
@@ -14,33 +14,34 @@ _STYLE = """
 .jax-npu table { border-collapse: collapse; margin-bottom: 1em; }
 .jax-npu th, .jax-npu td { padding: .3em .7em; text-align: left; vertical-align: top; }
 .jax-npu th, .jax-npu td { border-bottom: 1px solid #8884; }
-.jax-npu td:not(:last-child) { white-space: nowrap; }
+.jax-npu td:not(:nth-last-child(-n+2)) { white-space: nowrap; }
+.jax-npu summary { cursor: pointer; }
 .jax-npu .npu { background: #0b72d018; --place: var(--npu); }
 .jax-npu .host { --place: var(--host); }
 .jax-npu td:first-child { color: var(--place); font-weight: 600; }
 .jax-npu .bar { width: 10em; height: .4em; background: #8882; }
 .jax-npu .bar div { min-width: 2px; height: 100%; background: var(--place); }
 """
-_HEADER = ("Runs on", "What", "Work", "Copied in", "Copied out", "From", "Why, or what it holds")
+_REGION_HEADER = ("On the NPU", "Work", "Copied in", "Copied out", "From", "What it holds")
+_HOST_HEADER = ("On the host", "Work", "When", "From", "Why")
 
 
 def fragment(notes: Sequence[str], steps: Sequence[Step]) -> str:
     """Draws `notes`, headline first, and `steps`: the regions and host ops of `Report.to_dict`, in program order."""
     total = sum(step["flops"] for step in steps) or 1
-    rows = []
-    for _, group in groupby(steps, lambda step: step.get("name") or (step["source"], step["reason"])):
-        same = list(group)
-        flops = sum(step["flops"] for step in same)
-        bar = f'<div class="bar"><div style="width:{flops / total:.1%}"></div></div>'
-        work = amount(flops, "FLOP") + bar if flops else ""
-        place, what, *others = map(escape, _region_cells(same[0]) if "name" in same[0] else _host_cells(same))
-        cells = "".join(f"<td>{cell}</td>" for cell in (place, what, work, *others))
-        rows.append(f'<tr class="{place.lower()}">{cells}</tr>')
+    regions = [step for step in steps if "name" in step]
+    runs: list[tuple[str, list[Step]]] = [(f"before {regions[0]['name']}" if regions else "", [])]
+    for step in steps:
+        if "name" in step:
+            runs.append((f"after {step['name']}", []))
+        else:
+            runs[-1][1].append(step)
 
     headline, *remarks = map(escape, notes)
-    header = "".join(f"<th>{title}</th>" for title in _HEADER)
     text = f"<h3>{headline}</h3>" + "".join(f"<p>{remark}</p>" for remark in remarks)
-    return f'<div class="jax-npu"><style>{_STYLE}</style>{text}<table><tr>{header}</tr>{"".join(rows)}</table></div>'
+    text += _table("npu", _REGION_HEADER, [_region_cells(region, total) for region in regions])
+    text += _table("host", _HOST_HEADER, [_host_cells(ops, when, total) for when, run in runs for ops in _folded(run)])
+    return f'<div class="jax-npu"><style>{_STYLE}</style>{text}</div>'
 
 
 def page(title: str, body: str) -> str:
@@ -48,16 +49,44 @@ def page(title: str, body: str) -> str:
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>{body}</body></html>\n'
 
 
-def _region_cells(region: Step) -> tuple[str, ...]:
+def _table(place: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+    titles = "".join(f"<th>{title}</th>" for title in header)
+    body = "".join(f'<tr class="{place}">' + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return f"<table><tr>{titles}</tr>{body}</table>" if rows else ""
+
+
+def _work(flops: int, total: int) -> str:
+    bar = f'<div class="bar"><div style="width:{flops / total:.1%}"></div></div>'
+    return amount(flops, "FLOP") + bar if flops else ""
+
+
+def _region_cells(region: Step, total: int) -> tuple[str, ...]:
     name = region["name"] + (f", {region['calls']} calls" if region["calls"] != 1 else "")
     ops = ", ".join(f"{count} {op}" for op, count in sorted(region["ops"].items(), key=lambda pair: -pair[1]))
     holds = f"{amount(region['weight_bytes'], 'B')} of weights ({region['weight_format']}); {ops}"
     if region["quantization_error"] is not None:
         holds += f"; error against f32: {region['quantization_error']:.2%}"
-    return "NPU", name, amount(region["input_bytes"], "B"), amount(region["output_bytes"], "B"), region["source"], holds
+    copied = amount(region["input_bytes"], "B"), amount(region["output_bytes"], "B")
+    return escape(name), _work(region["flops"], total), *copied, escape(region["source"]), escape(holds)
 
 
-def _host_cells(ops: Sequence[Step]) -> tuple[str, ...]:
-    names = list(dict.fromkeys(op["op"] for op in ops))
-    what = ", ".join(names[:3]) + (f" ({len(ops)} ops)" if len(ops) > min(len(names), 3) else "")
-    return "Host", what, "", "", ops[0]["source"], ops[0]["reason"]
+def _folded(run: Sequence[Step]) -> list[list[Step]]:
+    """Splits the host ops between two regions into rows: the dots of each line and reason, then all other ops."""
+    dots: dict[tuple[str, str], list[Step]] = {}
+    for op in run:
+        if op["flops"]:
+            dots.setdefault((op["source"], op["reason"]), []).append(op)
+    return [ops for ops in (*dots.values(), [op for op in run if not op["flops"]]) if ops]
+
+
+def _host_cells(ops: Sequence[Step], when: str, total: int) -> tuple[str, ...]:
+    """The row is named for its rarest cause, so that one sort shows among a random generator's hundred ops."""
+    rows = sorted(host_rows(ops), key=lambda row: (is_an_effect(row[3]), row[1]))
+    (names, count, source, reason), *others = rows
+    what = names + (f" ({count} ops)" if count > 1 else "")
+    why = escape(reason)
+    if others:
+        items = "".join(f"<li>{escape('{} ({}) at {}: {}'.format(*row))}</li>" for row in others)
+        why += f"<details><summary>and {len(ops) - count} more</summary><ul>{items}</ul></details>"
+    return escape(what), _work(sum(op["flops"] for op in ops), total), escape(when), escape(source), why

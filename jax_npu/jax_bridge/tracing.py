@@ -1,20 +1,28 @@
 """Lowers a function for the NPU without running it."""
 
+import gc
 from collections.abc import Callable
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import mlir
 from jax.extend.mlir import ir
 
 from jax_npu.jax_bridge import PLATFORM, constants, host, private_names
+
+_ARRAYS = (jax.Array, jax.Ref, np.ndarray, np.generic, jax.ShapeDtypeStruct, float)
+_ADVICE = "Return its arrays in a pytree, or call it under jax_npu.profile() and ask that for the report."
+_JITTED = type(jax.jit(abs))  # Its caches are no results.
+_DEEPEST_SEARCH = 8  # In references, from an object that is no pytree to an array in it.
 
 
 def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Module, list[Any]]:
     """The module, and the leaf that goes to each of its arguments."""
     function, args, kwargs = _jitted(function, args, kwargs)
     npu = jax.devices(PLATFORM)[0]
-    arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array)]
+    arrays = [x for x in map(_contents, jax.tree.leaves((args, kwargs))) if isinstance(x, jax.Array)]
     if any(not isinstance(x, jax.core.Tracer) and x.committed and x.devices() == {npu} for x in arrays):
         traced = function.trace(*args, **kwargs)  # As a call would, so that JAX's caches serve both.
         lowered = traced.lower()
@@ -22,11 +30,23 @@ def lower(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[ir.Modu
         with jax.default_device(npu):
             traced = function.trace(*args, **kwargs)
             lowered = traced.lower(lowering_platforms=(PLATFORM,))
+    if not (traced.jaxpr.out_avals or traced.jaxpr.effects):
+        raise TypeError(f"{traced.fun_name} returns no array, so JAX would compute nothing of it. {_ADVICE}")
     with private_names():
         computation = lowered._lowering
-        leaves = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]
-        kept = sorted(computation.compile_args["kept_var_idx"])
-        return host.as_received(computation.stablehlo()), [leaves[index] for index in kept]
+        facts, module = computation.compile_args, computation.stablehlo()
+        given = [*computation.const_args, *traced._consts, *_dynamic_leaves(function, args, kwargs)]
+        closed_over_refs = facts["mut"].in_mut if facts["mut"] else ()
+        leaves = [*(given[index] for index in sorted(facts["kept_var_idx"])), *closed_over_refs]
+        if facts["shape_poly_state"] and facts["shape_poly_state"].uses_dim_vars:  # It calls a polymorphic export.
+            module = mlir.refine_polymorphic_shapes(module)
+        return host.as_received(module), [*map(_contents, leaves)]
+
+
+def _contents(leaf: Any) -> Any:
+    """The array that a ref holds now, or else the leaf itself."""
+    with private_names():
+        return leaf._refs._buf if type(leaf) is jax.Ref else leaf
 
 
 def closes_over_npu(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
@@ -47,10 +67,12 @@ def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
     if hasattr(function, "_jit_info"):  # It is jax.jit's own result, and not a library's wrapper of one.
         return function, args, kwargs
     leaves, tree = jax.tree.flatten((args, kwargs))
-    is_array = [isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float)) for x in leaves]
+    is_array = [isinstance(x, _ARRAYS) for x in leaves]
     is_wrapped = hasattr(function, "lower")  # A library has jitted it.
     if all(is_array) and not is_wrapped:
         return jax.jit(function), args, kwargs
+
+    name = getattr(function, "__name__", type(function).__name__)
 
     def with_static_leaves(*args: Any) -> Any:
         given = iter(jax.tree.leaves(args))
@@ -61,14 +83,34 @@ def _jitted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
         results = [function(*args, **kwargs)]
         # `nnx.jit` updates its arguments in place, and Equinox's results may have leaves that are not arrays.
         results += [new for new, old in zip(args, before, strict=True) if is_wrapped and _has_changed(new, old)]
+        for leaf in jax.tree.leaves((results, args, kwargs)):
+            if not isinstance(leaf, _ARRAYS) and _holds_a_tracer(leaf):
+                kind = type(leaf).__name__
+                raise TypeError(f"{name} leaves a result in a {kind}, which JAX cannot see into. {_ADVICE}")
         return [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
 
     # Each argument's arrays stay in one list, since binding tells weights from inputs by these groups.
     flags = iter(is_array)
     groups = [[x for x in jax.tree.leaves(a) if next(flags)] for a in (*args, *(kwargs[k] for k in sorted(kwargs)))]
-    with_static_leaves.__name__ = getattr(function, "__name__", type(function).__name__)
+    with_static_leaves.__name__ = name
     return jax.jit(with_static_leaves), groups, {}
 
 
 def _has_changed(tree: Any, leaves: list[Any]) -> bool:
     return list(map(id, jax.tree.leaves(tree))) != list(map(id, leaves))
+
+
+def _holds_a_tracer(holder: Any) -> bool:
+    """Whether the object refers to a traced value, by its attributes, items or closure, and not by a global name."""
+    level, seen = [holder], set()
+    for _ in range(_DEEPEST_SEARCH):
+        following = []
+        for each in level:
+            kind = type(each)  # `isinstance` would ask a proxy, such as a lazy module, for its `__class__`.
+            if issubclass(kind, jax.core.Tracer):
+                return True
+            if id(each) not in seen and not issubclass(kind, (type, ModuleType, FrameType, _JITTED)):
+                seen.add(id(each))
+                following += [each.__closure__, each.__defaults__] if kind is FunctionType else gc.get_referents(each)
+        level = following
+    return False
