@@ -43,6 +43,11 @@ class Target:
         return self.platform not in ("3720", "4000")
 
     @property
+    def gathers_in_place(self) -> bool:
+        """Whether a Gather can read just the chosen rows of a table in main memory."""
+        return self.platform != "3720"
+
+    @property
     def is_slow_at_image_means(self) -> bool:
         """Whether a mean over both axes of a small image takes longer than one over each in turn."""
         return self.platform == "3720"

@@ -1,11 +1,37 @@
 """How much a dot or a convolution computes."""
 
 import math
+from typing import NamedTuple
 
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.types import F32
+
+
+class DotAxes(NamedTuple):
+    """The axes of one operand of a `dot_general`."""
+
+    batch: list[int]
+    inner: list[int]
+    free: list[int]
+
+
+def axes_of(dot: Op, side: int) -> DotAxes:
+    numbers = hlo.DotDimensionNumbers(dot.attribute("dot_dimension_numbers"))
+    batch, inner = (numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions)[side], contracted_axes(dot)[side]
+    return DotAxes(batch, inner, [axis for axis in range(len(dot.inputs[side].shape)) if axis not in batch + inner])
+
+
+def picked_from(op: Op) -> Op | None:
+    """The stack of experts, if the op is a dot `x[tiles, rows, inputs] @ stack[experts of the tiles]`."""
+    is_picked = op.name == "dot_general" and op.inputs[1].picks_experts and axes_of(op, 0) == ([0], [2], [1])
+    return op.inputs[1].inputs[0] if is_picked else None
+
+
+def whole_operands(op: Op) -> tuple[Op, ...]:
+    """The op's inputs, with the whole stack in place of the experts that a dot picks from it."""
+    return (op.inputs[0], stack) if (stack := picked_from(op)) else op.inputs
 
 
 def contracted_axes(dot: Op) -> list[list[int]]:

@@ -33,6 +33,7 @@ class Op:
     callers: tuple[ir.Location, ...] = ()  # The locations of the inlined calls, innermost first.
     has_effect: bool = False
     waives_precision: bool = False  # A dot that asks for the highest precision, but may run in f16.
+    picks_experts: bool = False  # A gather of matrices that one dot reads, as `rewrites/experts` writes it.
     build: Callable[..., ir.Value] | None = None  # Writes a helper op that we add, which has no `operation`.
     may_return_rounded: bool = False  # No dot, but the host may use its value as the device has rounded it.
     is_fenced: bool = False  # A barrier followed it, so XLA must not simplify it together with its readers.

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from jax_npu.compiler.hlo.dots import flops_of, has_batch_axes
+from jax_npu.compiler.hlo.dots import flops_of, has_batch_axes, picked_from, whole_operands
 from jax_npu.compiler.hlo.groups import EXCERPTS
-from jax_npu.compiler.hlo.program import Op, Program, downstream
+from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
@@ -93,19 +93,21 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses
     source = {op: op for op in program.main.arguments}  # For any other op, the largest argument that it is made from.
     sizes = {op: op.size for op in source}  # How much of that argument the op holds, which may be one layer of a stack.
     for op in program.main.all_ops():
-        sources = [source[x] for x in op.inputs if x in source]
-        follows = not computed.isdisjoint(op.inputs)
+        sources = [source[x] for x in whole_operands(op) if x in source]
+        follows = not computed.isdisjoint(whole_operands(op))
         # A product within one tree, as in a merged adapter, is still a part of that tree.
         is_layer = op.is_dot and len({trees.get(x, x) for x in sources}) > 1
         if is_layer:
             first.append((op, sources[0], sources[1]))
         elif op.is_dot and follows and sources and (op.name != "convolution" or op.inputs[1] in source):
             uses.kernels.update(sources)
-            uses.certain.update([] if has_batch_axes(op) else sources)  # With batch axes, they may be keys and values.
+            uses.certain.update([] if _may_read_keys(op) else sources)
         elif op.name == "gather" and op.inputs[1] in source and trees.get(sources[0]) != trees.get(sources[-1]):
             uses.data.add(source[op.inputs[1]])
         elif op.name in ("rsqrt", "sqrt") and not follows:
             uses.under_roots.update(sources)
+        if (stack := picked_from(op)) and stack in source:  # Every expert's scales would be copied in each call.
+            uses.kernels.update(x for x in upstream([stack]) if x.name == "argument")
         if follows or is_layer or op.blocks or (op.name == "gather" and op.inputs[1] in source):
             computed.add(op)
         elif sources:
@@ -113,6 +115,11 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses
             source[op], sizes[op] = source[largest], min(sizes[largest], op.size)
     _judge_first_layers(first, uses, trees, known)
     return uses
+
+
+def _may_read_keys(dot: Op) -> bool:
+    """With batch axes, a dot's operands may be keys and values, unless they are experts."""
+    return has_batch_axes(dot) and not picked_from(dot)
 
 
 def _judge_first_layers(layers: list[tuple[Op, Op, Op]], uses: _Uses, trees: Mapping[Op, str], known: set[Op]) -> None:
@@ -130,7 +137,7 @@ def _judge_first_layers(layers: list[tuple[Op, Op, Op]], uses: _Uses, trees: Map
         kernel, other = (left, right) if dot.name != "convolution" and likeness[0] > likeness[1] else (right, left)
         uses.kernels.add(kernel)
         uses.data.add(other)
-        if not has_batch_axes(dot) and (dot.name == "convolution" or likeness[0] != likeness[1] or other not in trees):
+        if not _may_read_keys(dot) and (dot.name == "convolution" or likeness[0] != likeness[1] or other not in trees):
             uses.certain.add(kernel)
     uses.kernels -= uses.data
 
@@ -145,6 +152,6 @@ def _plainly_used(program: Program) -> tuple[set[Op], set[Op]]:
             if (scales or (op.name in EXCERPTS and x is op.inputs[0])) and x.name != "broadcast_in_dim":
                 viewing[op] = viewing[x]
             else:
-                readers[viewing[x]].add(op.name)
+                readers[viewing[x]].add("dot_general" if op.picks_experts else op.name)
     others = {op: names - {"dynamic_slice", "gather"} for op, names in readers.items()}
     return {op for op in others if others[op] == {"dot_general"}}, {op for op in others if not others[op]}

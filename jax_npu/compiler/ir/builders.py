@@ -40,6 +40,12 @@ def unviewed(node: Node, views: Any = Reshape | Transpose) -> Node:
     return node
 
 
+def is_made_of_weights(node: Node, steps: int = 6) -> bool:
+    """Whether the node is made of weights alone, in a few steps, as the scale of a batch norm is."""
+    is_computed = bool(steps and node.inputs) and all(is_made_of_weights(x, steps - 1) for x in node.inputs)
+    return isinstance(node, ops.Stored) or is_computed
+
+
 def laid_out(weights: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
     """Stored weights, or a reordering of them, as floats in a new layout. `move` may also repeat them and add zeros."""
     match weights:

@@ -611,7 +611,7 @@ class Assume(Note):
 
 
 class Covers(Note):
-    """The value x, which also replaces `steps`: the program's ops that scale, round and clip it to int8."""
+    """The value x, which also replaces `steps`: earlier ops of the program, such as those that round it to int8."""
 
     steps: tuple[Any, ...]
 

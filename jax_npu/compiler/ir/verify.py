@@ -70,7 +70,9 @@ def _dtypes_fit(node: Node) -> bool:
             return dtypes[0] == BOOL and dtypes[1] == dtypes[2]
         case ops.ToFloat() | ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor() | ops.LogicalNot():
             return set(dtypes) == {BOOL}
-        case ops.Take() | ops.Update() | ops.SetRow():
+        case ops.Take():
+            return dtypes in ([F32, I32], [I32, I32])
+        case ops.Update() | ops.SetRow():
             return dtypes[:2] == [F32, I32]
         case ops.Movement() | ops.Note():
             return len(set(dtypes)) == 1

@@ -6,13 +6,14 @@ import re
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.dots import asks_for_highest
+from jax_npu.compiler.hlo.dots import asks_for_highest, contracted_axes, picked_from
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.hlo.read import asks_for_the_host
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape
+from jax_npu.compiler.lowering.positions import positions_from
 from jax_npu.compiler.lowering.rules import Operands, as_result, lowers, require_floats
 
 Pairs = list[tuple[int, int]]
@@ -38,6 +39,8 @@ def _is_one_narrow_pass(algorithm: object) -> bool:
 @lowers("dot_general")
 def _dot(op: Op, node: Operands) -> Node:
     _require_default_precision(op)
+    if experts := picked_from(op):
+        return _by_experts(op, experts, node)
     numbers = hlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
     sides = [
         (node(op.inputs[0]), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
@@ -63,6 +66,14 @@ def _dot(op: Op, node: Operands) -> Node:
         return product
     axes, split = list(range(product.rank)), len(batch) + len(rows)
     return builders.transpose(product, axes[: len(batch)] + axes[split:] + axes[len(batch) : split])
+
+
+def _by_experts(op: Op, stack: Op, node: Operands) -> Node:
+    """The dot stands for its gather too. Placed by itself, that would stay on the host, and its result would cross."""
+    x, gather = op.inputs
+    matrices = builders.swap_last_axes(node(stack)) if contracted_axes(op)[1] == [2] else node(stack)
+    experts = positions_from(gather.inputs[1], stack.shape[0] - 1, 1, node)
+    return ops.Covers(ops.Matmul(node(x), ops.Take(matrices, experts, 0)), (gather,))
 
 
 @lowers("convolution")

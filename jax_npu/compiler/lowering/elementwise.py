@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jax_npu.compiler.hlo.dots import picked_from
 from jax_npu.compiler.hlo.program import Op, viewed
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, subtract
@@ -160,7 +161,8 @@ def _select(op: Op, node: Operands) -> Node:
     condition, on_true, on_false = op.inputs
     if condition in node.known and (always := without_repeats(node.known[condition])).size == 1:
         return node(on_true if always.item() else on_false)
-    if on_true.name == "gather" and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
+    is_picked = on_true.name == "gather" or picked_from(on_true)
+    if is_picked and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
         # This is how jnp.take answers an index out of range.
         return ops.Assume(node(on_true), viewed(condition, ["broadcast_in_dim"]))
     # In `where(abs(x) == 1, x * inf, y)`, as in erf_inv, the host computes `x * inf`, which no input may hold.

@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.dots import flops_of, picked_from
 from jax_npu.compiler.hlo.groups import RECASTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Block, Op, upstream, viewed
 from jax_npu.compiler.hlo.streams import normalises
@@ -98,6 +98,7 @@ class RegionBuilder:
         crossing = leaving + sum(op.nbytes for op in inputs if op not in held)
         weights = sum(x.nbytes for op in ops if op.is_dot for x in op.inputs if x in self.of_weights)
         weights += sum(op.nbytes for op in inputs if op in held)
+        weights += sum(op.inputs[1].nbytes for op in ops if picked_from(op) in self.of_weights)
         return cost.Work(flops, crossing, weights, cost.reduced_bytes(ops + tail))
 
     def _require_worth(self, work: cost.Work) -> None:

@@ -10,7 +10,7 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
-from jax_npu.compiler.passes.fit import long_attention, long_norms, shapes, wide_windows
+from jax_npu.compiler.passes.fit import experts, long_attention, long_norms, shapes, wide_windows
 from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import (
@@ -86,6 +86,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("fit-windows", _with_simplify(for_target(wide_windows.as_matmul))),
         ("tune-windows", _with_simplify(*windows.rules(target))),
         ("fit-norms-and-attention", _with_simplify(*long_norms.RULES, long_attention.in_blocks)),
+        ("pick-experts-in-pieces", _alone(for_target(experts.in_pieces))),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
         ("tune-residents", _alone(*residents.rules(target))),

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jax_npu.compiler.hlo.dots import whole_operands
 from jax_npu.compiler.hlo.locations import backward_ops
 from jax_npu.compiler.hlo.program import Block, Op, Program, trip_count, with_sources
 from jax_npu.compiler.ir.graph import Unsupported, walk
@@ -85,7 +86,7 @@ class Planner:
 
         varying = [op for op in program.main.all_ops() if op not in self.fixed]
         wanted = [x for op in (*varying, *views) if op.name in RULES for x in op.inputs if x in folded and x.dtype]
-        layers = [x for op in varying if op.is_dot for x in op.inputs if x in folded]
+        layers = [x for op in varying if op.is_dot for x in whole_operands(op) if x in folded]
         steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
         known = fold(program, [*wanted, *(x for s in steps.values() for x in integers.needed_by(s))], given, evaluate)
         operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()}, views)

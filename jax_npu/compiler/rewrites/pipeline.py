@@ -15,6 +15,7 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.rewrites import (
     barriers,
     duplicates,
+    experts,
     integer_dots,
     invariants,
     loops,
@@ -34,6 +35,7 @@ REWRITES: dict[str, Callable[[Program], None]] = {
     "hoist-invariant-dots": invariants.hoist_invariant_dots,
     "merge-equal-values": duplicates.merge_equal_values,
     "scale-before-integer-dots": integer_dots.scale_before_integer_dots,
+    "group-by-expert": experts.group_by_expert,
     "hoist-input-projections": recurrences.hoist_input_projections,
     "waive-precision-of-resizes": resizes.waive_precision_of_resizes,
     "add-changes-apart": streams.add_changes_apart,

@@ -145,23 +145,27 @@ def weights_by_rows(node: Node) -> Node | None:
     match node:
         case ops.Matmul(_, y, (swaps_x, False)):
             order = (*range(y.rank - 2), y.rank - 1, y.rank - 2)
-            if not isinstance(y, ops.Constant) and (moved := _moved_weights(y, order)):
+            if not isinstance(y, ops.Constant) and (moved := moved_weights(y, order)):
                 return replace(node, y=moved, swapped=(swaps_x, True))
     return None
 
 
-def _moved_weights(node: Node, order: Axes, depth: int = 3) -> Node | None:
+def moved_weights(node: Node, order: Axes, depth: int = 3) -> Node | None:
     """Transposes weights, and any scale and zero point of theirs, in their device copies. None for other values."""
     match node:
         case ops.Stored():
             return builders.transpose(node, order)
         case ops.Transpose(x, first):
-            return _moved_weights(x, tuple(first[axis] for axis in order), depth)
+            return moved_weights(x, tuple(first[axis] for axis in order), depth)
         case ops.Reshape(x) if order == (1, 0):
             for split in (axis for axis in range(x.rank) if math.prod(x.shape[:axis]) == node.shape[0]):
-                moved = _moved_weights(x, (*range(split, x.rank), *range(split)), depth)
+                moved = moved_weights(x, (*range(split, x.rank), *range(split)), depth)
                 return moved and builders.reshape(moved, node.shape[::-1])
+        case ops.Reshape(x, (count, inputs, outputs)) if order == (0, 2, 1) and x.shape[0] == count:
+            for split in (axis for axis in range(1, x.rank) if math.prod(x.shape[1:axis]) == inputs):
+                moved = moved_weights(x, (0, *range(split, x.rank), *range(1, split)), depth)
+                return moved and builders.reshape(moved, (count, outputs, inputs))
         case ops.Multiply(x, y) | ops.Divide(x, y) | ops.Subtract(x, y) | ops.Add(x, y) if depth:
-            if (left := _moved_weights(x, order, depth - 1)) and (right := _moved_weights(y, order, depth - 1)):
+            if (left := moved_weights(x, order, depth - 1)) and (right := moved_weights(y, order, depth - 1)):
                 return node.on(left, right)
     return None

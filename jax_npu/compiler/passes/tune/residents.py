@@ -11,6 +11,7 @@ from jax_npu.compiler.ir.builders import (
     broadcast,
     concat,
     constant,
+    is_made_of_weights,
     laid_out,
     narrow,
     pad,
@@ -34,7 +35,7 @@ def bias_on_rows(node: Node) -> Node | None:
         case ops.Add(ops.Matmul(x, weights, (False, _)) as layer, bias) if layer.users <= 1:
             outputs = layer.shape[-1]
             is_dense = weights.rank == 2 < x.rank and not isinstance(weights, ops.Constant)
-            if is_dense and _is_stored(bias) and bias.size == bias.shape[-1] == outputs < layer.size:
+            if is_dense and is_made_of_weights(bias) and bias.size == bias.shape[-1] == outputs < layer.size:
                 rows = layer.on(reshape(x, (layer.size // outputs, x.shape[-1])), weights)
                 return reshape(node.on(rows, reshape(bias, (1, outputs))), node.shape)
     return None
@@ -77,14 +78,8 @@ def _axis_of_channels(node: ops.Binary) -> int | None:
         return None
     if x.size < max(_FEWEST_ELEMENTS, _FEWEST_ROWS * vector.size):
         return None
-    is_resident = _is_stored(vector) and any(isinstance(leaf, ops.Resident) for leaf in nodes_of([vector]))
-    return axes[0] if is_resident and not _is_stored(x) else None
-
-
-def _is_stored(node: Node, steps: int = 6) -> bool:
-    """Whether the node is made of weights alone, in a few steps, as the scale of a batch norm is."""
-    is_computed = bool(steps and node.inputs) and all(_is_stored(x, steps - 1) for x in node.inputs)
-    return isinstance(node, ops.Stored) or is_computed
+    is_resident = is_made_of_weights(vector) and any(isinstance(leaf, ops.Resident) for leaf in nodes_of([vector]))
+    return axes[0] if is_resident and not is_made_of_weights(x) else None
 
 
 def _pointwise(x: Node, kernel: Node, groups: int) -> Node:
