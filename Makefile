@@ -10,6 +10,7 @@
 #   make stand-in               build that stand-in, and print the settings that use it
 #   make test-models            the tests of real models, with all their layers
 #   make test-grids             the combinations of parameters and the random programs that `make test` leaves out
+#   make test-torchax           the recipes of docs/libraries.md for PyTorch's models; also test-keras-hub and test-qwix
 #   make differential           compare 2,000 random models with the CPU backend
 #   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
 #   make sweep [ARGS=dense-3d]  Intel's estimates of ordinary layers over their limits, to find those that crawl

@@ -9,15 +9,8 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 import harness
 from jax_npu.tables import amount
+from zoo.catalogue import DEFAULTS, ENVIRONMENT
 from zoo.measure import ENTRIES, Result, measure
-
-ENVIRONMENT = {"KERAS_BACKEND": "jax", "USE_TORCH": "0", "HF_HUB_OFFLINE": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
-DEFAULTS = {
-    "JAX_NPU_DEVICE": "emulator-fp16",
-    "JAX_NPU_CACHE_MB": "0",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "DIFFUSERS_VERBOSITY": "error",
-}
 
 Outcome = Result | Exception
 

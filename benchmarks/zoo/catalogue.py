@@ -10,6 +10,14 @@ import numpy as np
 
 Input = Callable[[np.random.Generator], np.ndarray]
 
+ENVIRONMENT = {"KERAS_BACKEND": "jax", "USE_TORCH": "0", "HF_HUB_OFFLINE": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+DEFAULTS = {
+    "JAX_NPU_DEVICE": "emulator-fp16",
+    "JAX_NPU_CACHE_MB": "0",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DIFFUSERS_VERBOSITY": "error",
+}
+
 _GAINS = ("gamma", "scale", "var", "weight")  # Vectors with such a name lie around one.
 
 

@@ -1,8 +1,5 @@
 """Libraries on top of JAX work as they come."""
 
-import re
-from pathlib import Path
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -14,32 +11,30 @@ from flax import linen, nnx
 from jax import lax
 
 import jax_npu
+import manual
 from support import PORT_BYTES, assert_close, check, counting, normal, on_npu, places
 
 X = normal(8, 16)
-INTRODUCTION, *SECTIONS = (
-    (Path(__file__).parents[2] / "docs" / "libraries.md").read_text(encoding="utf-8").split("\n## ")
-)
-RECIPES = [section for section in SECTIONS if "```python" in section]
+# tests/recipes/ runs these, in environments of their own.
+ELSEWHERE = ("KerasHub", "PyTorch, through torchax", "A PyTorch language model", "Qwix")
 
 
-@pytest.mark.parametrize("section", RECIPES, ids=lambda section: section.partition("\n")[0])
-def test_a_recipe_of_the_manual(section, cost_model, caplog):
+@pytest.mark.parametrize("title", [title for title in manual.RECIPES if title not in ELSEWHERE])
+def test_a_recipe_of_the_manual(title, cost_model, caplog, monkeypatch, tmp_path):
     def recipe(device):
-        code = "".join(re.findall(r"```python\n(.*?)```", INTRODUCTION + section, re.DOTALL))
         keras.utils.set_random_seed(0)
-        exec(code.replace('"npu"', repr(device)), names := {})
-        return names["predict"]
+        return manual.run(title, device)
 
-    predict = recipe("npu")
-    with counting() as first:
-        predict()
-    with counting() as later:
-        actual = predict()
-    assert (first["device_compiles"], later["device_compiles"], later["region_calls"]) == (1, 0, 1)
-    assert later["bytes_copied"] < PORT_BYTES * 2 * 64 * 1024
-    assert not [message for message in caplog.messages if "jax-npu" in message]
-    assert_close(np.asarray(actual), np.asarray(recipe("cpu")()))
+    monkeypatch.chdir(tmp_path)
+    actual = manual.in_one_launch(recipe("npu").predict, caplog)
+    assert_close(np.asarray(actual), np.asarray(recipe("cpu").predict()))
+
+
+def test_orbax_restores_what_it_saved(npu, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    recipe = manual.run("Orbax")
+    assert [array.device for array in recipe.params.values()] == [npu, npu]
+    jax.tree.map(np.testing.assert_array_equal, recipe.params, recipe.saved)
 
 
 class Decoder(nnx.Module):
