@@ -7,7 +7,6 @@ integer with that number. The program adds these up, and hands the sum to the pl
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
@@ -90,7 +89,7 @@ class CountingWriter(Writer):
 
     def _flops(self, block: Block, more: int = 0) -> ir.Value:
         """Writes the FLOPs of one run of a block whose steps have been written."""
-        total = _integer(self.known[block] + more)
+        total = _integer(min(self.known[block] + more, _MOST_FLOPS))
         for op in self._ops(block):
             if op in self.open:
                 total = hlo.add(total, self.values[op][-1])
@@ -117,4 +116,4 @@ class CountingWriter(Writer):
 
 
 def _integer(value: int) -> ir.Value:
-    return hlo.constant(ir.DenseElementsAttr.get(np.array(value, np.int64)))
+    return hlo.constant(ir.Attribute.parse(f"dense<{value}> : tensor<i64>"))

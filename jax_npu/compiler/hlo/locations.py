@@ -21,7 +21,7 @@ def source_line(op: Op) -> str:
     """
     if op.operation is None:
         return source_line(op.inputs[0]) if op.inputs else "unknown"
-    own, libraries = "", {}
+    own, libraries = "", dict[str, str]()
     for frame in _frames_of(op):
         path = PurePath(frame.filename)
         line = f"{path.name}:{frame.start_line}"
