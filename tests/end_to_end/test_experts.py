@@ -89,3 +89,12 @@ def test_gradients_run_on_the_device():
         return jax.grad(lambda w, x: jnp.tanh(lax.ragged_dot(x, w, sizes)).sum(), (0, 1))(w, x)
 
     check(gradients, normal(4, 16, 16, scale=0.2), normal(24, 16), np.array([1, 17, 0, 4], np.int32))
+
+
+@pytest.mark.parametrize(("compress", "most_bytes", "tolerance"), [("int8", 1.2, 0.02), ("int4", 0.8, 0.2)])
+def test_frozen_experts_are_compressed(compress, most_bytes, tolerance):
+    x, w, sizes = normal(2, 64), normal(EXPERTS, 64, WIDTH), np.array([0, 1, 0, 0, 0, 0, 0, 1], np.int32)
+    frozen = jax_npu.freeze(w, compress=compress)
+    (region,) = jax_npu.explain(lax.ragged_dot, x, frozen, sizes).to_dict()["regions"]
+    assert region["weight_bytes"] < most_bytes * w.size
+    assert_close(jax.jit(lax.ragged_dot)(x, frozen, sizes), on_cpu(lax.ragged_dot, x, w, sizes), tolerance)

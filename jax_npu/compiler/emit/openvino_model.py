@@ -8,6 +8,7 @@ from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES, compress_constant, scaled_afterwards
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
+from jax_npu.compiler.emit.openvino_rows import in_rows, rows_of_tables
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.copies import Compression, copies_of
 from jax_npu.compiler.ir.graph import walk
@@ -33,8 +34,11 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
         op: _data_port(tuple(op.shape[axis] for axis in order), op.dtype, rank) for op, order in region.orders.items()
     }
     parameters, values, layers = list(ports.values()), dict[Node, Value](), dict[Node, Value]()
+    rows = rows_of_tables(region.nodes)
     for weights in region.residents:
-        values[weights], own = _resident(weights, compressions.get(weights), rank)
+        # Intel's compiler keeps gathered integers narrow only if the first axis of their port numbers the rows.
+        shape = in_rows(weights.shape, rows.get(weights, 0))
+        values[weights], own = _resident(weights, shape, compressions.get(weights), rank)
         parameters += own
     for node in walk(region.outputs, operands_of):
         if isinstance(node, ops.Input):
@@ -63,15 +67,15 @@ def _data_port(shape: Shape, dtype: Any, rank: int) -> Value:
     return opset.parameter(_port_shape(shape, rank), F32 if dtype in FLOATS else dtype)
 
 
-def _resident(node: ops.Resident, compression: Compression | None, rank: int) -> tuple[Value, list[Value]]:
-    """The weights as floats, and the ports that they come from."""
+def _resident(node: ops.Resident, shape: Shape, compression: Compression | None, rank: int) -> tuple[Value, list[Value]]:
+    """The weights as floats, and the ports that they come from, which see them in this shape."""
     first, *_ = copies_of(node, compression)
     kind = INTEGER_TYPES[first.integers] if first.integers else ov.Type.f32
     if not compression:
-        port = opset.parameter(_port_shape(node.shape, rank), kind)
+        port = opset.parameter(_port_shape(shape, rank), kind)
         return as_type(port, node.shape, F32), [port]
     groups = node.size // compression.group
-    outputs = math.gcd(groups, node.shape[0])
+    outputs = math.gcd(groups, shape[0])
     rows = (groups,) if compression.bits == 8 else (outputs, groups // outputs)
     integers, scales = opset.parameter([*rows, compression.group], kind), opset.parameter([*rows, 1], F32)
     return as_type(opset.multiply(opset.convert(integers, ov.Type.f32), scales), node.shape, F32), [integers, scales]

@@ -8,9 +8,8 @@ import numpy as np
 
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import dequantised
-from jax_npu.compiler.emit.openvino_rows import rows_of
+from jax_npu.compiler.emit.openvino_rows import rows_of, takes_rows_of_weights
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import is_made_of_weights
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32
 
@@ -69,7 +68,7 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.slice(*operands, *map(_ints, zip(*cuts, strict=True)))
         case ops.Swish(_, beta):
             return opset.swish(*operands, constant(beta))
-        case ops.Take(table, _, 0) if table.rank > 1 and is_made_of_weights(table):
+        case ops.Take(table) if takes_rows_of_weights(node):
             return rows_of(operands[0], operands[1], table.shape[0])
         case ops.Take(axis=axis):
             return opset.gather(*operands, _ints(axis))

@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jax_npu.compiler.hlo.program import Program
+from jax_npu.compiler.hlo.dots import picked_from
+from jax_npu.compiler.hlo.program import Program, upstream
 from jax_npu.compiler.hlo.roles import Roles, can_be_weight, roles_of
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.request import Binding
 from jax_npu.config import Options
 from jax_npu.runtime.arrays.handles import Handles, Serials, measure_of, serials_of
-from jax_npu.runtime.arrays.tags import is_calibration
+from jax_npu.runtime.arrays.tags import is_calibration, is_quantised
 
 LARGE_MODEL_BYTES = 200e6  # In f16. A copy of larger matrices in each program costs more than constants gain.
 
@@ -40,7 +41,7 @@ class Binder:
         roles = roles_of(self.program, self.signature, certain)
         if self.first is None:
             guessed = set() if tags or options.bind == "frozen" else roles.model
-            constants = self._worth_compiling_in(certain | guessed, roles, handles)
+            constants = self._worth_compiling_in(certain | guessed, roles, handles) - self._compressed_experts(tags)
         else:
             constants = {index for index, _ in self.first}
             if not is_abstract and serials_of(constants, handles) != self.first:
@@ -49,6 +50,11 @@ class Binder:
         eligible = (op.index for op in self.arguments if op.index in weights and can_be_weight(op) and op.dtype != bool)
         measures = {index: measure_of(values[index]) for index in eligible if values[index].size}
         return Binding(sorted(constants), measures, tags)
+
+    def _compressed_experts(self, tags: Mapping[int, int]) -> set[int]:
+        """These stay resident, since a constant is compressed only where a layer reads it directly."""
+        stacks = upstream(filter(None, map(picked_from, self.program.main.all_ops())))
+        return {op.index for op in stacks if op.name == "argument" and is_quantised(tags.get(op.index, 0))}
 
     def remember(self, binding: Binding, handles: Handles) -> None:
         self.first = serials_of(binding.constants, handles) if self.first is None else self.first

@@ -47,6 +47,8 @@ def _resident_of(layer: Node) -> ops.Resident | None:
         case ops.Matmul(_, (ops.Resident() as weights) | ops.Reshape(ops.Resident() as weights)):
             is_repeated_bias = not weights.strides[-1]
             return None if is_repeated_bias or layer.size > _MOST_RESULTS_A_WEIGHT * weights.size else weights
+        case ops.Matmul(_, ops.Take((ops.Resident() as experts) | ops.Reshape(ops.Resident() as experts)), (_, True)):
+            return experts
     return None
 
 
