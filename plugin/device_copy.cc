@@ -101,7 +101,7 @@ void DeviceCopy::Write(const Shape& shape, const void* values, size_t first, siz
       to += rest % shape.dims[axis] * strides[axis];
     }
     convert(at, length, run.data());
-    (to_bytes == 2 ? Spread<2> : Spread<4>)(run, to, strides.back());
+    (to_bytes == 1 ? Spread<1> : to_bytes == 2 ? Spread<2> : Spread<4>)(run, to, strides.back());
   }
 }
 

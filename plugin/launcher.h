@@ -34,6 +34,7 @@ struct Input {
   int result;         // The function's result that is its last value, or -1.
   std::vector<Write> writes;
   std::vector<size_t> order;  // The order in which its device copy has its axes.
+  int restart;  // The operand, an int32, that is 1 if an inner loop starts from a new value in this trip; or -1.
 };
 
 // A port whose value is a device copy of an argument.

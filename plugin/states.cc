@@ -21,9 +21,12 @@ void Launcher::AddStates(const openvino::CompiledModel& model, Call& call, const
     if (input.state < 0) continue;
     Call::State& state = call.states[input.state];
     if (state.trip != trip) {
-      const CopyKey key{"", input.order, ports.real, model.Driver()};
+      const CopyKey key{"", input.order, PortType(input.shape), model.Driver()};
       if (trip == 1 && input.argument >= 0) state.copy = TakeCopy(call.arguments[input.argument]->serial, key);
-      if (state.copy && state.trip + 1 == trip) {
+      const bool restarts = input.restart >= 0 && *static_cast<const int32_t*>(buffers.operands[input.restart]);
+      if (state.copy && state.trip + 1 == trip && restarts) {
+        state.copy->Fill(input.shape, buffers.operands[i]);
+      } else if (state.copy && state.trip + 1 == trip) {
         state.copy->Patch(input.shape, buffers.operands[i]);
         // An unsafe value may have been overwritten since it was seen.
         if (!IsSafe(state.copy->largest)) state.copy->Fill(input.shape, buffers.operands[i]);

@@ -16,6 +16,7 @@ from jax_npu.compiler.hlo.program import Op, trip_count
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.ops import Constant, FakeQuantize, Resident
+from jax_npu.compiler.lowering.state import why_copied_whole
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Binding, Request
@@ -150,6 +151,8 @@ class Report:
             ]
             lines += ["", *table(("Region", "Calls", "Work", "Weights", "In", "Out", "From"), rows)]
             lines += ["", *table(("Argument", "Place", "Arrays", "Size"), _array_rows(report["arrays"]))]
+            caches = ((_root_name(a), a["why_copied_whole"]) for a in report["arrays"] if "why_copied_whole" in a)
+            lines += [f"All of {name} is copied for each launch: {why}." for name, why in dict.fromkeys(caches)]
         if quantised := [r for r in regions if r["weight_format"] != "f16"]:
             errors = ["-" if (e := r["quantization_error"]) is None else f"{e:.2%}" for r in quantised]
             formats = [(r["name"], r["weight_format"], error) for r, error in zip(quantised, errors, strict=True)]
@@ -176,18 +179,28 @@ def _describe_arrays(signature: Signature, binding: Binding, plan: Plan) -> list
     places = {op.index: "copied" for op in set(copied).intersection(plan.program.main.arguments)}
     places |= {index: "constant" if index in binding.constants else "resident" for index in read}
     places |= {state.argument: "resident" for region in regions for state in region.states.values()}
-    return [
-        {"name": port.name or f"argument {op.index}", "place": places.get(op.index, "host"), "bytes": op.nbytes}
+    inputs = [op for region in regions for op in region.inputs if op not in region.states]
+    caches = why_copied_whole(plan.program.main, plan.states, [op for op in inputs if op not in plan.fixed])
+    arrays = {
+        op: {"name": port.name or f"argument {op.index}", "place": places.get(op.index, "host"), "bytes": op.nbytes}
         for op, port in zip(plan.program.main.arguments, signature.arguments, strict=True)
         if port.dtype
-    ]
+    }
+    for op, reason in caches.items():
+        carried = {"name": "a loop's carry", "bytes": op.nbytes}
+        arrays[op] = arrays.get(op, carried) | {"place": "copied", "why_copied_whole": reason}
+    return list(arrays.values())
+
+
+def _root_name(array: dict[str, Any]) -> str:
+    return re.split(r"[\[.]", array["name"])[0]
 
 
 def _array_rows(arrays: list[dict[str, Any]]) -> list[tuple[str, str, int, str]]:
     """The leaves of one argument that have one place share a row."""
     groups = defaultdict(list)
     for array in arrays:
-        groups[re.split(r"[\[.]", array["name"])[0], array["place"]].append(array["bytes"])
+        groups[_root_name(array), array["place"]].append(array["bytes"])
     return [(*group, len(sizes), amount(sum(sizes), "B")) for group, sizes in groups.items()]
 
 

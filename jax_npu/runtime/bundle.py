@@ -45,6 +45,7 @@ class Input(Value):
     state: int = -1
     result: int = -1
     writes: tuple[tuple[Number, Number, Number], ...] = ()
+    restart: int = -1
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                                                    Get<int>(port, "state"),
                                                    Get<int>(port, "result"),
                                                    {},
-                                                   Get<std::vector<size_t>>(port, "order")});
+                                                   Get<std::vector<size_t>>(port, "order"),
+                                                   Get<int>(port, "restart")});
     for (const auto& [axis, rows, count] : Get<std::vector<std::array<size_t, 3>>>(port, "writes"))
       input.writes.push_back({axis, rows, count});
   }

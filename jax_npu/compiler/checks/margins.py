@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from jax_npu.compiler.hlo.groups import EXCERPTS, WRITES
 from jax_npu.compiler.hlo.program import Op, Program, after_dots, downstream, upstream, viewed, with_sources
+from jax_npu.compiler.hlo.writes import can_be_cache, update_of
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.plan.region import Region
@@ -20,7 +21,7 @@ class Margins:
         ops = list(program.main.all_ops())
         after_a_dot = after_dots(ops)
         writes = (op for op in ops if op.name in WRITES and not after_a_dot.isdisjoint(op.inputs[1:]))
-        written = (x for op in writes for x in op.inputs if x.dtype in FLOATS)
+        written = (x for op in writes for x in (op.inputs[0], update_of(op)) if can_be_cache(x))
         # Both the cache and the row of each `cache.at[i].set(row)` whose row comes from a dot.
         self.stored = set(walk(written, lambda op: op.inputs[:1] if op.name in EXCERPTS else ()))
 
@@ -29,7 +30,7 @@ class Margins:
         floats = [op for op in arguments if op.dtype in FLOATS and op not in constants and op not in self.stored]
         # Bytes, and integers with over two axes, are taken for images or counts; others for ids, masks or positions.
         integers = (op for op in arguments if op.dtype and op.dtype.kind in "iu" and op not in constants)
-        counts = [op for op in integers if len(op.shape) > 2 or op.dtype.itemsize == 1]
+        counts = [op for op in integers if (len(op.shape) > 2 or op.dtype.itemsize == 1) and op not in self.stored]
         self.data = downstream(ops, [*floats, *counts, *(op for op in ops if op.blocks)])
         divisors = (op.inputs[1] for op in ops if op.name == "divide")
         near_divisors = upstream(divisors, lambda op: op.name == "reduce" or op in after_a_dot)

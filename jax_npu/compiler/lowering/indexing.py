@@ -11,14 +11,16 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op, combines_by
 from jax_npu.compiler.hlo.types import compare, constant, tensor_type, with_shape
+from jax_npu.compiler.hlo.writes import has_index_columns, is_plain_set, scatter_numbers
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32, I32, Shape, with_length
+from jax_npu.compiler.ir.types import F32, I32, Shape, long_axes, with_length
 from jax_npu.compiler.lowering.positions import in_range, known_starts, positions_from, row_to_write, take
 from jax_npu.compiler.lowering.rules import Operands, as_result, lowers
 
 _SCATTERED = "it writes at more than one place"
+_MOST_MEMBERS = 64  # Each member of a batch that gets several rows adds its own nodes to the graph.
 # A segment sum's products grow with the square of the graph. Up to here they cost less than a second call.
 _MOST_PRODUCTS = 2**30
 _LEAST_WIDTH = 8  # Narrower rows, such as counts of neighbours, are as quickly summed on the host.
@@ -65,17 +67,16 @@ def _update(x: Node, update: Node, windows: dict[int, Node]) -> Node:
 
 @lowers("scatter")
 def _scatter(op: Op, node: Operands) -> Node:
-    """Lowers an update of one slice, such as `cache.at[:, position]`, of listed rows, or of a row per sequence."""
+    """Lowers an update of one slice, such as `cache.at[:, position]`, of listed rows, or of either per sequence."""
     operand, indices, update = op.inputs[:3]
     if not is_plain_set(op):
         return _segment_sum(op, node)
-    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
+    numbers = scatter_numbers(op)
     axes = numbers.scattered_dims_to_operand_dims
     columns = {axis: slice(column, None, len(axes)) for column, axis in enumerate(axes)}
     known = {axis: known_starts(indices, node, pick) for axis, pick in columns.items()}
-    listed = _listed_axis(op, numbers, known)
-    batch = _batch_axis(op, numbers, known) if listed is None else None
-    part = _aligned(node(update), numbers, len(op.shape), listed or batch)
+    batch, listed = _batch_and_listed_axes(op, numbers, known)
+    part = _aligned(node(update), numbers, len(op.shape), [axis for axis in (batch, listed) if axis is not None])
 
     windows = {axis: builders.constant(np.arange(n), I32) for axis, n in enumerate(part.shape) if n < op.shape[axis]}
     written = [axis for axis in axes if axis != batch]
@@ -97,55 +98,66 @@ def _scatter(op: Op, node: Operands) -> Node:
             return node(operand)
         elif last:
             windows[axis] = builders.constant(starts[0] + np.arange(part.shape[axis]), I32)
-    if batch is not None:
-        windows = _by_member(windows, part.shape, batch)
-    return reduce(ops.Assume, conditions, _update(node(operand), part, windows))
+    x = node(operand)
+    return reduce(
+        ops.Assume, conditions, _update(x, part, windows) if batch is None else _by_member(x, part, windows, batch)
+    )
 
 
-def update_of(write: Op) -> Op:
-    """The new values that a `scatter` or a `dynamic_update_slice` writes into its first input."""
-    return write.inputs[2 if write.name == "scatter" else 1]
-
-
-def is_plain_set(scatter: Op) -> bool:
-    block = scatter.operation.regions[0].blocks[0]
-    return len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]
-
-
-def _by_member(windows: dict[int, Node], part: Shape, batch: int) -> dict[int, Node]:
-    """Reshapes the positions that vary so that they lie along the batch axis. Each member may choose only one row."""
+def _by_member(x: Node, part: Node, windows: dict[int, Node], batch: int) -> Node:
+    """Updates each member of a batch at its own positions. A window that varies lists those of all members in turn."""
     varying = [axis for axis in windows if builders.array_of(windows[axis]) is None]
-    if len(varying) > 1 or any(part[axis] > 1 for axis in varying):
+    if len(varying) > 1:
         raise Unsupported(_SCATTERED)
-    shape = with_length((1,) * len(part), batch, part[batch])
-    return windows | {axis: builders.reshape(windows[axis], shape) for axis in varying}
+    if all(part.shape[axis] == 1 for axis in varying):
+        shape = with_length((1,) * part.rank, batch, part.shape[batch])
+        return _update(x, part, windows | {axis: builders.reshape(windows[axis], shape) for axis in varying})
+    if x.shape[batch] > _MOST_MEMBERS:
+        raise Unsupported(_SCATTERED)
+    (axis,), members = varying, []
+    for i in range(x.shape[batch]):
+        own = builders.narrow(windows[axis], 0, i * part.shape[axis], (i + 1) * part.shape[axis])
+        members.append(_update(*(builders.narrow(y, batch, i, i + 1) for y in (x, part)), windows | {axis: own}))
+    return builders.concat(members, batch)
 
 
-def _listed_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:
-    """The axis along which several rows are written at a list of positions, as in `cache.at[:, positions]`."""
-    indices, varying = op.inputs[1], [axis for axis, starts in known.items() if starts is None or np.ptp(starts)]
-    is_list = len(indices.shape) == 2 and indices.shape[0] > 1 and numbers.index_vector_dim == 1
-    if not is_list or numbers.input_batching_dims or len(varying) != 1 or known[varying[0]] is not None:
-        return None
-    return varying[0] if varying[0] in numbers.inserted_window_dims else None
+def _batch_and_listed_axes(
+    op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]
+) -> tuple[int | None, int | None]:
+    """The axes along which a scatter makes several writes, or None. `cache.at[arange(n)[:, None], rows]` has both.
+
+    The members of the batch axis get their own writes, by `vmap` or by `arange`. The listed axis gets rows at a list of
+    positions.
+    """
+    if op.inputs[1].size == len(known):
+        return None, None
+    if not has_index_columns(op):
+        raise Unsupported(_SCATTERED)
+    table = op.inputs[1].shape[:-1]
+    first, *others = long_axes(table)
+    members = np.indices(table)[first].ravel()
+    batches = dict(zip(numbers.scatter_indices_batching_dims, numbers.input_batching_dims, strict=True))
+    counted = (axis for axis in numbers.inserted_window_dims if np.array_equal(np.asarray(known.get(axis)), members))
+    batch = batches.get(first, next((axis for axis in counted if op.shape[axis] == table[first]), None))
+    lists = [first, *others] if batch is None else others
+    if not lists:
+        return batch, None
+    varying = [axis for axis, starts in known.items() if axis != batch and (starts is None or np.ptp(starts))]
+    if len(lists) > 1 or lists[0] in batches or len(varying) != 1:
+        raise Unsupported(_SCATTERED)
+    if known[varying[0]] is not None or varying[0] not in numbers.inserted_window_dims:
+        raise Unsupported(_SCATTERED)
+    return batch, varying[0]
 
 
-def _batch_axis(op: Op, numbers: Any, known: Mapping[int, np.ndarray | None]) -> int | None:
-    """The axis whose members get one write each, by `vmap` or by `.at[arange(n), ...]`. None for a single write."""
-    indices = op.inputs[1]
-    if indices.size == len(known):
-        return None
-    counted = [axis for axis, starts in known.items() if np.array_equal(np.asarray(starts), range(op.shape[axis]))]
-    for axis in (*numbers.input_batching_dims, *(axis for axis in counted if axis in numbers.inserted_window_dims)):
-        if indices.shape == (op.shape[axis], len(known)) and numbers.index_vector_dim == 1:
-            return axis
-    raise Unsupported(_SCATTERED)
-
-
-def _aligned(update: Node, numbers: Any, rank: int, batch: int | None) -> Node:
-    """The update, with its axes where the operand has them."""
+def _aligned(update: Node, numbers: Any, rank: int, scattered: Sequence[int]) -> Node:
+    """The update, with its axes where the operand has them. Those that count its writes go to the `scattered` axes."""
     spanned = (axis for axis in range(rank) if axis not in numbers.inserted_window_dims + numbers.input_batching_dims)
-    places = [next(spanned) if axis in numbers.update_window_dims else batch or 0 for axis in range(update.rank)]
+    counting = iter(scattered)
+    places = [
+        next(spanned) if axis in numbers.update_window_dims else next(counting) if length > 1 else 0
+        for axis, length in enumerate(update.shape)
+    ]
     lengths = [math.prod(n for n, place in zip(update.shape, places, strict=True) if place == i) for i in range(rank)]
     return builders.reshape(builders.transpose(update, np.argsort(places)), lengths)
 
@@ -156,7 +168,7 @@ def _segment_sum(op: Op, node: Operands) -> Node:
     Like XLA, it drops the rows whose segment is out of range.
     """
     operand, ids, rows = op.inputs[:3]
-    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
+    numbers = scatter_numbers(op)
     axes, is_listed = numbers.inserted_window_dims, len(numbers.update_window_dims) == len(rows.shape) - 1
     if len(axes) != 1 or numbers.scattered_dims_to_operand_dims != axes or not is_listed or combines_by(op) != "add":
         raise Unsupported("it is a scatter that neither sets values nor adds whole rows")

@@ -4,23 +4,28 @@ The device copy of such a *state* is patched: the rows that are listed here are 
 listing a row that did not change is harmless. What must be proved is that no other row changes or moves.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.groups import RUNS, WRITES
-from jax_npu.compiler.hlo.program import Block, Op, downstream
+from jax_npu.compiler.hlo.groups import RUNS, SUMS, WRITES
+from jax_npu.compiler.hlo.locations import source_line
+from jax_npu.compiler.hlo.program import Block, Op, downstream, upstream, viewed
+from jax_npu.compiler.hlo.stacks import Parts
+from jax_npu.compiler.hlo.types import compare, tensor_type
+from jax_npu.compiler.hlo.writes import can_be_cache, window_of
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.ops import Input
-from jax_npu.compiler.ir.types import FLOATS, Shape, long_axes, with_length
-from jax_npu.compiler.lowering.indexing import is_plain_set, update_of
-from jax_npu.compiler.lowering.positions import known_starts, positions_from
+from jax_npu.compiler.ir.types import I32
+from jax_npu.compiler.lowering.positions import positions_from
 from jax_npu.compiler.lowering.rules import Operands
 
 Write = tuple[int, Op]  # An axis, and a helper op that lists positions along it.
-Start = tuple[Op, slice]  # An op, and which of its elements say where a window starts.
+Nest = Sequence[tuple[Op, Block]]  # The loops and branches around a block, innermost first, each with its block.
+
+_LEAST_BYTES = 2**14  # A smaller input is not worth a reason.
 
 
 @dataclass(frozen=True)
@@ -30,157 +35,144 @@ class State:
     argument: int  # The function's argument that is its first value, or -1.
     result: int  # The function's result that is its last value, or -1.
     views: tuple[Op, ...]  # The ops that show a part of it.
+    restart: Op | None = None  # A helper op that is 1 in a trip in which an inner loop starts from a new value.
 
-
-@dataclass(frozen=True)
-class _Part:
-    """A value that equals a box cut from `source`, except in the rows that `writes` lists."""
-
-    source: Op
-    corner: Shape
-    shape: Shape
-    writes: dict[Write, None] = field(default_factory=dict, compare=False)
-    gaps: frozenset[int] = frozenset()  # When a stack is rebuilt in a new buffer, the layers not yet written.
-
-    def axes_in(self, op: Op) -> dict[int, int]:
-        """For each long axis of an op with this value, the axis of `source`."""
-        return dict(zip(long_axes(op.shape), long_axes(self.shape), strict=True))
-
-    def narrowed(self, op: Op, starts: Shape, lengths: Shape) -> "_Part":
-        corner, shape = list(self.corner), list(self.shape)
-        for axis, own in self.axes_in(op).items():
-            corner[own], shape[own] = corner[own] + starts[axis], lengths[axis]
-        return replace(self, corner=tuple(corner), shape=tuple(shape))
-
-    def with_writes(self, *others: "_Part") -> "_Part":
-        return replace(self, writes=dict.fromkeys(write for part in (self, *others) for write in part.writes))
+    @property
+    def helpers(self) -> list[Op]:
+        """What a region that reads the state must be given."""
+        return [*(rows for _, rows in self.writes), *filter(None, [self.restart])]
 
 
 def states_of(main: Block, node: Operands) -> dict[Op, State]:
-    """The states among the function's arguments, and among the values that its outermost loops carry."""
-    states = dict(_states_in(main, node))
-    returned = {(op.inputs[0], op.index): index for index, op in enumerate(main.results) if op.name == "result"}
-    for loop in (op for op in main.ops if op.name == "while"):
-        for source, state in _states_in(loop.blocks[1], node):
-            if state.result == source.index:
-                argument = first.index if (first := loop.inputs[source.index]).name == "argument" else -1
-                states[source] = replace(state, argument=argument, result=returned.get((loop, source.index), -1))
+    """The states among the function's arguments, and among the values that its loops carry."""
+    states = {}
+    for block, nest in _blocks(main, ()):
+        for source, state in _states_in(block, node):
+            if not nest:
+                states[source] = state
+            elif state.result == source.index and (carried := _carried(state, main, nest)):
+                states[source] = carried
     return states
+
+
+def _blocks(block: Block, nest: Nest) -> Iterator[tuple[Block, Nest]]:
+    yield block, nest
+    for op in block.ops:
+        for inner in op.blocks[op.name == "while" :]:
+            yield from _blocks(inner, [(op, inner), *nest])
 
 
 def _states_in(block: Block, node: Operands) -> Iterator[tuple[Op, State]]:
     """Yields each argument of which a result is an update, as if the block were the function."""
-    sources = [op for op in block.arguments if op.dtype in FLOATS and op.size and op not in node.known]
-    parts = {op: _Part(op, (0,) * len(op.shape), op.shape) for op in sources}
-    wholes = dict(parts)
-    # A region is told the rows as it starts, so they must not depend on what a region computes.
-    late = downstream(block.ops, (op for op in block.ops if op.is_dot or op.blocks))
-    for op in block.ops:
-        if op.size and any(x in parts for x in op.inputs) and (part := _follow(op, parts, late, node)):
-            parts[op] = part
+    parts, late = (
+        Parts(block, (op for op in block.arguments if can_be_cache(op) and op not in node.known)),
+        _late(block),
+    )
     for index, op in enumerate(block.results):
-        if (part := parts.get(op)) and part == wholes[part.source] and op.shape == part.shape and part.writes:
-            views = (x for x, other in parts.items() if other.source is part.source and x.name in RUNS)
-            yield part.source, State(block, tuple(part.writes), part.source.index, index, tuple(views))
+        if (part := parts.of.get(op)) and part.is_whole and op.shape == part.source.shape and part.writes:
+            rows = [_rows(write, parts, late, node) for write in parts.of if write in part.writes]
+            if all(rows):
+                views = tuple(x for x in block.ops if x.name in RUNS and _source_shown_by(x, parts) is part.source)
+                yield part.source, State(block, (*dict.fromkeys(filter(None, rows)),), part.source.index, index, views)
 
 
-def _follow(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _Part | None:
-    if op.name in WRITES and len(op.types) == 1:
-        return _written(op, parts, late, node)
-    operands = [parts.get(x) for x in (op.inputs[1:] if op.name == "select" else op.inputs)]
-    known = [part for part in operands if part and not part.gaps]
-    if not (first := operands[0]) or first.gaps:
-        return None
-    match op.name:
-        case "reshape" | "broadcast_in_dim" if _long_lengths(op.shape) == _long_lengths(first.shape):
-            axes = op.ints("broadcast_dimensions")
-            return first if list(axes) == sorted(axes) else None
-        case "slice" if set(op.ints("strides")) == {1}:
-            return first.narrowed(op.inputs[0], op.ints("start_indices"), op.shape)
-        case "dynamic_slice":
-            corner = _corner(_starts(op.inputs[1:]), op.inputs[0], op.shape, node)
-            return None if corner is None else first.narrowed(op.inputs[0], corner, op.shape)
-        case "select" if operands[1] == first:
-            return first.with_writes(*known)
-        case "concatenate" if len(known) == len(operands) and op.inputs[0].shape == first.shape:
-            axis = op.attribute("dimension").value
-            starts = accumulate((x.shape[axis] for x in op.inputs), initial=first.corner[axis])
-            expected = [
-                _Part(first.source, with_length(first.corner, axis, at), x.shape)
-                for x, at in zip(op.inputs, starts, strict=False)
-            ]
-            return replace(first.with_writes(*known), shape=op.shape) if known == expected else None
-    return None
+def _source_shown_by(op: Op, parts: Parts) -> Op | None:
+    """The argument that the op shows a part of. A region converts an int8 cache itself, so that may lie between."""
+    part = parts.of.get(op) or parts.of.get(viewed(op, RUNS | WRITES | {"convert"}))
+    return part.source if part else None
 
 
-def _written(op: Op, parts: dict[Op, _Part], late: set[Op], node: Operands) -> _Part | None:
-    target, update = op.inputs[0], update_of(op)
-    lengths, starts = _window(op)
-    old, new = parts.get(target), parts.get(update)
-    if (corner := _corner(starts, target, lengths, node)) is None:
-        return _with_rows(old, target, lengths, starts, late, node) if old and not old.gaps else None
-
-    # A window at a known place must put back the part that it came from, as a layer's cache goes back into its stack.
-    if not new or new.gaps or _long_lengths(lengths) != _long_lengths(update.shape):
-        return None
-    is_one_window = op.inputs[1] in node.known and op.inputs[1].size == len(starts)
-    if op.name == "scatter" and not (is_plain_set(op) and is_one_window):
-        return None
-    if not old and op.shape == new.source.shape:
-        old = _Part(new.source, (0,) * len(op.shape), op.shape, gaps=frozenset(range(op.shape[0])))
-    if not old or replace(old.narrowed(target, corner, lengths), gaps=frozenset()) != new:
-        return None
-    filled = range(corner[0], corner[0] + lengths[0]) if lengths[1:] == op.shape[1:] else ()
-    return replace(old.with_writes(new), gaps=old.gaps.difference(filled))
+def _late(block: Block) -> set[Op]:
+    """A region is told the rows as it starts, so they must not depend on these ops, which a region may compute."""
+    return downstream(block.ops, (op for op in block.ops if op.is_dot or op.blocks))
 
 
-def _with_rows(
-    old: _Part, target: Op, lengths: Shape, starts: dict[int, Start], late: set[Op], node: Operands
-) -> _Part | None:
-    """Notes a write at a place that varies. Of its indexed axes, it takes the one with the fewest rows to copy."""
-    choices = []
-    for axis, own in old.axes_in(target).items():
-        if axis in starts and starts[axis][0] not in late and target.shape[axis] == old.source.shape[own]:
+def _rows(write: Op, parts: Parts, late: set[Op], node: Operands) -> Write | None:
+    """The rows that a write replaces. Of its axes whose index varies, it takes the one with the fewest rows to copy."""
+    part, (lengths, starts), choices = parts.of[write], window_of(write), []
+    for axis, own in part.axes.items():
+        if axis in starts and starts[axis][0] not in late and write.shape[axis] == part.source.shape[own]:
             start, pick = starts[axis]
-            rows = positions_from(start, target.shape[axis] - lengths[axis], lengths[axis], node, pick)
+            rows = positions_from(start, write.shape[axis] - lengths[axis], lengths[axis], node, pick)
             if isinstance(rows, Input):
-                choices.append((rows.size / target.shape[axis], own, rows.source))
-    if not choices:
+                choices.append((rows.size / write.shape[axis], own, rows.source))
+    return min(choices, key=lambda choice: choice[0])[1:] if choices else None
+
+
+def _carried(state: State, main: Block, nest: Nest) -> State | None:
+    """Follows a loop's state out through the loops and branches around it, to the function's argument and result."""
+    (loop, _), *outer = nest
+    first, index, holder = loop.inputs[state.result], state.result, loop
+    for around, block in outer:
+        index = _place_among_results(block, holder, index)
+        if around.name == "while":
+            # The next run of the inner loop continues this one only if nothing else can write in between.
+            if holder.name != "while" or index < 0 or block.arguments[index:][:1] != [first]:
+                restart = _is_first_trip(loop)
+                return restart and replace(state, argument=-1, result=-1, restart=restart)
+            first = around.inputs[index]
+        holder = around
+    argument = first.index if first.name == "argument" else -1
+    return replace(state, argument=argument, result=_place_among_results(main, holder, index))
+
+
+def _place_among_results(block: Block, holder: Op, index: int) -> int:
+    """Where the block returns that result of a loop or a branch, or -1."""
+    origins = [(op.inputs[0], op.index) if op.name == "result" else (op, 0) for op in block.results]
+    return origins.index((holder, index)) if (holder, index) in origins else -1
+
+
+def _is_first_trip(loop: Op) -> Op | None:
+    """A helper op that tests whether a counter has its first value. If that recurs, it costs only a copy."""
+    body = loop.blocks[1]
+    steps = zip(body.arguments, body.results, strict=True)
+    counters = (x for x, step in steps if step.name in SUMS and not x.shape and x.dtype.kind in "iu")
+    if not (counter := next(counters, None)):
         return None
-    _, axis, helper = min(choices, key=lambda choice: choice[0])
-    return replace(old, writes=old.writes | {(axis, helper): None})
+    flag = tensor_type((), I32, counter.types[0].context)
+
+    def build(now: ir.Value, first: ir.Value) -> ir.Value:
+        return hlo.convert(flag, compare(now, first, "EQ"))
+
+    return Op("compare", (counter, loop.inputs[counter.index]), (flag,), (), I32, build=build)
 
 
-def _window(op: Op) -> tuple[Shape, dict[int, Start]]:
-    """The lengths of a window that the op writes, and where windows start along the axes that have an index."""
-    if op.name == "dynamic_update_slice":
-        return op.inputs[1].shape, _starts(op.inputs[2:])
-    _, indices, update = op.inputs[:3]
-    numbers = hlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
-    spans = iter(update.shape[axis] for axis in numbers.update_window_dims)
-    single = numbers.inserted_window_dims + numbers.input_batching_dims
-    lengths = tuple(1 if axis in single else next(spans) for axis in range(len(op.shape)))
-    axes = numbers.scattered_dims_to_operand_dims if numbers.index_vector_dim >= len(indices.shape) - 1 else []
-    return lengths, {axis: (indices, slice(column, None, len(axes))) for column, axis in enumerate(axes)}
+def why_copied_whole(main: Block, states: Collection[Op], copied: Collection[Op]) -> dict[Op, str]:
+    """The reason for each argument or carry that looks like a cache, and of which the `copied` inputs are made."""
+    large = (op for op in copied if op.nbytes >= _LEAST_BYTES)
+    read = set(walk(large, lambda op: () if op.is_dot else [x for x in op.inputs if 4 * x.size >= op.size]))
+    reasons = {}
+    for block, nest in _blocks(main, ()):
+        for source in (op for op in block.arguments if op in read):
+            results = block.results[source.index :][:1] if nest else block.results
+            for result in (op for op in results if op.types == source.types):
+                before = set(upstream([result], lambda op: op.is_dot))
+                after = downstream((op for op in block.ops if op in before and not op.is_dot), [source])
+                if any(map(_puts_rows, after)):
+                    reasons[source] = _reason(block, source, result, after, source in states)
+    return reasons
 
 
-def _starts(indices: Sequence[Op]) -> dict[int, Start]:
-    return {axis: (x, slice(None)) for axis, x in enumerate(indices)}
+def _puts_rows(op: Op) -> bool:
+    if op.name == "select":
+        return any(x.name == "broadcast_in_dim" and x.inputs[0].shape for x in op.inputs[1:])
+    return op.name in WRITES or op.name == "concatenate"
 
 
-def _corner(starts: dict[int, Start], whole: Op, lengths: Shape, node: Operands) -> Shape | None:
-    """Where a window starts, if that is known and in range."""
-    corner = [0] * len(lengths)
-    for axis, (start, pick) in starts.items():
-        if (known := known_starts(start, node, pick)) is None:
-            if lengths[axis] < whole.shape[axis]:
-                return None
-        elif not known.size or np.ptp(known) or not 0 <= known[0] <= whole.shape[axis] - lengths[axis]:
-            return None
-        else:
-            corner[axis] = int(known[0])
-    return tuple(corner)
-
-
-def _long_lengths(shape: Shape) -> Shape:
-    return tuple(length for length in shape if length != 1)
+def _reason(block: Block, source: Op, result: Op, between: set[Op], is_state: bool) -> str:
+    if is_state:
+        return "a region gets it from the host's ops, or inside a branch or a loop that does not carry it"
+    if not can_be_cache(source):
+        return f"the device cannot hold {source.dtype}"
+    parts, late = Parts(block, [source]), _late(block)
+    if lost := next((op for op in block.ops if op in between and op not in parts.of), None):
+        return f"{lost.name} at {source_line(lost)} may change or move any of its rows"
+    if not (part := parts.of[result]).is_whole or not part.writes:
+        return "it is put together in another order"
+    for write in (op for op in parts.of if op in part.writes):
+        varying = [x for x, pick in window_of(write)[1].values() if parts.known(x, pick) is None]
+        if not varying:
+            return f"{write.name} at {source_line(write)} writes at a fixed place, not at a position that is given"
+        if late.issuperset(varying):
+            return f"{write.name} at {source_line(write)} writes at a position that a dot or a loop decides"
+    return "its rows are counted within a slice of it, or its inner loop has no counter"

@@ -65,7 +65,7 @@ class RegionBuilder:
         original = upstream(results, lambda op: op not in inside and op not in self.fixed)
         given = {*inside, *self.fixed, *inputs, *conditions}
         states = {op: self.states[op] for op in inputs if op in patched}
-        rows = dict.fromkeys(rows for state in states.values() for _, rows in state.writes)
+        rows = dict.fromkeys(helper for state in states.values() for helper in state.helpers)
         seeds = (node.source for node in nodes_of(outputs) if isinstance(node, Input) and node.is_seed)
         return Region(
             ops=steps + ops,

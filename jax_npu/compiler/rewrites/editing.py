@@ -1,6 +1,6 @@
 """What the rewrites of a program share. Above all, they add ops to it before it is planned."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -70,6 +70,16 @@ def redirect(block: Block, replacements: Mapping[Op, Op]) -> None:
         op.inputs = tuple(replacements.get(x, x) for x in op.inputs)
         for inner in op.blocks:
             redirect(inner, replacements)
+
+
+def drop_unread(block: Block, candidates: Container[Op]) -> None:
+    """Removes those of the candidates that nothing reads any more."""
+    reads, unread = block.reads(), set()
+    for op in reversed(block.ops):
+        if op in candidates and not reads[op]:
+            unread.add(op)
+            reads.subtract(op.inputs)
+    block.ops = [op for op in block.ops if op not in unread]
 
 
 def is_zero(op: Op) -> bool:

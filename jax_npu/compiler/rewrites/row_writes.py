@@ -11,7 +11,8 @@ from jax_npu.compiler.hlo.axes import AxisMap, moved_axes, own_axes
 from jax_npu.compiler.hlo.groups import RUNS
 from jax_npu.compiler.hlo.program import Op, Program, viewed
 from jax_npu.compiler.hlo.types import with_shape
-from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes, with_length
+from jax_npu.compiler.hlo.writes import can_be_cache, set_by_scatter
+from jax_npu.compiler.ir.types import BOOL, long_axes, with_length
 from jax_npu.compiler.rewrites.editing import Editor, is_zero, replace_ops
 
 
@@ -21,8 +22,8 @@ def selects_to_scatters(program: Program) -> None:
 
 def _as_scatter(program: Program, select: Op) -> list[Op] | None:
     condition, row, cache = select.inputs
-    is_cache = viewed(cache, RUNS).name == "argument" and cache.dtype in FLOATS
-    if not is_cache or not cache.size or row.name != "broadcast_in_dim" or not row.inputs[0].shape:
+    is_cache = viewed(cache, RUNS).name == "argument" and can_be_cache(cache)
+    if not is_cache or row.name != "broadcast_in_dim" or not row.inputs[0].shape:
         return None
     test, test_axes = _source(condition)
     if test.direction != "EQ" or test.inputs[0].dtype not in (np.int32, np.int64):
@@ -75,8 +76,4 @@ def _scatter(select: Op, axis: int, batch: list[int], old: Any, at: Any, row: An
         scattered_dims_to_operand_dims=[axis],
         index_vector_dim=len(batch),
     )
-    scatter = hlo.ScatterOp([old.type], [old], indices, [update], numbers)
-    scalar = with_shape(old.type, [])
-    with ir.InsertionPoint(setter := scatter.update_computation.blocks.append(scalar, scalar)):
-        hlo.return_([setter.arguments[1]])
-    return scatter.result
+    return set_by_scatter(old, indices, update, numbers)

@@ -71,9 +71,10 @@ def _interface(
     def as_input(op: Op) -> bundle.Input:
         if state := region.states.get(op):
             writes = tuple((axis, operands[rows], rows.size) for axis, rows in state.writes)
+            restart = operands[state.restart] if state.restart else -1
             number = states.setdefault((op, orders[op]), len(states))
             return bundle.Input(
-                op.dtype.name, op.shape, state.argument, False, orders[op], number, state.result, writes
+                op.dtype.name, op.shape, state.argument, False, orders[op], number, state.result, writes, restart
             )
         argument = op.index if op in arguments else -1
         return bundle.Input(op.dtype.name, op.shape, argument, plan.is_invariant(op), orders[op])

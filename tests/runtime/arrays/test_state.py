@@ -1,11 +1,15 @@
 """A cache stays on the device, and only its new rows are copied."""
 
+import re
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import jax_npu
 from support import PORT_BYTES, assert_close, counting, normal, on_cpu, on_npu, places
 
 LAYERS, BATCH, POSITIONS, WIDTH = 3, 2, 512, 16
@@ -29,6 +33,9 @@ WRITES = {
         jnp.hstack([rows, -rows, rows / 2])
     ),
     "by sequence": lambda cache, rows, at: cache.at[jnp.arange(BATCH), at + 5 * jnp.arange(BATCH)].set(rows[:, 0]),
+    "a ring, by sequence": lambda cache, rows, at: cache.at[
+        jnp.arange(BATCH)[:, None], (at + jnp.arange(BATCH)[:, None] + jnp.arange(3)) % POSITIONS
+    ].set(jnp.hstack([rows, -rows, rows / 2])),
     "vmap": lambda cache, rows, at: jax.vmap(lambda c, r, p: lax.dynamic_update_slice(c, r, (p, 0)))(
         cache, rows, at + jnp.arange(BATCH)
     ),
@@ -78,12 +85,24 @@ def in_the_stack(w, x, stack, at):
     return x, stack
 
 
+def stacked_twice(w, x, stack, at):
+    """The stack's axes are batch, layer, key or value, position and feature."""
+    layers = []
+    for index in range(LAYERS):
+        q = x @ w[index]
+        keys, values = (write_one(stack[:, index][:, i], jnp.tanh(q + i), at) for i in range(2))
+        x = jax.nn.softmax(jnp.einsum("bqd,bkd->bqk", q, keys)) @ values
+        layers.append(jnp.stack([keys, values], 1))
+    return x, jnp.stack(layers, 1)
+
+
 def scanned(w, x, stack, at):
     return lax.scan(lambda x, pair: layer(pair[0], x, pair[1], at), x, (w, stack))
 
 
 STEPS = {name: (lambda *args, write=write: by_layer(*args, write), list(STACK)) for name, write in WRITES.items()}
 STEPS |= {step.__name__: (step, STACK) for step in (restacked, put_back, in_the_stack, scanned)}
+STEPS["stacked_twice"] = stacked_twice, normal(BATCH, LAYERS, 2, POSITIONS, WIDTH)
 
 
 def run(step, cache, positions, donate=(2,)):
@@ -135,6 +154,52 @@ NEAR_MISSES = {
 def test_any_other_change_is_copied_whole(name):
     copied = run(lambda *args: NEAR_MISSES[name](*in_the_stack(*args)), STACK, range(3))
     assert min(copied) > WHOLE
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("a decay", r"multiply at .*test_state.py:\d+ may change or move any of its rows"),
+        ("a known row that is cleared", "scatter at .* writes at a fixed place"),
+        ("a row that a dot chooses", "writes at a position that a dot or a loop decides"),
+    ],
+)
+def test_explain_says_why_a_cache_is_copied_whole(name, reason):
+    def step(w, x, stack, at):
+        return NEAR_MISSES[name](*in_the_stack(w, x, stack, at))
+
+    arguments = on_npu((W, X, STACK, 0))
+    assert re.search(f"All of stack is copied for each launch: .*{reason}", str(jax_npu.explain(step, *arguments)))
+    assert re.search(f"All of a loop's carry .*{reason}", str(jax_npu.explain(with_while(step), *arguments)))
+
+
+def test_explain_gives_no_reason_for_a_cache_that_is_patched():
+    assert "All of" not in str(jax_npu.explain(restacked, *on_npu((W, X, STACK, 0))))
+
+
+@pytest.mark.parametrize("name", ["update_slice", "by sequence"])
+def test_an_int8_cache_takes_one_launch_and_copies_only_new_rows(name):
+    def step(w, x, cache, at):
+        updated = []
+        for index, (levels, scales) in enumerate(zip(*cache, strict=True)):
+            q = x @ w[index]
+            scale = abs(q).max(-1, keepdims=True) / 127
+            levels = WRITES[name](levels, jnp.round(q / scale).astype(np.int8), at)
+            scales = WRITES[name](scales, scale, at)
+            x = attend(q, levels * scales)
+            updated.append((levels, scales))
+        return x, tuple(map(jnp.stack, zip(*updated, strict=True)))
+
+    cache = np.int8(STACK * 20), np.full((*STACK.shape[:-1], 1), 1 / 20, np.float32)
+    function, w, placed = jax.jit(step, donate_argnums=2), on_npu(W), on_npu(cache)
+    for at in range(3):
+        with counting() as grown:
+            actual, placed = function(w, X * (at + 1), placed, at)
+        assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
+        assert (grown["bytes_copied"] > STACK.size) == (at == 0)
+        expected, cache = on_cpu(step, W, X * (at + 1), cache, at)
+        assert_close((actual, placed[1]), (expected, cache[1]))
+        assert abs(np.int32(placed[0]) - cache[0]).max() <= 1
 
 
 OTHER_SELECTS = {
@@ -221,7 +286,29 @@ def test_a_loop_inside_a_loop_starts_from_a_new_cache_each_time():
             0, 2, lambda i, carry: with_while(by_layer)(w, carry[0], [-c for c in carry[1]], at), (x, cache)
         )
 
-    run(twice, list(STACK), [0, 3])
+    assert all(2 * WHOLE < copied < 4 * WHOLE for copied in run(twice, list(STACK), [0, 3]))
+
+
+NESTS = {
+    "loop": lambda inner, x, cache, at: lax.fori_loop(0, 2, lambda i, carry: inner(*carry, at + 3 * i), (x, cache)),
+    "cond": lambda inner, x, cache, at: lax.cond(at >= 0, inner, lambda x, cache, _: (x, cache), x, cache, at),
+}
+
+
+@pytest.mark.parametrize("name", NESTS)
+def test_an_inner_loop_keeps_the_copy_of_its_cache(name):
+    first, later = run(lambda w, *rest: NESTS[name](partial(with_while(by_layer), w), *rest), list(STACK), [0, 20])
+    assert first < 2 * WHOLE and later < WHOLE
+
+
+def test_a_branch_between_two_loops_may_change_the_cache():
+    def generate(w, x, cache, at):
+        def trip(i, carry):
+            return lax.cond(i == 1, lambda x, c, _: (x, [-y for y in c]), partial(with_while(by_layer), w), *carry, at)
+
+        return lax.fori_loop(0, 3, trip, (x, cache))
+
+    assert max(run(generate, list(STACK), [0])) < 4 * WHOLE
 
 
 def test_a_trip_that_the_host_answers_leaves_no_stale_row():

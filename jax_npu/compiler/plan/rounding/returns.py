@@ -13,8 +13,8 @@ import numpy as np
 from jax_npu.compiler.hlo.groups import EXACT, RECASTS, REDUCTIONS, SCALINGS, SUMS, VIEWS, WRITES
 from jax_npu.compiler.hlo.program import Block, Op, after_dots, combines_by, downstream, upstream, viewed
 from jax_npu.compiler.hlo.streams import LONGEST_SUM_ON_HOST, carried_ops
+from jax_npu.compiler.hlo.writes import is_plain_set, update_of
 from jax_npu.compiler.ir.types import BF16, BOOL, F16, FLOATS, without_repeats
-from jax_npu.compiler.lowering.indexing import is_plain_set, update_of
 
 _LINEAR_ONLY_IN_ALL_INPUTS = SUMS | {"concatenate", "select"}
 _LINEAR_IN_ONE_INPUT = EXACT | REDUCTIONS | SCALINGS | {"fma", "scatter", "select_and_scatter"}
@@ -108,4 +108,4 @@ def _new_keys_and_values(ops: Sequence[Op], after_a_dot: Collection[Op]) -> set[
     """The rows written into an operand of attention, which is taken to be a dot whose operands both follow a dot."""
     operands = (x for op in ops if op.is_dot and all(x in after_a_dot for x in op.inputs) for x in op.inputs)
     caches = upstream(operands, lambda op: op.name not in EXACT | WRITES)
-    return {update_of(op) for op in caches if op.name in WRITES and (op.name != "scatter" or is_plain_set(op))}
+    return {update_of(op) for op in caches if op.name in WRITES and is_plain_set(op)}
