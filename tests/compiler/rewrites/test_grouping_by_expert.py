@@ -68,12 +68,25 @@ def test_a_nan_stays_in_its_row_and_its_group():
     rewritten(gradients, (x, W, np.array([3, 9, 0, 11, 7, 2], np.int32)), tolerance=1e-5)
 
 
-def test_masks_that_overlap_are_left_alone():
-    def function(x, w, sizes):
-        ends, rows = jnp.cumsum(sizes)[:, None, None], lax.broadcasted_iota("int32", (EXPERTS, *x.shape), 1)
-        return jnp.einsum("gmk,gkn->mn", jnp.where((ends - 9 <= rows) & (rows < ends), x, 0), w)
+STARTS = {  # Where each group starts, and whether the groups are those of a ragged dot.
+    "by a difference": (lambda ends, sizes: ends - sizes, True),
+    "by a shift": (lambda ends, sizes: jnp.concatenate([jnp.zeros(1, int), ends[:-1]]), True),
+    "overlapping": (lambda ends, sizes: ends - 2 * sizes, False),
+    "not from the first row": (lambda ends, sizes: jnp.concatenate([jnp.ones(1, int), ends[:-1]]), False),
+}
 
-    assert not any(map(picked_from, dots_of(rewritten(function, (normal(20, INPUTS), W, group_sizes(20)[0])))))
+
+@cases(STARTS)
+def test_only_masks_that_share_out_the_rows_are_groups(case):
+    starts_of, is_ragged = case
+
+    def function(x, w, sizes):
+        ends, rows = jnp.cumsum(sizes), lax.broadcasted_iota("int32", (EXPERTS, *x.shape), 1)
+        mask = (starts_of(ends, sizes)[:, None, None] <= rows) & (rows < ends[:, None, None])
+        return jnp.einsum("gmk,gkn->mn", jnp.where(mask, x, 0), w)
+
+    program = rewritten(function, (normal(4, INPUTS), W, group_sizes(4)[2]), tolerance=1e-5)
+    assert any(map(picked_from, dots_of(program))) == is_ragged
 
 
 def each_choice(x, matrices):

@@ -151,7 +151,9 @@ def _axis_of_sums(ends: Op) -> int | None:
 
 
 def _is_shifted(starts: Op, ends: Op, axis: int) -> bool:
-    """Whether `starts` is `concatenate([0, ends[:-1]])` along the axis."""
+    """Whether `starts` is `ends - sizes`, or as JAX 0.10 has it, `concatenate([0, ends[:-1]])` along the axis."""
+    if starts.name == "subtract":
+        return starts.inputs == (ends, ends.inputs[0])
     if starts.name != "concatenate" or starts.shape != ends.shape or len(starts.inputs) != 2:
         return False
     first, rest = starts.inputs
