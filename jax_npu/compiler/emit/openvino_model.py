@@ -67,7 +67,9 @@ def _data_port(shape: Shape, dtype: Any, rank: int) -> Value:
     return opset.parameter(_port_shape(shape, rank), F32 if dtype in FLOATS else dtype)
 
 
-def _resident(node: ops.Resident, shape: Shape, compression: Compression | None, rank: int) -> tuple[Value, list[Value]]:
+def _resident(
+    node: ops.Resident, shape: Shape, compression: Compression | None, rank: int
+) -> tuple[Value, list[Value]]:
     """The weights as floats, and the ports that they come from, which see them in this shape."""
     first, *_ = copies_of(node, compression)
     kind = INTEGER_TYPES[first.integers] if first.integers else ov.Type.f32
