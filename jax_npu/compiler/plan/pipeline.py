@@ -15,6 +15,7 @@ from jax_npu.compiler.passes.fold import affine, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import (
     cross_entropy,
+    guards,
     masks,
     nan,
     offsets,
@@ -37,6 +38,8 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         return lambda node: rule(node, target)
 
     return [
+        # This is first, since the next pass would answer the tests by which a softmax finds its empty rows.
+        ("remove-guards-of-softmax", guards.remove),
         ("assume-finite", nan.assume_finite),
         ("find-upsampling", _with_simplify(*upsampling.RULES)),
         # This runs before transposes sink, so that later ops take the layout of the matmul that it makes.
@@ -57,6 +60,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("spell-out-compounds", _with_simplify(compounds.spell_out, norms.variance_about_the_mean)),
         ("keep-squares-in-range", squares.keep_in_range),
         ("keep-cross-entropy-exact", _with_simplify(*cross_entropy.RULES)),
+        ("scale-rows-after-values", _with_simplify(attention.scale_after_values)),
         ("arrange-heads", _with_simplify(heads.split_groups, heads.softmax_by_head, heads.rows_after_values)),
         ("scale-queries", _with_simplify(attention.scale_queries)),
         (

@@ -1,7 +1,7 @@
 """Recognises attention, and moves what scales its scores onto the queries, which are fewer."""
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import multiply, reshape, swap_last_axes, with_rank
+from jax_npu.compiler.ir.builders import move_operand, multiply, reshape, swap_last_axes, unviewed, with_rank
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.passes.normalise.algebra import is_weights
 
@@ -15,6 +15,26 @@ def scale_queries(node: Node) -> Node | None:
             if isinstance(scale, ops.Constant) or queries.size < scores.size:
                 return ops.Matmul(multiply(queries, scale), keys)
     return None
+
+
+def scale_after_values(node: Node) -> Node | None:
+    """Turns `(softmax * c) @ values` into `(softmax @ values) * c`, if c is the same for all keys."""
+    if not isinstance(node, ops.Matmul):
+        return None
+    for side, operand in enumerate(node.inputs):
+        match unviewed(operand):
+            case ops.Multiply(weights, scale) as scaled if isinstance(unviewed(weights), ops.Softmax):
+                if scaled.users > 1 or weights.shape != scaled.shape or operand.rank != node.rank:
+                    continue
+                if (scale := viewed_as(scale, operand)).shape[-1 - side] == 1:
+                    operands = viewed_as(weights, operand), node.inputs[1 - side]
+                    return multiply(node.on(*(operands[::-1] if side else operands)), scale)
+    return None
+
+
+def viewed_as(x: Node, view: Node) -> Node:
+    """Applies all the reshapes and transposes that end in `view` to x, which broadcasts to their input."""
+    return move_operand(viewed_as(x, view.x), view) if isinstance(view, ops.Reshape | ops.Transpose) else x
 
 
 def steps_to(weights: Node) -> tuple[ops.Matmul, list[Node]] | None:
