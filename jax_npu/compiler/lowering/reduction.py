@@ -10,10 +10,16 @@ from jax_npu.compiler.hlo.program import Op, combines_by
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL, FLOATS, HALF_MAX, without_repeats
 from jax_npu.compiler.lowering.contraction import padding_of
 from jax_npu.compiler.lowering.rules import Operands, as_result, lowers
 
 _REDUCERS = {"add": (ops.ReduceSum, 0), "maximum": (ops.ReduceMax, -np.inf), "minimum": (ops.ReduceMin, np.inf)}
+# The comparisons that hold for any element of a row, and those that hold for all, if they hold for its maximum.
+_TESTS = (
+    {"NE": ops.NotEqual, "GT": ops.Greater, "GE": ops.GreaterEqual},
+    {"EQ": ops.Equal, "LT": ops.Less, "LE": ops.LessEqual},
+)
 _LARGEST_PADDED_WINDOW = 15  # A larger window is a cumulative sum or the like, which takes quadratic time.
 
 
@@ -28,7 +34,25 @@ def _reducer(op: Op, node: Operands) -> type[ops.Reduction]:
 
 @lowers("reduce")
 def _reduce(op: Op, node: Operands) -> Node:
-    kind, x = _reducer(op, node), node(op.inputs[0])
+    if op.dtype == BOOL:
+        return _test_of_peak(op, node)
+    return _reduced(_reducer(op, node), node(op.inputs[0]), op)
+
+
+def _test_of_peak(op: Op, node: Operands) -> Node:
+    """Lowers `all(x == -inf)` or `any(x > -1e9)`, by which a softmax finds its empty rows, to a test of `max(x)`."""
+    test, is_all = op.inputs[0], combines_by(op) == "and"
+    if combines_by(op) in ("and", "or") and test.direction in _TESTS[is_all] and test.inputs[1] in node.known:
+        bound = without_repeats(node.known[test.inputs[1]])
+        is_mask = test.inputs[0].dtype in FLOATS and bound.size == 1 and bound.item() < -HALF_MAX
+        is_ordered = test.direction not in ("EQ", "NE") or (is_mask and bound.item() == -np.inf)
+        if is_mask and is_ordered and node.scalar(op.inputs[1], "initial value") == is_all:
+            peak = _reduced(ops.ReduceMax, node(test.inputs[0]), op)
+            return builders.elementwise(_TESTS[is_all][test.direction], peak, float(bound.item()))
+    raise Unsupported("bool stays exact on the host")
+
+
+def _reduced(kind: type[ops.Reduction], x: Node, op: Op) -> Node:
     if axes := tuple(sorted(axis for axis in op.ints("dimensions") if x.shape[axis] > 1)):
         x = builders.reduce_max(x, axes) if kind is ops.ReduceMax else kind(x, axes)
     return builders.reshape(x, op.shape)

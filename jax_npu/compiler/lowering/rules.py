@@ -18,7 +18,8 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Shape
 
 Build = Callable[[ir.Value], ir.Value]
-_OF_BOOLEANS = VIEWS | LOGIC | {"compare", "is_finite", "xor"}  # Any other rule gets only ops whose result is a float.
+# Any other rule gets only ops whose result is a float.
+_OF_BOOLEANS = VIEWS | LOGIC | {"compare", "is_finite", "reduce", "xor"}
 
 
 @dataclass

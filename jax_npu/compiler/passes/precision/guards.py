@@ -19,30 +19,35 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, reduce_max, subtract
 from jax_npu.compiler.ir.graph import nodes_of, rebuilt, rewrite
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import HALF_MAX
+from jax_npu.compiler.ir.types import F32, HALF_MAX, Shape
 from jax_npu.compiler.passes.normalise import simplify
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
 from jax_npu.compiler.passes.precision.masks import mask_of
+from jax_npu.compiler.passes.recognise.attention import divide_before_values
 
 _LOWEST_SCORE = -8192.0  # Half precision has steps of 8 below this, so only a mask can bring a row's peak there.
 _LARGEST_EPSILON = 1e-5  # Adding this to a sum of at least 1 changes it far less than half precision's rounding does.
 _UNDERFLOW = -87.0  # The exponential of less than this is 0 in f32.
 _EMPTY = -1e30  # A row of this fill has the same weight for all keys.
 
+_Visible = tuple[Node, Shape, bool]  # A mask, the shape in which it is used, and its value at a visible key.
+
 
 class _Part(Enum):
     """The parts of `exp(x - max(x)) / sum(...)`, and of tests of them."""
 
-    PEAK, SHIFTED, POWERS, SUM, RECIPROCAL, WEIGHTS, TRUE, FALSE = range(8)
+    PEAK, MAGNITUDE, SHIFTED, POWERS, SUM, RECIPROCAL, WEIGHTS, TRUE, FALSE = range(9)
 
 
 _RANGES = {
     _Part.PEAK: (_LOWEST_SCORE, HALF_MAX),
+    _Part.MAGNITUDE: (0, HALF_MAX),
     _Part.POWERS: (0, 1),
     _Part.SUM: (1, 2**31),
     _Part.WEIGHTS: (0, 1),
 }
 _STEPS = {
+    (ops.Abs, _Part.PEAK): _Part.MAGNITUDE,
     (ops.Exp, _Part.SHIFTED): _Part.POWERS,
     (ops.ReduceSum, _Part.POWERS): _Part.SUM,
     (ops.Divide, _Part.POWERS, _Part.SUM): _Part.WEIGHTS,
@@ -73,7 +78,7 @@ class _Role:
 def remove(outputs: list[Node]) -> list[Node]:
     if not {ops.ReduceMax, ops.Exp} <= set(map(type, nodes_of(outputs))):
         return outputs
-    order = nodes_of(simple := rewrite(outputs, *simplify.RULES))
+    order = nodes_of(simple := rewrite(outputs, *simplify.RULES, divide_before_values))
     readers: dict[Node, list[Node | None]] = {node: [None] if node in simple else [] for node in order}
     for node in order:
         for x in node.inputs:
@@ -131,7 +136,7 @@ class _Softmax:
             match node, parts:
                 case ops.Reshape(), [part] if node.size == self.peak.size:
                     pass
-                case ops.Subtract(x), [None, _Part.PEAK] if x is self.x or (self.selection and x is self.selection[2]):
+                case ops.Subtract(x), [None, _Part.PEAK] if x is self.x or (self.selection and x is self.selection[1]):
                     part, is_unmasked = _Part.SHIFTED, x is not self.x
                 case ops.Divide(ops.Constant(scalar=1)), [None, _Part.SUM]:
                     part = _Part.RECIPROCAL
@@ -166,9 +171,11 @@ class _Softmax:
     def _as_zeroing(self, node: Node) -> _Role | None:
         """The role of `where(mask, x, 0)` or `x * mask`, where the mask is the softmax's own, or one for whole rows."""
         match node:
-            case ops.Select(test, x, ops.Constant(scalar=0)) | ops.Multiply(x, ops.ToFloat(test)):
+            case ops.Select(test, x, ops.Constant(scalar=0)):
                 shown = _signed(test, True)
-            case ops.Multiply(ops.ToFloat(test), x):
+            case ops.Multiply(x, test) if isinstance(builders.unviewed(test, ops.Reshape), ops.ToFloat):
+                shown = _signed(test, True)
+            case ops.Multiply(test, x) if isinstance(builders.unviewed(test, ops.Reshape), ops.ToFloat):
                 shown = _signed(test, True)
             case ops.Select(test, ops.Constant(scalar=0), x):
                 shown = _signed(test, False)
@@ -176,14 +183,14 @@ class _Softmax:
                 return None
         if not (role := self.roles.get(x)) or role.part not in (_Part.POWERS, _Part.WEIGHTS):
             return None
-        if self.selection and shown == self.selection[:2]:
+        if self.selection and shown == self.selection[0]:
             return _Role(role.part, is_guarded=True)
         is_by_rows = is_known_beforehand(test) and all(test.shape[axis] == 1 for axis in self.peak.axes)
         return replace(role, is_guarded=True) if is_by_rows and role.part is _Part.WEIGHTS else None
 
     @cached_property
-    def selection(self) -> tuple[Node, bool, Node] | None:
-        """For `where(mask, scores, fill)`: the mask, its value at a visible key, and the scores."""
+    def selection(self) -> tuple[_Visible, Node] | None:
+        """For `where(mask, scores, fill)`: the visible keys, and the scores."""
         if not isinstance(self.x, ops.Select) or not is_known_beforehand(test := self.x.condition):
             return None
         is_shown = self.x.on_true.scalar is None
@@ -191,7 +198,7 @@ class _Softmax:
         if fill.scalar is None or fill.scalar > _LOWEST_SCORE:
             return None
         # A second mask could bring all visible scores down to a finite fill, and the hidden keys would have weight.
-        return (*_signed(test, is_shown), scores) if fill.scalar == -np.inf or mask_of(scores).scalar == 0 else None
+        return (_signed(test, is_shown), scores) if fill.scalar == -np.inf or mask_of(scores).scalar == 0 else None
 
     def plain(self, weights: Node, copies: dict[Node, Node]) -> Node:
         """The same value as these guarded weights. `copies` has the nodes to build on."""
@@ -214,7 +221,7 @@ class _Softmax:
                 return values.get(x, x)
             if isinstance(node, ops.Subtract):
                 return values[self.peak]
-            flags = copies[x] if isinstance(x, ops.ToFloat) else elementwise(ops.ToFloat, copies[x])
+            flags = copies[x] if x.dtype == F32 else elementwise(ops.ToFloat, copies[x])
             if isinstance(node, ops.Select) and node.on_true not in values:  # It is true at the hidden keys.
                 return subtract(1, reduce_max(subtract(1, flags), self.peak.axes))
             return reduce_max(flags, self.peak.axes)
@@ -222,8 +229,12 @@ class _Softmax:
         return _on_floats(node, *map(operand, node.inputs))
 
 
-def _signed(test: Node, value: bool) -> tuple[Node, bool]:
-    return _signed(test.x, not value) if isinstance(test, ops.LogicalNot) else (test, value)
+def _signed(test: Node, value: bool) -> _Visible:
+    """Where `test` has this value, in a form that is the same for `~m` being false as for `m` being true."""
+    shape = test.shape
+    while isinstance(test, ops.LogicalNot | ops.Reshape | ops.ToFloat):
+        test, value = test.x, value != isinstance(test, ops.LogicalNot)
+    return test, shape, value
 
 
 def _answer(node: Node, parts: list[_Part | None]) -> bool | None:
@@ -271,6 +282,6 @@ def _on_floats(node: Node, x: Node, *others: Node) -> Node:
             return total
         case ops.LogicalNot():
             return subtract(1, x)
-    return elementwise(
-        {ops.LogicalAnd: ops.Multiply, ops.LogicalOr: ops.Maximum}.get(type(node), type(node)), x, *others
-    )
+        case ops.LogicalAnd():
+            return multiply(x, *others)
+    return elementwise(ops.Maximum if isinstance(node, ops.LogicalOr) else type(node), x, *others)

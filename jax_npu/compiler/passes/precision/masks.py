@@ -100,6 +100,9 @@ def _split(x: Node, scale: float, is_alone: bool, steps: int) -> _Masked:
             scores, mask, unscaled = _split(y, scale * least, is_alone, steps - 1)
             if scores is not y:
                 return _Masked(elementwise(type(x), scores, factor), elementwise(type(x), mask, factor), unscaled)
+        case ops.Maximum(y, ops.Constant(scalar=float(floor))) if floor * scale < -_ABSORBING:
+            if (inner := _split(y, scale, is_alone, steps - 1)).scores is not y:
+                return inner._replace(mask=elementwise(ops.Maximum, inner.mask, floor))
         case ops.Add(is_mask=False) | ops.Subtract():
             return _split_both(x, scale, is_alone, steps - 1) or whole
         case ops.Select(condition) if is_known_beforehand(condition):
@@ -130,6 +133,10 @@ def _split_both(x: ops.Elementwise, scale: float, is_alone: bool, steps: int) ->
     if fill is not None and fill * scale < -(HALF_MAX if is_alone and is_plain else _ABSORBING):
         choices = (left.unscaled, -np.inf) if scores_side == 0 else (-np.inf, right.unscaled)
         return _Masked(parts[scores_side].scores, mask, elementwise(ops.Select, x.condition, *choices))
+    if x.condition.shape[-1:] == (1,):  # A factor for whole rows can move to the queries, and a select cannot.
+        scores = multiply(
+            parts[scores_side].scores, for_host(elementwise(ops.Select, x.condition, mask_side, scores_side))
+        )
     return _Masked(scores, mask, unscaled)
 
 

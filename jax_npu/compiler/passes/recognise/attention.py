@@ -1,9 +1,24 @@
 """Recognises attention, and moves what scales its scores onto the queries, which are fewer."""
 
+import numpy as np
+
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import move_operand, multiply, reshape, swap_last_axes, unviewed, with_rank
+from jax_npu.compiler.ir.builders import (
+    array_of,
+    constant,
+    divide,
+    move_operand,
+    multiply,
+    reshape,
+    swap_last_axes,
+    unviewed,
+    with_rank,
+)
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import I32
 from jax_npu.compiler.passes.normalise.algebra import is_weights
+
+_MOST_STEPS = 6  # A sum is looked for this many ops before a division.
 
 
 def scale_queries(node: Node) -> Node | None:
@@ -30,6 +45,41 @@ def scale_after_values(node: Node) -> Node | None:
                     operands = viewed_as(weights, operand), node.inputs[1 - side]
                     return multiply(node.on(*(operands[::-1] if side else operands)), scale)
     return None
+
+
+def divide_before_values(node: Node) -> Node | None:
+    """Turns `(powers @ values) / f(sum(powers))`, as flash attention spells it, into `(powers / f(...)) @ values`."""
+    if not isinstance(node, ops.Divide) or not isinstance(product := unviewed(node.x), ops.Matmul):
+        return None
+    for side, operand in enumerate(product.inputs):
+        if operand.rank != product.rank or not (found := _by_rows(node.y, powers := unviewed(operand), _MOST_STEPS)):
+            continue
+        divisor, rows = found
+        mine = viewed_as(_numbered(divisor), operand)
+        if mine.shape[-1 - side] == 1 and np.array_equal(array_of(viewed_as(mine, node.x)), array_of(rows)):
+            operands = viewed_as(divide(powers, divisor), operand), product.inputs[1 - side]
+            return viewed_as(product.on(*(operands[::-1] if side else operands)), node.x)
+    return None
+
+
+def _by_rows(x: Node, powers: Node, steps: int) -> tuple[Node, Node] | None:
+    """For a function of `sum(powers)`: the same in the sum's own shape, and which row is at each place of x."""
+    if isinstance(x, ops.ReduceSum):
+        return (x, _numbered(x)) if x.x is powers else None
+    if not steps or not isinstance(x, ops.Elementwise | ops.Reshape | ops.Transpose):
+        return None
+    found = {y: each for y in x.inputs if y.scalar is None and (each := _by_rows(y, powers, steps - 1))}
+    if not found or any(y.scalar is None and y not in found for y in x.inputs):
+        return None
+    (inner, rows), *others = found.values()
+    if not isinstance(x, ops.Elementwise):
+        return inner, move_operand(rows, x)
+    operands = (found[y][0] if y in found else reshape(y, [1] * inner.rank) for y in x.inputs)
+    return (x.on(*operands), rows) if all(np.array_equal(array_of(rows), array_of(y)) for _, y in others) else None
+
+
+def _numbered(x: Node) -> Node:
+    return constant(np.arange(x.size).reshape(x.shape), I32)
 
 
 def viewed_as(x: Node, view: Node) -> Node:
