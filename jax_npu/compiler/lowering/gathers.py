@@ -44,13 +44,15 @@ def _gather(op: Op, node: Operands) -> Node:
 
 
 def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
-    """Lowers `take_along_axis` or `x[rows, columns]` as one take from the indexed axes, merged."""
+    """Lowers `take_along_axis`, `x[rows, columns]` or `vmap(dynamic_slice)` as one take from the axes it indexes."""
     (operand, indices), sizes = op.inputs, op.ints("slice_sizes")
     indexed, batch = numbers.start_index_map, [i for i in range(len(op.shape)) if i not in numbers.offset_dims]
     if not indexed or numbers.index_vector_dim < len(indices.shape) - 1 or operand.size >= 2**31:
         raise Unsupported("its indices cannot be turned into one list of int32 positions")
     # In `x[rows, 1:4, columns]`, the slice is a window whose start is an index too.
-    windows = {axis: _fixed_window(op, indexed, axis, node) for axis in indexed if sizes[axis] > 1}
+    wide = sorted(axis for axis in indexed if sizes[axis] > 1)
+    windows = {axis: window for axis in wide if (window := _fixed_window(op, indexed, axis, node))}
+    moving = [axis for axis in wide if axis not in windows]  # Each element of these windows gets its own position.
     grid = tuple(op.shape[i] for i in batch)
     members = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
     known = without_repeats(node.known[indices].reshape(*grid, -1)) if indices in node.known else None
@@ -62,12 +64,15 @@ def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
 
     counts = np.indices(grid, sparse=True)
     offsets = sum((counts[members[i]] * stride[i] for i in merged if i in members), np.zeros(grid, np.int64))
-    lengths, strides = tuple(operand.shape[i] for i in indexed), tuple(stride.get(i, 0) for i in indexed)
+    within = np.tensordot([stride[i] for i in moving], np.indices([sizes[i] for i in moving]), 1).astype(np.int64)
+    offsets = offsets.reshape(-1, 1) + within.ravel()
+    lengths = tuple(operand.shape[i] - sizes[i] + 1 for i in indexed)
+    strides = tuple(stride.get(i, 0) for i in indexed)
     if known is None:
-        positions = flat_positions(indices, lengths, strides, offsets.ravel(), node)
+        positions = flat_positions(indices, lengths, strides, offsets, node)
     else:
         clamped = np.clip(known.astype(np.float64), 0, np.subtract(lengths, 1))
-        positions = builders.constant((offsets + clamped @ strides).ravel(), I32)
+        positions = builders.constant((offsets + np.broadcast_to(clamped @ strides, grid).reshape(-1, 1)).ravel(), I32)
 
     kept = [axis for axis in range(len(sizes)) if axis not in merged and axis not in shared]
     ranges = [windows.get(i, range(sizes[i] if i in kept else n)) for i, n in enumerate(operand.shape)]
@@ -78,14 +83,18 @@ def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
     dropped = {*numbers.collapsed_slice_dims, *members}
     places = dict(zip((axis for axis in range(x.rank) if axis not in dropped), numbers.offset_dims, strict=True))
     order = [batch[place] for place in shared.values()]
-    order += [i for i in (*batch, *places.values()) if i not in order]
+    order += [
+        i for i in dict.fromkeys((*batch, *(places[axis] for axis in moving), *places.values())) if i not in order
+    ]
     return as_result(taken, op, order)
 
 
-def _fixed_window(op: Op, indexed: list[int], axis: int, node: Operands) -> range:
+def _fixed_window(op: Op, indexed: list[int], axis: int, node: Operands) -> range | None:
+    size = op.ints("slice_sizes")[axis]
+    if size == op.inputs[0].shape[axis]:
+        return range(size)
     starts = known_starts(op.inputs[1], node, slice(indexed.index(axis), None, len(indexed)))
     if starts is None or np.ptp(starts):
-        raise Unsupported("it takes windows along more than one axis")
-    size = op.ints("slice_sizes")[axis]
+        return None
     start = int(np.clip(starts[0], 0, op.inputs[0].shape[axis] - size))
     return range(start, start + size)

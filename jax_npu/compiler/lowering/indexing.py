@@ -6,24 +6,19 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.program import Op, combines_by
-from jax_npu.compiler.hlo.types import compare, constant, tensor_type, with_shape
+from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.hlo.writes import has_index_columns, is_plain_set, scatter_numbers
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32, I32, Shape, long_axes, with_length
+from jax_npu.compiler.ir.types import I32, Shape, long_axes, with_length
 from jax_npu.compiler.lowering.positions import in_range, known_starts, positions_from, row_to_write, take
-from jax_npu.compiler.lowering.rules import Operands, as_result, lowers
+from jax_npu.compiler.lowering.rules import Operands, lowers
+from jax_npu.compiler.lowering.scatter_sums import scatter_sum
 
 _SCATTERED = "it writes at more than one place"
 _MOST_MEMBERS = 64  # Each member of a batch that gets several rows adds its own nodes to the graph.
-# A segment sum's products grow with the square of the graph. Up to here they cost less than a second call.
-_MOST_PRODUCTS = 2**30
-_LEAST_WIDTH = 8  # Narrower rows, such as counts of neighbours, are as quickly summed on the host.
 
 
 def _windows(starts: Sequence[Op], whole: Shape, part: Shape, node: Operands) -> dict[int, Node]:
@@ -70,7 +65,7 @@ def _scatter(op: Op, node: Operands) -> Node:
     """Lowers an update of one slice, such as `cache.at[:, position]`, of listed rows, or of either per sequence."""
     operand, indices, update = op.inputs[:3]
     if not is_plain_set(op):
-        return _segment_sum(op, node)
+        return scatter_sum(op, node)
     numbers = scatter_numbers(op)
     axes = numbers.scattered_dims_to_operand_dims
     columns = {axis: slice(column, None, len(axes)) for column, axis in enumerate(axes)}
@@ -160,45 +155,3 @@ def _aligned(update: Node, numbers: Any, rank: int, scattered: Sequence[int]) ->
     ]
     lengths = [math.prod(n for n, place in zip(update.shape, places, strict=True) if place == i) for i in range(rank)]
     return builders.reshape(builders.transpose(update, np.argsort(places)), lengths)
-
-
-def _segment_sum(op: Op, node: Operands) -> Node:
-    """Lowers a scatter that adds whole rows, as a graph network sums its messages, to a product with a one-hot matrix.
-
-    Like XLA, it drops the rows whose segment is out of range.
-    """
-    operand, ids, rows = op.inputs[:3]
-    numbers = scatter_numbers(op)
-    axes, is_listed = numbers.inserted_window_dims, len(numbers.update_window_dims) == len(rows.shape) - 1
-    if len(axes) != 1 or numbers.scattered_dims_to_operand_dims != axes or not is_listed or combines_by(op) != "add":
-        raise Unsupported("it is a scatter that neither sets values nor adds whole rows")
-    order = [*axes, *(axis for axis in range(len(op.shape)) if axis not in axes)]
-    (segments, *row), windows = (op.shape[axis] for axis in order), numbers.update_window_dims
-    if [rows.shape[axis] for axis in windows] != row:
-        raise Unsupported("it adds to parts of rows")
-    width = math.prod(row)
-    if width < _LEAST_WIDTH or segments * ids.size * max(width, 64) > _MOST_PRODUCTS:
-        raise Unsupported("its rows are too many or too narrow to be summed by a matmul")
-    listed = builders.transpose(node(rows), sorted(range(len(rows.shape)), key=lambda axis: axis in windows))
-    one_hot = builders.swap_last_axes(_one_hot(ids, segments, node))
-    sums = ops.Matmul(one_hot, builders.reshape(listed, (ids.size, width)))
-    return builders.add(as_result(sums, op, order), node(operand))
-
-
-def _one_hot(ids: Op, segments: int, node: Operands) -> Node:
-    """The one-hot matrix of the ids. To copy less, the host sends `id // base` and `id % base`, each one-hot."""
-    if ids in node.known:
-        return builders.constant(node.known[ids].reshape(-1, 1) == np.arange(segments))
-    base = math.isqrt(segments - 1) + 1
-    table = np.concatenate([np.eye(base)[:, digit] for digit in np.divmod(np.arange(segments), base)])
-
-    def build(value: Any) -> ir.Value:
-        wide = tensor_type([ids.size, base], np.int64)
-        column = hlo.reshape(with_shape(wide, [ids.size]), hlo.convert(with_shape(wide, ids.shape), value))
-        every = hlo.broadcast_in_dim(wide, column, [0])
-        radix = constant(np.full((ids.size, base), base), np.int64)
-        digits = [compare(digit(every, radix), hlo.iota(wide, 1), "EQ") for digit in (hlo.divide, hlo.remainder)]
-        return hlo.concatenate(digits, 1)
-
-    digits = node(node.helper("one_hot", ids, (ids.size, 2 * base), F32, build, base))
-    return ops.Relu(builders.add(ops.Matmul(digits, builders.constant(table)), -1))

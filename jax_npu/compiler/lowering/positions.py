@@ -74,17 +74,18 @@ def _repeated(number: int, count: int) -> ir.Value:
 
 
 def flat_positions(indices: Op, lengths: Shape, strides: Shape, offsets: np.ndarray, node: Operands) -> Node:
-    """For each row of indices, the sum of its clamped entries times their strides, plus its offset."""
+    """For each row of indices, the sum of its clamped entries times their strides, plus each of its offsets."""
     picks = [slice(column, None, len(lengths)) for column in range(len(lengths))]
 
     def build(value: ir.Value) -> ir.Value:
         total = constant(offsets, np.int64)
         for pick, length, stride in zip(picks, lengths, strides, strict=True):
             column = _clamped(value, indices, range(indices.size)[pick], length - 1)[1]
-            total = hlo.add(total, hlo.multiply(column, _repeated(stride, len(offsets))))
-        return total
+            steps = hlo.multiply(column, _repeated(stride, len(offsets)))
+            total = hlo.add(total, hlo.broadcast_in_dim(total.type, steps, [0]))
+        return hlo.reshape(tensor_type([offsets.size], np.int64), total)
 
-    return node(node.helper("clamp", indices, offsets.shape, I32, build, lengths, strides, offsets.tobytes()))
+    return node(node.helper("clamp", indices, (offsets.size,), I32, build, lengths, strides, offsets.tobytes()))
 
 
 def take(x: Node, positions: Node, axis: int) -> Node:

@@ -134,9 +134,8 @@ def _split_both(x: ops.Elementwise, scale: float, is_alone: bool, steps: int) ->
         choices = (left.unscaled, -np.inf) if scores_side == 0 else (-np.inf, right.unscaled)
         return _Masked(parts[scores_side].scores, mask, elementwise(ops.Select, x.condition, *choices))
     if x.condition.shape[-1:] == (1,):  # A factor for whole rows can move to the queries, and a select cannot.
-        scores = multiply(
-            parts[scores_side].scores, for_host(elementwise(ops.Select, x.condition, mask_side, scores_side))
-        )
+        factor = elementwise(ops.Select, x.condition, mask_side, scores_side)  # It is 1 on the side of the scores.
+        scores = multiply(parts[scores_side].scores, for_host(factor))
     return _Masked(scores, mask, unscaled)
 
 

@@ -27,6 +27,8 @@ def scale_queries(node: Node) -> Node | None:
         case ops.Multiply(ops.Matmul(queries, keys) as scores, scale) if scores.users <= 1 and scale.shape[-1] == 1:
             if is_weights(keys) or scores.shape != node.shape or queries.rank != scores.rank:
                 return None
+            if isinstance(unviewed(queries), ops.Softmax):  # This product is with the values.
+                return None
             if isinstance(scale, ops.Constant) or queries.size < scores.size:
                 return ops.Matmul(multiply(queries, scale), keys)
     return None

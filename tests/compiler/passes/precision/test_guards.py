@@ -57,7 +57,7 @@ GUARDED = {
     "divided late": divided_late,
 }
 NEAR_MISSES = {
-    "a sum plus one": attention(lambda s, m: (e := floored(where(m, s, -1e9))) / (total(e) + 1)),
+    "a sum plus one": attention(lambda s, m: (e := jnp.exp((x := where(m, s, -1e9)) - peak(x))) / (total(e) + 1)),
     "zeros by another mask": attention(lambda s, m: where(m.T, jax.nn.softmax(where(m, s, -1e9)), 0)),
     "a second mask": attention(lambda s, m: where(m, jax.nn.softmax(where(m, s + where(m.T, 0, -1e9), -1e9)), 0)),
 }
