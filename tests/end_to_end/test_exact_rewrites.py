@@ -197,7 +197,7 @@ def test_a_mask_beside_a_host_op(function, half):
 @pytest.mark.parametrize("constant", [False, True])
 def test_softmax_where_gives_zeros_for_an_empty_row(constant, half):
     nodes = check_masked(lambda s, pad: jax.nn.softmax(s, where=CAUSAL & ((PADDING if constant else pad) == 0)))
-    assert nodes["softmax"] == 1
+    assert nodes["softmax"] + nodes["attention"] == 1
 
 
 def test_the_gradient_of_softmax_where(half):

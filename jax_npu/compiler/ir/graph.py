@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Constant
 
 Vertex = TypeVar("Vertex")
 Rule = Callable[[Node], Node | None]  # Gives the node's replacement, or None if it does not apply.
+_SAMPLE = np.arange(64, dtype=np.int64) * 2654435769 % 2**32 >> 8  # Scattered fractions, in units of 2**-24.
 
 
 class Unsupported(Exception):
@@ -74,7 +77,24 @@ def rebuilt(outputs: list[Node], make: Callable[[Node, list[Node]], Node]) -> li
     return [copies[node] for node in outputs]
 
 
+class _Bits:
+    """A large array as a key. A sample gives the hash, so weights are read whole only if likely to be equal."""
+
+    def __init__(self, value: np.ndarray, integers: object) -> None:
+        self.value, self.integers = value, integers
+
+    def __hash__(self) -> int:
+        return hash(self.value.flat[_SAMPLE * self.value.size >> 24].tobytes())
+
+    def __eq__(self, other: Any) -> bool:
+        if self.value is other.value:
+            return True
+        bits = (x.value.view(f"u{x.value.itemsize}") for x in (self, other))
+        return self.integers is other.integers and np.array_equal(*bits)
+
+
 def _key(node: Node) -> Hashable:
-    if isinstance(node, Constant):  # Weights are too large to compare, so they go by identity.
-        return node.shape, node.dtype, node.value.tobytes() if node.size <= 4096 else id(node.value)
+    if isinstance(node, Constant):
+        is_large = node.size > 4096
+        return node.shape, node.dtype, _Bits(node.value, node.integers) if is_large else node.value.tobytes()
     return type(node), node.inputs, *[getattr(node, name) for name in node.attribute_fields]

@@ -83,9 +83,8 @@ def _gather_points(op: Op, numbers: Any, node: Operands) -> Node:
     dropped = {*numbers.collapsed_slice_dims, *members}
     places = dict(zip((axis for axis in range(x.rank) if axis not in dropped), numbers.offset_dims, strict=True))
     order = [batch[place] for place in shared.values()]
-    order += [
-        i for i in dict.fromkeys((*batch, *(places[axis] for axis in moving), *places.values())) if i not in order
-    ]
+    order += [i for i in (*batch, *(places[axis] for axis in moving)) if i not in order]
+    order += [i for i in places.values() if i not in order]
     return as_result(taken, op, order)
 
 

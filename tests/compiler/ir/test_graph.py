@@ -1,3 +1,5 @@
+import numpy as np
+
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from small_graphs import after, assert_prints, given
@@ -25,3 +27,10 @@ def test_a_graph_may_be_deeper_than_pythons_stack():
     for _ in range(5000):
         node = ops.Tanh(node)
     assert len(nodes_of(rewrite([node]))) == 5001
+
+
+def test_large_constants_merge_only_if_all_their_bits_are_equal():
+    values = np.zeros((3, 100, 100), np.float32)
+    values[2, 77, 31] = -0.0
+    first, second, third = rewrite([ops.Constant(value) for value in values])
+    assert first is second and first is not third

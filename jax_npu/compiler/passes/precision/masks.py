@@ -13,10 +13,11 @@ import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import elementwise, for_host, multiply, reduce_max, subtract
-from jax_npu.compiler.ir.graph import Unsupported, rewrite, walk
+from jax_npu.compiler.ir.graph import Unsupported, nodes_of, rebuilt, rewrite, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import HALF_MAX, Axes
+from jax_npu.compiler.ir.types import BOOL, HALF_MAX, Axes
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand, is_shifted_exp
+from jax_npu.compiler.passes.normalise.simplify import identity
 
 _ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
 _COARSE = 2.0**10  # Adding a score to this leaves none of its fraction in half precision.
@@ -37,7 +38,7 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
                     return ops.Exp(_minus_peak(masked, axes))
         return None
 
-    outputs = rewrite(outputs, rule)
+    outputs = rewrite(_fill_empty_rows(outputs), rule)
     _require_no_mask_left(outputs)
     return outputs
 
@@ -71,6 +72,37 @@ def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:
 
 def _minus_peak(x: Node, axes: Axes) -> Node:
     return subtract(x, reduce_max(x, axes))
+
+
+def _fill_empty_rows(outputs: list[Node]) -> list[Node]:
+    """Makes a plain softmax of `jax.nn.softmax(x, where=...)`, which makes NaN of an empty row and then discards it.
+
+    This serves a gradient, which reads the exponentials and their sum too, so that `guards.remove` leaves them.
+    """
+    order = nodes_of(outputs)
+    conditions: dict[Node, Node] = {}  # The new condition of each select that changes.
+    for node in order:
+        match node:
+            case ops.ReduceSum(ops.Select(where, ops.Exp(ops.Subtract(ops.Select() as x)), zero) as terms, axes):
+                is_masked = x.condition is where and x.on_false.scalar == -np.inf and zero.scalar == 0
+                is_softmax = is_masked and is_shifted_exp(terms.on_true, axes) and is_known_beforehand(where)
+                if is_softmax and _are_discarded({x, terms}, where, axes, order, outputs):
+                    flags = elementwise(ops.ToFloat, where)
+                    # The new condition holds where the mask does, and throughout an empty row.
+                    conditions[x] = elementwise(ops.Equal, flags, reduce_max(flags, axes))
+                    conditions[terms] = builders.constant(np.ones((1,) * x.rank), BOOL)
+    filled = rebuilt(outputs, lambda x, new: x.on(conditions[x], *new[1:]) if x in conditions else x.on(*new))
+    return rewrite(filled, identity)
+
+
+def _are_discarded(values: set[Node], where: Node, axes: Axes, order: list[Node], outputs: list[Node]) -> bool:
+    """Whether no output depends on these values in the rows in which `where` is false throughout."""
+    for node in order:
+        read = [node.on_false] if isinstance(node, ops.Select) and node.condition is where else node.inputs
+        if not values.isdisjoint(read):
+            values.add(node)
+    stay_in_rows = (isinstance(x, ops.Elementwise) or (isinstance(x, ops.Reduction) and x.axes == axes) for x in values)
+    return all(stay_in_rows) and values.isdisjoint(outputs)
 
 
 class _Masked(NamedTuple):

@@ -1,7 +1,7 @@
 """Makes one matmul of a token's rotary embedding, which is otherwise a dozen small ops, however it is spelled.
 
-The embedding is linear in a head's features. So the host applies the same ops to an identity matrix, once for all
-heads and layers, and the device multiplies by the result. That needs all rows to share their angles, as in decoding.
+The embedding is linear in a head's features. So the same ops are applied to an identity matrix, once for all heads and
+layers, and each head is multiplied by the result. That needs all rows to share their angles, as in decoding.
 """
 
 import functools
@@ -11,13 +11,14 @@ from dataclasses import replace
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import for_host, multiply, reshape, swap_last_axes
+from jax_npu.compiler.ir.builders import for_host, multiply, reshape, swap_last_axes, unviewed
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, long_axes
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
 
 _MOST_FEATURES = 256
+_MOST_FEATURES_ON_HOST = 64  # The device makes a larger matrix itself, so that only the sines and cosines are copied.
 _MOST_STEPS = 6  # The slices of the features are looked for this many ops before the result.
 
 
@@ -50,17 +51,23 @@ def as_matmul(node: Node) -> Node | None:
                 replayed[step] = replace(step, x=replayed[y], ranges=(*map(range, rows), *ranges[first:]))
             case _:
                 replayed[step] = step.on(*(replayed.get(y, y) for y in step.inputs))
-    matrix = for_host(swap_last_axes(reshape(replayed[node], (features, features))))
+    matrix = swap_last_axes(reshape(replayed[node], (features, features)))
+    matrix = for_host(matrix) if features <= _MOST_FEATURES_ON_HOST else matrix
     return reshape(ops.Matmul(reshape(x, (math.prod(heads), features)), swap_last_axes(matrix)), node.shape)
 
 
 def scale_matrix(node: Node) -> Node | None:
-    """Lets the host scale the matrix, in place of a scale of the queries by one number."""
+    """Scales the matrix, which all layers share, in place of a scale of the queries by one number."""
     match node:
         case ops.Multiply(ops.Reshape(ops.Matmul(x, ops.Transpose(ops.ForHost(matrix))) as product) as view, scale):
             if scale.size == 1 and max(product.users, view.users) <= 1 and is_known_beforehand(scale):
                 scaled = for_host(multiply(matrix, reshape(scale, (1,) * matrix.rank)))
                 return view.on(product.on(x, product.y.on(scaled)))
+        case ops.Multiply(ops.Reshape(ops.Matmul(x, matrix) as product) as view, ops.Constant(scalar=float(scale))):
+            is_square = matrix.shape == (x.shape[-1],) * 2 and _MOST_FEATURES_ON_HOST < x.shape[-1] <= _MOST_FEATURES
+            is_made = isinstance(unviewed(matrix), ops.Add | ops.Concat | ops.Subtract) and is_known_beforehand(matrix)
+            if is_square and is_made and max(product.users, view.users) <= 1:
+                return view.on(product.on(x, multiply(matrix, scale)))
     return None
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import add, constant, elementwise, subtract
-from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.builders import add, constant, divide, elementwise, subtract
+from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.types import BOOL, F32
 from small_graphs import after, assert_prints, assert_unchanged, given
 
@@ -116,3 +116,13 @@ def test_a_mask_that_cannot_be_brought_into_range_goes_to_the_host():
 
 def test_a_large_bias_with_many_values_may_leave_the_region():
     assert_unchanged(PASS, replace(add(ops.Tanh(given(3)), constant([-2000, 0, 1])), origin=Origin()))
+
+
+@pytest.mark.parametrize("is_discarded", [True, False])
+def test_a_softmax_with_where_sums_all_its_terms_only_if_its_empty_rows_are_discarded(is_discarded):
+    where = given(1, 2, dtype=BOOL)
+    power = shifted_exp(select(where, scores(), -np.inf))
+    weights = divide(power, ops.ReduceSum(select(where, power, 0), (1,)))
+    outputs = after(PASS, select(where, weights, 0) if is_discarded else weights)
+    (terms,) = (node.x for node in nodes_of(outputs) if isinstance(node, ops.ReduceSum))
+    assert isinstance(terms, ops.Exp if is_discarded else ops.Select)
