@@ -107,6 +107,12 @@ def in_groups(x, w, ids):
     return each_choice(x, weights.reshape(*ids.shape, INPUTS, OUTPUTS) / 7)
 
 
+def packed(x, w, ids):
+    pairs = integers(w[:, :4]).astype("uint8")[ids]
+    nibbles = jnp.stack([pairs & 15, pairs >> 4], -2).reshape(*ids.shape, INPUTS, OUTPUTS).astype("int8")
+    return each_choice(x, jnp.where(nibbles > 7, nibbles - 16, nibbles) * w[:, :1][ids])
+
+
 GATHERED = {
     "index": lambda x, w, ids: each_choice(x, w[ids]),
     "take": lambda x, w, ids: each_choice(x, jnp.take(w, ids, 0)),
@@ -120,6 +126,8 @@ GATHERED = {
     "two indices": lambda x, w, ids: each_choice(x, w.reshape(2, 3, INPUTS, OUTPUTS)[ids % 2, ids]),
     "scaled integers": lambda x, w, ids: each_choice(x, jnp.take(integers(w), ids, 0) * jnp.take(w[:, :1], ids, 0)),
     "integers in groups": in_groups,
+    "packed integers": packed,
+    "words": lambda x, w, ids: each_choice(x, lax.bitcast_convert_type(w[..., 0].astype("float16")[ids], "int8") / 9),
 }
 
 
@@ -148,6 +156,7 @@ NO_EXPERTS = {
     "a cache": lambda x, w, ids: each_choice(x, w.at[0, 0].set(x[0, :OUTPUTS])[ids]),
     "scales of other experts": lambda x, w, ids: each_choice(x, w[ids] * w[ids[::-1]]),
     "scales of each token": lambda x, w, ids: each_choice(x, w[ids] * x[:, None, :, None]),
+    "picks joined to each other": lambda x, w, ids: each_choice(x, jnp.concatenate([w[ids], w[ids]], 1)),
     "a fill of zeros": lambda x, w, ids: each_choice(x, jnp.take(w, ids, 0, fill_value=0)),
     "steps in time": lambda x, w, ids: lax.fori_loop(0, 6, lambda i, y: y + x @ w[i], x[:, :OUTPUTS]),
 }

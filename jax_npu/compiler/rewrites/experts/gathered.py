@@ -7,7 +7,7 @@ As written, that makes a matrix for each token and choice. The pick may be an in
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,9 @@ from jax_npu.compiler.rewrites.experts import tiles
 from jax_npu.compiler.rewrites.experts.arrays import Spread, like, repeated, reshaped, spread, summed
 
 _ARITHMETIC = SUMS | SCALINGS | {"convert", "negate"}  # Each keeps a NaN.
-_UNPACKING = {"and", "or", "shift_left", "shift_right_arithmetic", "shift_right_logical", "xor"}
+_UNPACKING = {"and", "bitcast_convert", "compare", "concatenate", "or", "select", "xor"}
+_UNPACKING |= {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
+_PICKING = {"dynamic_slice", "gather"}
 _MOST_STEPS = 16
 
 
@@ -48,7 +50,7 @@ class _Picked:
 
 def of_gathered_weights(program: Program, dot: Op) -> list[Op] | None:
     for side in (1, 0):
-        picked = _picked(dot.inputs[side], _MOST_STEPS)
+        picked = _picked(dot.inputs[side])
         if picked and (picked.fills_nan or not picked.in_range) and _are_experts(program, dot, side, picked):
             return _grouped(Editor(program, dot), dot, side, picked)
     return None
@@ -117,18 +119,22 @@ def _ids(editor: Editor, picked: _Picked) -> Op:
     return editor.add(build, *(index for index, _ in picked.indices))
 
 
-def _picked(op: Op, steps: int) -> _Picked | None:
-    if op.name in ("dynamic_slice", "gather"):
-        return _pick(op)
-    if not steps or not op.inputs or op.operation is None:
+def _picked(operand: Op) -> _Picked | None:
+    @cache  # A value that is read twice in each step would otherwise be visited 2 ** steps times.
+    def visit(op: Op, steps: int) -> _Picked | None:
+        if op.name in _PICKING:
+            return _pick(op)
+        if not steps or not op.inputs or op.operation is None:
+            return None
+        if op.name == "select" and (filled := _with_fill(op)):
+            return filled
+        if op.name in _ARITHMETIC | _UNPACKING:
+            return _combined(op, [visit(x, steps - 1) for x in op.inputs])
+        if op.name in VIEWS | {"slice"} and (inner := visit(op.inputs[0], steps - 1)):
+            return _moved(op, inner)
         return None
-    if op.name == "select":
-        return _with_fill(op)
-    if op.name in _ARITHMETIC | _UNPACKING:
-        return _combined(op, [_picked(x, steps - 1) for x in op.inputs])
-    if op.name in VIEWS | {"slice"} and (inner := _picked(op.inputs[0], steps - 1)):
-        return _moved(op, inner)
-    return None
+
+    return visit(operand, _MOST_STEPS)
 
 
 def _pick(op: Op) -> _Picked | None:
@@ -160,7 +166,7 @@ def _pick(op: Op) -> _Picked | None:
 
 def _with_fill(op: Op) -> _Picked | None:
     """The op, if it is the `where(in_range, table[ids], fill)` of `jnp.take`."""
-    mask, picked = spread(op.inputs[0]), _picked(op.inputs[1], 0)
+    mask, picked = spread(op.inputs[0]), _pick(op.inputs[1]) if op.inputs[1].name in _PICKING else None
     if not picked or (fill := viewed(op.inputs[2], RECASTS).literal()) is None:
         return None
     if tuple(mask.places.values()) != picked.axes:
@@ -200,7 +206,7 @@ def _moved(op: Op, inner: _Picked) -> _Picked | None:
 
 
 def _combined(op: Op, parts: list[_Picked | None]) -> _Picked | None:
-    """Arithmetic on picks of the same experts, and on values that all picks share."""
+    """Arithmetic on picks of the same experts and on values that all picks share, or such picks joined."""
     if not (picks := [part for part in parts if part]):
         return None
     first, masks = picks[0], [part.in_range for part in picks if part.in_range]
@@ -209,7 +215,12 @@ def _combined(op: Op, parts: list[_Picked | None]) -> _Picked | None:
     varying = {axis for x in shared.values() for axis in x.places.values()}
     if len(forms) > 1 or len(set(map(_form, masks))) > 1 or not varying.isdisjoint(first.axes):
         return None
-    shape = first.stack_shape(op)
+    splits_words = op.name == "bitcast_convert" and op.size > op.inputs[0].size  # This adds a last axis.
+    if len(op.inputs[0].shape) != len(op.shape) and not splits_words:
+        return None
+    shape, joined = first.stack_shape(op), op.attribute("dimension")
+    if joined is not None and (shared or joined.value in first.axes):
+        return None
 
     def for_all(editor: Editor, x: Spread) -> Op:
         whole = Spread(x.source, {axis: place + 1 for axis, place in x.places.items()}, shape)
@@ -218,10 +229,12 @@ def _combined(op: Op, parts: list[_Picked | None]) -> _Picked | None:
     def stack(editor: Editor) -> Op:
         pairs = zip(op.inputs, parts, strict=True)
         inputs = [part.stack(editor) if part else for_all(editor, shared[x]) for x, part in pairs]
+        if joined is not None:
+            return editor.add(lambda *values: hlo.concatenate(list(values), joined.value + 1), *inputs)
         return editor.copy(op, inputs, shape, op)
 
     sources = (*(x for part in picks for x in part.sources), *shared)
-    fills_nan = op.dtype in FLOATS and any(part.fills_nan for part in picks)
+    fills_nan = op.name in _ARITHMETIC and op.dtype in FLOATS and any(part.fills_nan for part in picks)
     return _Picked(first.indices, first.axes, stack, sources, masks[0] if masks else None, fills_nan)
 
 
