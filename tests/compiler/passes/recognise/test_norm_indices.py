@@ -1,11 +1,11 @@
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import narrow
-from jax_npu.compiler.passes.normalise import indices
+from jax_npu.compiler.passes.recognise import norms
 from small_graphs import given
 
 
 def traced(node):
-    source, places = indices.trace(node)
+    source, places = norms.trace(node)
     return source, places.tolist()
 
 
