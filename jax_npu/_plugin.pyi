@@ -129,6 +129,6 @@ def create_region(
     is_half: bool,
     limit: float,
     verify: bool,
-    arrange: Callable[[int, Array], tuple[int, object]],
+    arrange: Callable[[int, list[Array]], tuple[int, object]],
     checker: Callable[[Region, Attempt, list[Array], list[int], list[int]], bool],
 ) -> Region: ...

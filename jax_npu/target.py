@@ -48,6 +48,13 @@ class Target:
         return self.platform != "3720"
 
     @property
+    def level_types(self) -> tuple[str, ...]:
+        """The narrow types in which Intel's compiler takes weights."""
+        nf4 = () if self.platform == "3720" else ("nf4",)
+        fp8 = () if self.platform in ("3720", "4000") else ("float8_e4m3fn", "float8_e5m2")
+        return "int4", "uint4", "int8", "uint8", *nf4, *fp8
+
+    @property
     def is_slow_at_image_means(self) -> bool:
         """Whether a mean over both axes of a small image takes longer than one over each in turn."""
         return self.platform == "3720"

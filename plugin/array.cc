@@ -54,6 +54,9 @@ Array::Array(Shape shape, std::shared_ptr<HostArray> result) : shape(std::move(s
 
 Array::~Array() {
   DropCopiesOf(serial);
+  for (const auto& [owner, weak] : dependents_) {
+    if (const auto copy = weak.lock()) TakeCopy(owner, copy->key);
+  }
   for (const auto& weak : bound_into_) {
     if (auto function = weak.lock()) function->Forget(serial);
   }
@@ -85,6 +88,13 @@ void Array::BindInto(std::weak_ptr<Function> function) {
   const auto stale = [&](const auto& other) { return other.expired() || other.lock() == function.lock(); };
   bound_into_.erase(std::remove_if(bound_into_.begin(), bound_into_.end(), stale), bound_into_.end());
   bound_into_.push_back(std::move(function));
+}
+
+void Array::AddDependent(uint64_t owner, std::weak_ptr<DeviceCopy> copy) {
+  std::lock_guard lock(mutex_);
+  const auto is_gone = [](const auto& dependent) { return dependent.second.expired(); };
+  dependents_.erase(std::remove_if(dependents_.begin(), dependents_.end(), is_gone), dependents_.end());
+  dependents_.emplace_back(owner, std::move(copy));
 }
 
 }  // namespace jax_npu

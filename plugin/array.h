@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "census.h"
@@ -16,6 +17,7 @@
 
 namespace jax_npu {
 
+class DeviceCopy;
 class Function;
 
 using Bytes = std::shared_ptr<std::byte>;
@@ -52,6 +54,8 @@ class Array : Census<Array> {
 
   // Notes that `function` has compiled these contents in, so that it is told when they are freed.
   void BindInto(std::weak_ptr<Function> function);
+  // Notes that a device copy of the array with the serial number `owner` was made from this one too, and goes with it.
+  void AddDependent(uint64_t owner, std::weak_ptr<DeviceCopy> copy);
 
   const Shape shape;
   Allocation allocation{shape.Bytes()};
@@ -69,6 +73,7 @@ class Array : Census<Array> {
   Bytes data_;
   Lazy<Magnitudes> magnitudes_;
   std::vector<std::weak_ptr<Function>> bound_into_;
+  std::vector<std::pair<uint64_t, std::weak_ptr<DeviceCopy>>> dependents_;
 };
 
 using Arrays = std::vector<std::shared_ptr<Array>>;

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -99,7 +100,11 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
 
 void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) {
   const auto key_of = [&](size_t i) {
-    return CopyKey{ports.weights[i].layout, {}, ports.weights[i].port, model.Driver()};
+    const Weight& weight = ports.weights[i];
+    CopyKey key{weight.layout, {}, weight.port, model.Driver()};
+    for (size_t other = 1; other < weight.arguments.size(); ++other)
+      key.layout += " with " + std::to_string(call.arguments[weight.arguments[other]]->serial);
+    return key;
   };
   const auto allocate = [&](size_t i) {
     return std::make_shared<DeviceCopy>(model, key_of(i), ports.weights[i].shape);
@@ -107,29 +112,35 @@ void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call
   std::shared_ptr<DeviceCopy>* const found = copies.data() + ports.inputs.size();
   std::vector<uint64_t> lacking;
   for (size_t i = 0; i < ports.weights.size(); ++i) {
-    const uint64_t array = call.arguments[ports.weights[i].argument]->serial;
+    const std::vector<size_t>& arguments = ports.weights[i].arguments;
+    const uint64_t array = call.arguments[arguments[0]]->serial;
     found[i] = FindCopy(array, key_of(i));
-    lacking.push_back(found[i] ? 0 : array);
+    // A copy whose key names further arrays can serve no others, so it is never lent.
+    lacking.push_back(found[i] || arguments.size() > 1 ? 0 : array);
   }
 
   Copies lent = lender_.Lend(call.serial, lacking, allocate);
   for (size_t i = 0; i < ports.weights.size(); ++i) {
-    // An earlier port with the same array, or another thread, may have made the copy by now.
-    if (found[i] || (found[i] = FindCopy(lacking[i], key_of(i)))) continue;
+    if (found[i]) continue;
     const Weight& weight = ports.weights[i];
-    const auto& array = call.arguments[weight.argument];
+    Arrays arrays;
+    for (const size_t argument : weight.arguments) arrays.push_back(call.arguments[argument]);
+    Array& array = *arrays[0];
+    // An earlier port with the same array, or another thread, may have made the copy by now.
+    if ((found[i] = FindCopy(array.serial, key_of(i)))) continue;
     std::shared_ptr<DeviceCopy> copy = std::move(lent[i]);
     if (copy && layouts_[i]) {
-      copy->Fill(*layouts_[i], *array);
-    } else if (const Bytes values = arrange_(i, array);
-               !copy && !has_driver_ && weight.port == weight.shape.type && values == array->Data()) {
+      copy->Fill(*layouts_[i], array);
+    } else if (const Bytes values = arrange_(i, arrays);
+               !copy && !has_driver_ && weight.port == weight.shape.type && values == array.Data()) {
       // The emulator reads any memory, so an array that is laid out right already can serve as its own copy.
-      copy = std::make_shared<DeviceCopy>(key_of(i), weight.shape, array->Data());
+      copy = std::make_shared<DeviceCopy>(key_of(i), weight.shape, array.Data());
     } else {
       if (!copy) copy = allocate(i);
       copy->Fill(weight.shape, values.get());
     }
-    found[i] = GiveCopy(array->serial, std::move(copy));
+    found[i] = GiveCopy(array.serial, std::move(copy));
+    for (size_t other = 1; other < arrays.size(); ++other) arrays[other]->AddDependent(array.serial, found[i]);
   }
 }
 

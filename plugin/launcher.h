@@ -37,16 +37,16 @@ struct Input {
   int restart;  // The operand, an int32, that is 1 if an inner loop starts from a new value in this trip; or -1.
 };
 
-// A port whose value is a device copy of an argument.
+// A port whose value is a device copy of an argument, or of what several arguments decide.
 struct Weight {
-  Shape shape;  // Of the values that `Arrange` gives.
-  size_t argument;
-  std::string layout;     // See Layout::Named.
-  PJRT_Buffer_Type port;  // The type of its port.
+  Shape shape;                    // Of the values that `Arrange` gives.
+  std::vector<size_t> arguments;  // The copy belongs to the first, and is freed with any.
+  std::string layout;             // See Layout::Named.
+  PJRT_Buffer_Type port;          // The type of its port.
 };
 
-// Gives the values of the weight with this number, in its layout, from its array.
-using Arrange = std::function<Bytes(size_t weight, const std::shared_ptr<Array>& array)>;
+// Gives the values of the weight with this number, in its layout, from its arrays.
+using Arrange = std::function<Bytes(size_t weight, const Arrays& arrays)>;
 
 class Launcher : public std::enable_shared_from_this<Launcher> {
  public:

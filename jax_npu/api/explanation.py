@@ -23,7 +23,7 @@ from jax_npu.compiler.rewrites.forwarding import drop_forwarded
 from jax_npu.compiler.rewrites.pipeline import prepare
 from jax_npu.config import Options
 from jax_npu.jax_bridge import host, tracing
-from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.deriving import ports_of
 from jax_npu.runtime.arrays.handles import handle_of, value_of
 from jax_npu.runtime.bundle import Refusal
 from jax_npu.runtime.evaluation import evaluate, evaluator
@@ -154,7 +154,7 @@ def _quantisation_error(program: Program, form: Format, arguments: Mapping[int, 
         return None
     values, count = exact(arguments), len(region.inputs)
     inputs = map(np.transpose, values, region.orders.values())
-    weights = (arranged(copy, arguments[copy.argument]) for copy in form.copies)
+    weights = ports_of(form.copies, program, arguments)
     outputs = run_in_f32(form.quantised, [*inputs, *weights], form.copies)
     return max(map(relative_error, map(np.multiply, outputs, region.units), values[count:]))
 

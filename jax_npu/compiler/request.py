@@ -53,6 +53,7 @@ class Binding:
     constants: list[int]
     measures: dict[int, Measure]  # Of each weight that could be resident, even if it is a constant.
     tags: dict[int, int]
+    model: list[int]  # The weights that are no mere guess, since they are frozen, closed over, or in the model's tree.
 
     @property
     def weights(self) -> list[int]:
@@ -76,7 +77,8 @@ class Request:
     def compatibility(self) -> str:
         """What must be equal for one bundle to serve two requests of a source. Their bindings may differ."""
         excluded = sorted(self.source.numbers[op] for op in self.excluded)
-        return repr((self.binding.weights, self.binding.tags, self.target, self.options, excluded))
+        binding = self.binding
+        return repr((binding.weights, binding.model, binding.tags, self.target, self.options, excluded))
 
 
 def _rounded(typical: float, largest: float) -> Measure:

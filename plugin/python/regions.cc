@@ -76,13 +76,14 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
     const auto reported = model.InputType(ports.inputs.size() + ports.weights.size());
     // Floats would overrun a copy of integers. If a driver reports such a port for them, the launch refuses it.
     const auto type = !IsReal(shape.type) ? shape.type : IsReal(reported) ? reported : ports.real;
-    ports.weights.push_back({shape, Get<size_t>(port, "argument"), Get<std::string>(port, "name"), type});
+    ports.weights.push_back({shape, Get<std::vector<size_t>>(port, "arguments"), Get<std::string>(port, "name"), type});
   }
 
-  const auto arranged = [arrange = Share(arrange)](size_t weight, const std::shared_ptr<Array>& array) {
+  const auto arranged = [arrange = Share(arrange)](size_t weight, const Arrays& arrays) {
     return WithGil([&] {
+      const std::vector<ArrayHandle> handles(arrays.begin(), arrays.end());
       const auto [address, owner] =
-          nb::cast<std::pair<uintptr_t, nb::object>>(nb::handle(arrange.get())(weight, ArrayHandle(array)));
+          nb::cast<std::pair<uintptr_t, nb::object>>(nb::handle(arrange.get())(weight, handles));
       return Bytes(Share(owner), reinterpret_cast<std::byte*>(address));
     });
   };

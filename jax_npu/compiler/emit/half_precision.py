@@ -30,7 +30,8 @@ def convert_to_half(model: Any) -> None:
             _replace(node, constant(_clamped_to_half(node), np.float16))
         elif kind == "Convert":
             x = node.input_value(0).get_node()
-            _replace(node, x if node.get_input_element_type(0).is_real() else opset.convert(x, ov.Type.f16))
+            is_wide = node.get_input_element_type(0) in (ov.Type.f16, ov.Type.f32)
+            _replace(node, x if is_wide else opset.convert(x, ov.Type.f16))
     model.validate_nodes_and_infer_types()
 
 

@@ -10,22 +10,34 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.compression import compressed
 from jax_npu.compiler.ir.copies import Compression
 from jax_npu.compiler.ir.integers import Integers
-from jax_npu.compiler.ir.types import F32, packed, with_repeats_shared, without_repeats
+from jax_npu.compiler.ir.levels import LEVELS, may_have
+from jax_npu.compiler.ir.types import F32, NARROW, long_axes, packed, with_repeats_shared, without_repeats
 
-INTEGER_TYPES = {"int4": ov.Type.i4, "uint4": ov.Type.u4, "int8": ov.Type.i8, "uint8": ov.Type.u8}
+LEVEL_TYPES = {"int4": ov.Type.i4, "uint4": ov.Type.u4, "int8": ov.Type.i8, "uint8": ov.Type.u8}
+LEVEL_TYPES |= {"nf4": ov.Type.nf4, "float8_e4m3fn": ov.Type.f8e4m3, "float8_e5m2": ov.Type.f8e5m2}
 _LEAST_SCALE = 2.0**-23  # f16 holds this number, so no constant scale is 0, even for a row of zeros.
 
 
 def dequantised(weights: Integers) -> Any:
+    """The weights as levels, or None if Intel's compiler would refuse those, or they would save nothing."""
     shape = weights.values.shape
     if len(shape) == 2 and 1 < (group := _group_size(weights)) < shape[1]:
         weights = weights.rearranged(lambda part: part.reshape(shape[0], -1, group))
     zero, scale = (without_repeats(with_repeats_shared(part)) for part in (weights.zero, weights.scale))
+    is_by_row = scale.shape[-1] == 1
+    if weights.kind not in NARROW and not (
+        len(shape) == 2 and is_by_row and may_have(weights.kind, scale.ndim > 2, zero.any())
+    ):
+        return None
+    if len(long_axes(shape)) > 1 and weights.values.size in (zero.size, scale.size):
+        return None
 
-    value = _converted(weights.values)
+    value = _converted(weights.values, weights.kind)
     if zero.any():
-        narrow = zero.astype(weights.values.dtype)
-        value = opset.subtract(value, _converted(narrow) if np.array_equal(narrow.astype(F32), zero) else _floats(zero))
+        is_narrow = np.isin(zero, LEVELS[weights.kind]).all()
+        value = opset.subtract(
+            value, _converted(zero.astype(weights.kind), weights.kind) if is_narrow else _floats(zero)
+        )
     value = opset.multiply(value, _floats(scale))
     return value if weights.values.shape == shape else opset.reshape(value, np.array(shape), False)
 
@@ -66,7 +78,7 @@ def scaled_afterwards(matmul: Any) -> Any:
 
 def _bits_of(value: Any) -> int:
     """The width of the integers that the value converts to floats, or 0 if it is no such conversion."""
-    is_converted = value.get_type_name() == "Convert" and value.get_input_element_type(0) in INTEGER_TYPES.values()
+    is_converted = value.get_type_name() == "Convert" and value.get_input_element_type(0) in LEVEL_TYPES.values()
     return value.get_input_element_type(0).bitwidth if is_converted else 0
 
 
@@ -80,8 +92,8 @@ def _floats(values: np.ndarray) -> Any:
     return ov.op.Constant(np.array(values, F32, order="C"))
 
 
-def _converted(values: np.ndarray, integers: str | None = None, floats: Any = ov.Type.f32) -> Any:
-    """A constant of the type `integers`, by default that of the values, converted to the type `floats`."""
-    tensor = ov.Tensor(kind := INTEGER_TYPES[integers or values.dtype.name], ov.Shape(values.shape))
+def _converted(values: np.ndarray, integers: str, floats: Any = ov.Type.f32) -> Any:
+    """A constant of the type `integers`, converted to the type `floats`."""
+    tensor = ov.Tensor(kind := LEVEL_TYPES[integers], ov.Shape(values.shape))
     tensor.data.view(np.uint8).reshape(-1)[:] = packed(values) if kind.bitwidth == 4 else values.view(np.uint8).ravel()
     return opset.convert(ov.op.Constant(tensor), floats)

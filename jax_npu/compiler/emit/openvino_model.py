@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.emit.openvino_integers import INTEGER_TYPES, compress_constant, scaled_afterwards
+from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES, compress_constant, scaled_afterwards
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
 from jax_npu.compiler.emit.openvino_rows import in_rows, rows_of_tables
 from jax_npu.compiler.ir import ops
@@ -72,7 +72,7 @@ def _resident(
 ) -> tuple[Value, list[Value]]:
     """The weights as floats, and the ports that they come from, which see them in this shape."""
     first, *_ = copies_of(node, compression)
-    kind = INTEGER_TYPES[first.integers] if first.integers else ov.Type.f32
+    kind = LEVEL_TYPES[first.integers] if first.integers else ov.Type.f32
     if not compression:
         port = opset.parameter(_port_shape(shape, rank), kind)
         return as_type(port, node.shape, F32), [port]

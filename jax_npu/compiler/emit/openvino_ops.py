@@ -115,7 +115,8 @@ def constant(value: Any, dtype: Any = F32) -> Value:
 
 
 def _weights(node: ops.Constant, arrange: Callable[[np.ndarray], np.ndarray]) -> Value:
-    return dequantised(node.integers.rearranged(arrange)) if node.integers else constant(arrange(node.value))
+    levels = node.integers and dequantised(node.integers.rearranged(arrange))
+    return constant(arrange(node.value)) if levels is None else levels
 
 
 def _matmul(node: ops.Matmul, *operands: Value) -> Value:

@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 
 from jax_npu.compiler.hlo.dots import flops_of, has_batch_axes, picked_from, whole_operands
 from jax_npu.compiler.hlo.groups import EXCERPTS
-from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream
+from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream, viewed
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
+
+_UNPACKING = {"and", "bitcast_convert", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
+_FEWEST_WORDS = 64  # A random key is shifted too.
+_MOST_LEVELS = 256
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,11 @@ class Roles:
 
     kernels: set[int]
     model: set[int]  # The model's leaves, except those that the program updates.
-    # Matrices reach matmuls as they are, and tables are only looked up. Both gain little as constants.
-    matrices: set[int]
+    # Only matmuls read matrices, and tables are only looked up. Both gain little as constants.
+    matrices: dict[int, int]  # With the number of weights in each, since an element may pack several.
     tables: set[int]
+    keys: set[int]  # The small arrays that decode quantised weights: tables of levels, and the indices of groups.
+    words: set[int]  # These may be weights even if they are wide integers, since they pack or decode levels.
 
 
 @dataclass
@@ -39,24 +45,76 @@ def roles_of(program: Program, signature: Signature, known: Collection[int]) -> 
     """The `known` arguments are weights for sure."""
     arguments, ops = program.main.arguments, list(program.main.all_ops())
     trees = {arguments[i]: name for name, leaves in signature.groups.items() if len(leaves) > 1 for i in leaves}
-    uses = _uses_of(program, trees, {arguments[index] for index in known})
+    certain = {arguments[index] for index in known}
+    decoding = _decoding(program, trees, certain)
+    uses = _uses_of(program, trees, certain, decoding)
     if not uses.kernels:  # One tree may hold both the weights and the data, so each leaf is taken alone.
-        uses = _uses_of(program, {}, {arguments[index] for index in known})
+        uses = _uses_of(program, {}, certain, decoding := _decoding(program, {}, certain))
         uses.certain.clear()
 
-    candidates = set(filter(can_be_weight, arguments)) - _updated(program, signature)
+    keys = _keys(decoding) & set(arguments)
+    words = _packed(program) | {op for op in upstream(decoding) if op in trees or op in certain}
+    candidates = {*filter(can_be_weight, arguments), *words} - _updated(program, signature)
     names = _model_trees(uses, trees)
     model = {op for op in candidates if trees.get(op) in names}
     # If next to none of the FLOPs depend on other arguments, the model's tree holds the data too.
     fed = downstream(ops, (op for op in (*arguments, *program.carries()) if op not in model))
     if sum(flops_of(op) for op in fed if op.is_dot) <= 0.1 * sum(flops_of(op) for op in ops if op.is_dot):
         model = set()
-    return Roles(*({op.index for op in each} for each in (uses.kernels & candidates, model, *_plainly_used(program))))
+    matrices, tables = _plainly_used(program, candidates - keys, model | certain)
+    return Roles(
+        kernels={op.index for op in uses.kernels & candidates},
+        model={op.index for op in model},
+        matrices={op.index: size for op, size in matrices.items()},
+        tables={op.index for op in tables},
+        keys={op.index for op in keys},
+        words={op.index for op in words},
+    )
 
 
 def can_be_weight(op: Op) -> bool:
-    """Token ids, counters and random keys are not weights. Narrow integers may be."""
-    return op.dtype is not None and (op.dtype in FLOATS or op.dtype.name in (*NARROW, "bool"))
+    """Token ids, counters and random keys are not weights. Narrow integers and floats may be."""
+    return op.dtype is not None and (op.dtype in FLOATS or op.dtype.itemsize == 1)
+
+
+def is_plain(op: Op) -> bool:
+    """Whether a region can read a weight as it is stored."""
+    return op.dtype in FLOATS or op.dtype.name in NARROW
+
+
+def _packed(program: Program) -> set[Op]:
+    """The integer matrices among the arguments whose bits the program takes apart."""
+    unpacking = (op for op in program.main.all_ops() if op.name in _UNPACKING)
+    sources = {viewed(op.inputs[0], EXCERPTS) for op in unpacking}.intersection(program.main.arguments)
+    return {op for op in sources if op.dtype.kind in "iu" and op.size >= _FEWEST_WORDS}
+
+
+def _decoding(program: Program, trees: Mapping[Op, str], known: set[Op]) -> set[Op]:
+    """The gathers that decode quantised weights, such as `scales[groups]` and `table[codes]`. Others look data up."""
+    arguments, packed = program.main.arguments, _packed(program)
+    owners: dict[Op, set[object]] = {op: {None if op in known else trees.get(op, op)} for op in arguments}
+    matrices = (op for op in arguments if op.dtype and len(long_axes(op.shape)) > 1 and op.dtype.itemsize == 1)
+    quantised = {owner for op in (*matrices, *packed) for owner in owners[op]}
+    owners |= {op: {op} for op in program.carries()}
+    found = set()
+    for op in program.main.all_ops():
+        owners[op] = {op} if op.blocks else set().union(*(owners[x] for x in op.inputs))
+        if len(owners[op]) > 1:
+            owners[op] = {op}
+        elif op.name == "gather" and owners[op] & quantised and (owners[op.inputs[0]] or _is_table(op.inputs[0])):
+            found.add(op)
+    return found
+
+
+def _is_table(op: Op) -> bool:
+    return op.size <= _MOST_LEVELS and len(long_axes(op.shape)) == 1
+
+
+def _keys(decoding: Collection[Op]) -> set[Op]:
+    """What the table of each such gather is made from, or else its indices if they are a vector."""
+    tables = (op.inputs[0] for op in decoding if _is_table(op.inputs[0]))
+    indices = (op.inputs[1] for op in decoding if not _is_table(op.inputs[0]))
+    return set(upstream([*tables, *(op for op in indices if len(long_axes(op.shape)) == 1)]))
 
 
 def _updated(program: Program, signature: Signature) -> set[Op]:
@@ -87,7 +145,7 @@ def _model_trees(uses: _Uses, trees: Mapping[Op, str]) -> set[str]:
     return {counts[0][0], *(trees[op] for op in uses.under_roots if trees.get(op) not in with_data | with_matrices)}
 
 
-def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses:
+def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op], decoding: set[Op]) -> _Uses:
     uses, first = _Uses(), list[tuple[Op, Op, Op]]()
     computed = set(program.carries())  # The activations: what follows a layer, a look-up or a loop.
     source = {op: op for op in program.main.arguments}  # For any other op, the largest argument that it is made from.
@@ -97,18 +155,19 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op]) -> _Uses
         follows = not computed.isdisjoint(whole_operands(op))
         # A product within one tree, as in a merged adapter, is still a part of that tree.
         is_layer = op.is_dot and len({trees.get(x, x) for x in sources}) > 1
+        looks_up = op.name == "gather" and op.inputs[1] in source and op not in decoding
         if is_layer:
             first.append((op, sources[0], sources[1]))
         elif op.is_dot and follows and sources and (op.name != "convolution" or op.inputs[1] in source):
             uses.kernels.update(sources)
             uses.certain.update([] if _may_read_keys(op) else sources)
-        elif op.name == "gather" and op.inputs[1] in source and trees.get(sources[0]) != trees.get(sources[-1]):
+        elif looks_up and trees.get(sources[0]) != trees.get(sources[-1]):
             uses.data.add(source[op.inputs[1]])
         elif op.name in ("rsqrt", "sqrt") and not follows:
             uses.under_roots.update(sources)
         if (stack := picked_from(op)) and stack in source:  # Every expert's scales would be copied in each call.
             uses.kernels.update(x for x in upstream([stack]) if x.name == "argument")
-        if follows or is_layer or op.blocks or (op.name == "gather" and op.inputs[1] in source):
+        if follows or is_layer or op.blocks or looks_up:
             computed.add(op)
         elif sources:
             largest = max((x for x in op.inputs if x in source), key=sizes.__getitem__)
@@ -142,16 +201,27 @@ def _judge_first_layers(layers: list[tuple[Op, Op, Op]], uses: _Uses, trees: Map
     uses.kernels -= uses.data
 
 
-def _plainly_used(program: Program) -> tuple[set[Op], set[Op]]:
-    """The arguments that only matmuls and look-ups read, through views. The second set has those without a matmul."""
-    viewing = {op: op for op in program.main.arguments if can_be_weight(op)}
+def _plainly_used(program: Program, candidates: set[Op], model: set[Op]) -> tuple[dict[Op, int], set[Op]]:
+    """The candidates that only matmuls and look-ups read, each with its number of weights, and those without a matmul.
+
+    They may pass through views on the way, and through any op of the model alone if they are its largest array.
+    """
+    viewing = {op: op for op in candidates}
+    of_model, sizes = set(model), {op: op.size for op in candidates}
     readers: dict[Op, set[str]] = defaultdict(set)
     for op in program.main.all_ops():
-        for x in filter(viewing.__contains__, op.inputs):
+        if not op.blocks and of_model.issuperset(op.inputs):
+            of_model.add(op)
+        sources = [x for x in op.inputs if x in viewing]
+        largest = max((viewing[x] for x in sources), key=lambda x: (x.dtype != bool, x.size), default=None)
+        for x in sources:
             scales = op.name in ("multiply", "subtract") and op.dtype in FLOATS and viewing[x].dtype.name in NARROW
-            if (scales or (op.name in EXCERPTS and x is op.inputs[0])) and x.name != "broadcast_in_dim":
+            is_view = (scales or (op.name in EXCERPTS and x is op.inputs[0])) and x.name != "broadcast_in_dim"
+            if viewing[x] is largest and (is_view or (op in of_model and not op.is_dot)):
                 viewing[op] = viewing[x]
             else:
                 readers[viewing[x]].add("dot_general" if op.picks_experts else op.name)
+                sizes[viewing[x]] = max(sizes[viewing[x]], x.size if op.is_dot or op.picks_experts else 0)
     others = {op: names - {"dynamic_slice", "gather"} for op, names in readers.items()}
-    return {op for op in others if others[op] == {"dot_general"}}, {op for op in others if not others[op]}
+    matrices = {op: sizes[op] for op in others if others[op] == {"dot_general"}}
+    return matrices, {op for op in others if not others[op]}

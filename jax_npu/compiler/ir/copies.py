@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
+from jax_npu.compiler.ir.levels import LEVELS, bits_of
 from jax_npu.compiler.ir.ops import Resident
-from jax_npu.compiler.ir.types import NARROW, Picks, Shape
+from jax_npu.compiler.ir.types import Derivation, Picks, Shape
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Copy:
     picks: Picks | None  # If it has these, it is a view of the elements that they pick from the argument.
     compression: Compression | None = None
     is_scales: bool = False  # A compressed weight has two copies: its integers, and their scales.
+    derivation: Derivation | None = None  # If set, this array takes the place of the argument, which is its first.
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return self.derivation.arguments if self.derivation else (self.argument,)
 
     @property
     def name(self) -> str:
@@ -35,16 +41,17 @@ class Copy:
         axes = (number for axis in zip(self.dims, self.strides, strict=True) for number in axis)
         view = " ".join(map(str, ("view", float(self.scale), self.offset, *axes)))
         view = f"{self.picks!r} {view}" if self.picks else view
+        view = f"{self.derivation!r} {view}" if self.derivation else view
         if self.compression:
             return f"{'scales' if self.is_scales else 'integers'} by {self.compression} of {view}"
         return f"packed {view}" if self.stored.endswith("int4") else view
 
     @property
     def integers(self) -> str | None:
-        """The dtype of its port, unless that is floating-point."""
+        """The type of its port if that is one of LEVELS, which cross as bytes."""
         if self.compression:
             return None if self.is_scales else f"int{self.compression.bits}"
-        return self.stored if self.stored in NARROW else None
+        return self.stored if self.stored in LEVELS else None
 
     @property
     def size(self) -> int:
@@ -53,7 +60,7 @@ class Copy:
     @property
     def nbytes(self) -> int:
         """Its bytes on an NPU."""
-        return 2 * self.size if not self.integers else (self.size + 1) // 2 if "4" in self.integers else self.size
+        return 2 * self.size if not self.integers else (self.size * bits_of(self.integers) + 7) // 8
 
     # The plugin gets the values as an array of this dtype and shape, and converts those that are floating-point.
 
@@ -69,6 +76,7 @@ class Copy:
 def copies_of(node: Resident, compression: Compression | None = None) -> list[Copy]:
     axes = [axis for axis, length in enumerate(node.dims) if length > 1]
     dims, strides = (tuple(values[axis] for axis in axes) for values in (node.dims, node.strides))
-    source = node.source
-    copy = Copy(source.index, source.dtype.name, dims, strides, node.offset, node.scale, node.picks, compression)
+    argument = node.derivation.arguments[0] if node.derivation else node.source.index
+    view = dims, strides, node.offset, node.scale, node.picks
+    copy = Copy(argument, node.stored, *view, compression, derivation=node.derivation)
     return [copy, replace(copy, is_scales=True)] if compression else [copy]

@@ -7,8 +7,19 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from jax_npu.compiler.ir.integers import Integers
+from jax_npu.compiler.ir.levels import LEVELS
 from jax_npu.compiler.ir.node import Node, Trait
-from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Axes, Pairs, Picks, Shape, broadcast_shapes, with_length
+from jax_npu.compiler.ir.types import (
+    BOOL,
+    F32,
+    Axes,
+    Derivation,
+    Pairs,
+    Picks,
+    Shape,
+    broadcast_shapes,
+    with_length,
+)
 
 
 def _keeps_sign(self: Node, *operands: int) -> int:
@@ -73,7 +84,8 @@ class Resident(Stored):
     offset: int = 0
     scale: float = 1.0
     picks: Picks | None = None  # If set, the view is of `picks.from_array(argument)` instead.
-    source: Any = field(default=None, repr=False)  # The program's op that is the argument.
+    derivation: Derivation | None = None  # If set, this array takes the place of an argument.
+    source: Any = field(default=None, repr=False)  # The program's op that is the argument, or the derived weight.
     # Passes may choose scales by these, through `reaches`. They come from a sample, so nothing may be proved from them.
     magnitudes: Magnitudes = field(kw_only=True, repr=False)
 
@@ -81,8 +93,15 @@ class Resident(Stored):
         return self.dims
 
     @property
+    def stored(self) -> str:
+        """The name of its array's type."""
+        if not self.derivation or self.derivation.part == "whole":
+            return str(self.source.dtype.name)
+        return self.derivation.kind if self.derivation.part == "levels" else F32.name
+
+    @property
     def has_floats(self) -> bool:
-        return self.source.dtype in FLOATS
+        return self.stored not in LEVELS
 
 
 class Constant(Stored):

@@ -28,7 +28,7 @@ def printed(outputs: Iterable[Node]) -> list[str]:
 def _attributes(node: Node) -> list[str]:
     match node:
         case Constant(value, integers):
-            return [_values(value), *([f"integers={integers.values.dtype}"] if integers else [])]
+            return [_values(value), *([f"integers={integers.kind}"] if integers else [])]
         case Input():  # Its shape shows in its type, and the rest is for the planner.
             return []
     shown = (each for each in fields(node) if each.name in node.attribute_fields and each.repr and each.name != "dims")

@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 import ml_dtypes
 import numpy as np
@@ -74,3 +76,25 @@ class Picks(bytes):
 
     def __repr__(self) -> str:
         return f"#{hashlib.sha256(self).hexdigest()[:16]}"
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """An array that the program computes from weights alone, or one part of it if it is `(levels - zero) * scale`.
+
+    Each part has the shape of the whole, so the same view applies to all.
+    """
+
+    digest: str  # Of the expression, with its arguments numbered as they come in it.
+    arguments: tuple[int, ...]
+    steps: tuple[int, ...]  # The numbers of the ops from the levels to the whole, or else only of the whole.
+    kind: str = ""  # The type of the levels, if there are any.
+    part: Literal["whole", "levels", "scale", "zero"] = "whole"
+    has_scale: bool = False
+    has_zero: bool = False
+    # Pairs of a stride, and the length of the aligned runs at that stride which have one scale and one zero point.
+    runs: tuple[tuple[int, int], ...] = ()
+
+    def __repr__(self) -> str:
+        parts = "" if self.part == "whole" else f" in {self.kind} by {len(self.steps)} steps"
+        return f"{self.part} of #{self.digest}{parts}"

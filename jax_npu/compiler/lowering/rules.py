@@ -15,7 +15,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Shape
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Derivation, Shape
 
 Build = Callable[[ir.Value], ir.Value]
 # Any other rule gets only ops whose result is a float.
@@ -29,6 +29,7 @@ class Operands:
     known: Mapping[Op, np.ndarray]
     integers: Mapping[Op, Integers | None]
     residents: Mapping[Op, ops.Magnitudes | None]  # The resident arguments, and their views, which have None.
+    derived: Mapping[Op, Derivation]  # Their views are among `residents`.
     _nodes: dict[Op, Node] = field(default_factory=dict)
     _helpers: dict[Hashable, Op] = field(default_factory=dict)
 
@@ -37,6 +38,10 @@ class Operands:
             dtype = F32 if op.dtype in FLOATS else op.dtype
             if op in self.known:
                 node = builders.with_integers(builders.constant(self.known[op], dtype), self.integers.get(op))
+            elif op in self.derived:  # Its values are not known while planning, so no pass may scale it.
+                unknown = ops.Magnitudes(ops.Magnitude(0), ops.Magnitude(0))
+                flat = ops.Resident((op.size,), (1,), derivation=self.derived[op], source=op, magnitudes=unknown)
+                node = builders.reshape(flat, op.shape)
             elif magnitudes := self.residents.get(op):
                 node = builders.resident(op, op.shape, magnitudes)
             elif op in self.residents:  # It is a view of a resident weight, whose integers count as floats.

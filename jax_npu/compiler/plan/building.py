@@ -30,7 +30,7 @@ _CARRYING = RECASTS | SUMS | SCALINGS | {"concatenate", "minimum", "pad", "selec
 @dataclass
 class RegionBuilder:
     lowered: Mapping[Op, Lowered]
-    fixed: set[Op]  # Constants, resident arguments, and views of those.
+    fixed: set[Op]  # Constants, resident arguments, derived weights, and views of those.
     of_weights: set[Op]  # These, and whatever else is computed from them alone.
     main: Block
     backward: set[Op]

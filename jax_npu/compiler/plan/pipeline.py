@@ -26,7 +26,7 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import images, masks_and_projections, residents, windows
+from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, residents, windows
 from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
@@ -90,10 +90,10 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("fit-windows", _with_simplify(for_target(wide_windows.as_matmul))),
         ("tune-windows", _with_simplify(*windows.rules(target))),
         ("fit-norms-and-attention", _with_simplify(*long_norms.RULES, long_attention.in_blocks)),
-        ("pick-experts-in-pieces", _alone(for_target(experts.in_pieces))),
+        ("pick-experts-in-pieces", _alone(levels.of_experts, for_target(experts.in_pieces))),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
-        ("tune-residents", _alone(*residents.rules(target))),
+        ("tune-residents", _alone(levels.of_dense_layer, *residents.rules(target))),
         ("lay-out-caches", caches.lay_out),
         ("keep-heads-together", _alone(masks_and_projections.fence_queries)),
         # No pass may simplify after this one, since that would merge its reshapes away.

@@ -9,7 +9,8 @@ import numpy as np
 
 from jax_npu.compiler.hlo.dots import whole_operands
 from jax_npu.compiler.hlo.locations import backward_ops
-from jax_npu.compiler.hlo.program import Block, Op, Program, trip_count, with_sources
+from jax_npu.compiler.hlo.program import Block, Op, Program, trip_count, upstream, with_sources
+from jax_npu.compiler.hlo.roles import is_plain
 from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.ops import Magnitude, Magnitudes
 from jax_npu.compiler.ir.types import FLOATS, HALF_MAX
@@ -17,6 +18,7 @@ from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost, integers
 from jax_npu.compiler.plan.building import RegionBuilder
+from jax_npu.compiler.plan.derived import derivation_of, derived_weights, telling_constants
 from jax_npu.compiler.plan.fold import Evaluate, decided_by, fold, resident_views
 from jax_npu.compiler.plan.frames import frame_steps, widenings
 from jax_npu.compiler.plan.partition import Partition, partition
@@ -29,7 +31,7 @@ from jax_npu.compiler.request import Request
 @dataclass
 class Plan:
     program: Program
-    fixed: set[Op]  # The ops that only weights decide: constants, resident arguments, and views of those.
+    fixed: set[Op]  # The ops that only weights decide: constants, resident arguments, derived weights, and views.
     states: Mapping[Op, State]
     schedules: Schedules = field(default_factory=dict)
     reasons: dict[Op, str] = field(default_factory=dict)  # Why each op on the host is there.
@@ -76,21 +78,35 @@ class Planner:
         self.residents = residents = {
             index: Magnitudes(Magnitude(typical), Magnitude(largest, high=HALF_MAX))
             for index, (typical, largest) in self.magnitudes.items()
-            if largest < HALF_MAX
+            if largest < HALF_MAX and is_plain(program.main.arguments[index])
         }
         given = {program.main.arguments[index]: values[index] for index in request.binding.constants}
         folded = decided_by(program, given)
         views: dict[Op, Magnitudes | None] = {program.main.arguments[index]: each for index, each in residents.items()}
         views |= dict.fromkeys(resident_views(program, views, folded))
-        self.fixed = folded | views.keys()
+        self.backward = backward_ops(list(program.main.all_ops()))
+        weights = {program.main.arguments[index] for index in self.magnitudes}
+        # A training step gets new weights in each call.
+        steady = set() if self.backward else {op for op in weights if op.index in request.binding.model}
+        derived = derived_weights(program, weights, steady, folded, views)
+        views |= dict.fromkeys(op for op in resident_views(program, derived, folded) if op not in derived)
+        self.fixed = folded | views.keys() | set(upstream(derived))
 
         varying = [op for op in program.main.all_ops() if op not in self.fixed]
         wanted = [x for op in (*varying, *views) if op.name in RULES for x in op.inputs if x in folded and x.dtype]
-        layers = [x for op in varying if op.is_dot for x in whole_operands(op) if x in folded]
-        steps = {x: found for x in layers if x.dtype in FLOATS and (found := integers.dequantisation(x))}
-        known = fold(program, [*wanted, *(x for s in steps.values() for x in integers.needed_by(s))], given, evaluate)
-        operands = Operands(known, {x: integers.integers_of(found, known) for x, found in steps.items()}, views)
-        self.backward = backward_ops(list(program.main.all_ops()))
+        read = (x for op in varying if op.is_dot for x in whole_operands(op))
+        layers = dict.fromkeys(x for x in read if x in folded and x.dtype in FLOATS)
+        telling, kinds = telling_constants(layers, derived, folded), request.target.level_types
+        told = {op: value for op, value in fold(program, telling, given, evaluate).items() if op in telling}
+        narrow = {x: found for x in layers if (found := integers.dequantisation(x, told, kinds))}
+        wanted += (x for _, steps in narrow.values() for x in (steps[0], *integers.operands_of(steps)))
+        known = fold(program, wanted, given, evaluate)
+        operands = Operands(
+            known,
+            {x: integers.integers_of(found, known) for x, found in narrow.items()},
+            views,
+            {op: derivation_of(op, told, kinds, request.source.numbers) for op in derived},
+        )
         self.states = states_of(program.main, operands)
         self.widened = widenings((op for op in varying if op not in self.backward), known, self.fixed)
         self.lowered: dict[Op, Lowered] = {}
@@ -121,9 +137,11 @@ class Planner:
 
     def ranges(self, plan: Plan) -> dict[int, list[tuple[float, float | None]]]:
         """For each resident weight, the lowest and highest `Magnitudes` that give the same plan. None is no limit."""
-        read = {x.source.index for region in plan.regions for x in region.residents}
+        read = {x.source.index for region in plan.regions for x in region.residents if not x.derivation}
         ranges = {i: [(x.low, x.high if x.high < np.inf else None) for x in self.residents[i]] for i in read}
-        return ranges | {i: [(0, None), (HALF_MAX, None)] for i in self.magnitudes.keys() - self.residents.keys()}
+        return ranges | {
+            i: [(0, None), (HALF_MAX, None)] for i, (_, most) in self.magnitudes.items() if most >= HALF_MAX
+        }
 
     def _schedule(self, plan: Plan, block: Block) -> list[Op]:
         """Adds the block to the plan, and returns what it reads but does not compute."""

@@ -20,7 +20,7 @@ class Offload:
 
     def __init__(self, source: Source) -> None:
         self.source, self.history = source, History(source.signature.name)
-        self.binder, self.copier = Binder(source.program, source.signature), Copier(source.signature)
+        self.binder, self.copier = Binder(source.program, source.signature), Copier(source.program, source.signature)
 
     def remembered(self) -> "Offload":
         self._compiled[self] = None

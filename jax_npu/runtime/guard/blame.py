@@ -48,7 +48,7 @@ class Blame:
         self.ops, self.arguments = ops, [*original.operands, *original.weights]
         self.dots = [ops[number] for number in original.ops if ops[number].is_dot]
         self.conditions = range(inputs, inputs + len(region.interface.conditions))
-        residents = {copy.argument for copy in region.interface.weights}
+        residents = {index for copy in region.interface.weights for index in copy.arguments}
         weights = enumerate(original.weights, len(original.operands))
         self.ports = [
             *range(inputs),

@@ -18,7 +18,7 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.request import Request
 from jax_npu.log import warn_once
 from jax_npu.runtime import background
-from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.deriving import ports_of
 from jax_npu.runtime.arrays.handles import Values, measure_of
 from jax_npu.runtime.bundle import Bundle, Region, Value, serves
 from jax_npu.runtime.device import refusals
@@ -223,7 +223,7 @@ class Checker:
         """The samples that a quantised region should give, and the error that each may have."""
         expected, interface, results = answer.expected, self.stored.interface, self.reference.results
         inputs = (np.transpose(x, port.order) for x, port in zip(answer.given, interface.inputs, strict=False))
-        weights = (arranged(copy, values[copy.argument]) for copy in interface.weights)
+        weights = ports_of(interface.weights, self.reference.program, values)
         outputs = run_in_f32(self._quantised, [*inputs, *weights], interface.weights)
         meant = answer.samples(
             [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, interface.units, results, strict=False)]

@@ -22,7 +22,7 @@ from jax_npu.compiler.plan.planner import Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.profiler.progress import progress
-from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.deriving import ports_of
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.evaluation import evaluate
 from jax_npu.runtime.guard.blame import Cause, Finding, why_unsafe
@@ -74,7 +74,7 @@ def diagnose(
         return error_in(times(1 / loss_scale, [*map(np.multiply, outputs, region.units)], region.results))
 
     inputs = [*map(np.transpose, times(loss_scale, answer.given, region.inputs), region.orders.values())]
-    inputs += (arranged(copy, weights[copy.argument]) for copy in Format(region).copies)
+    inputs += ports_of(Format(region).copies, plan.program, weights)
     return _experiment(region, inputs, error_of, error_in(actual) if actual else math.inf, device)
 
 

@@ -17,6 +17,7 @@ from jax_npu.compiler.emit.openvino_ops import as_type, emit
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.levels import LEVELS, bits_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON
 from jax_npu.compiler.plan.region import Region
@@ -124,11 +125,11 @@ class Trial:
                 pass
             case ops.Input(source=source):
                 value = self.ports[source]
-            case ops.Resident(source=source):
+            case ops.Resident(stored=stored):
                 value = self.ports[node]
-                if source.dtype.name.endswith("int4"):  # Its port has two values in each byte.
+                if stored in LEVELS and bits_of(stored) == 4:  # Its port has two codes in each byte.
                     value = np.stack([value & 15, value >> 4], -1).reshape(-1)[: node.size]
-                value = value if node.has_floats else value.view(source.dtype)
+                value = LEVELS[stored][value] if stored in LEVELS else value
         return np.asarray(value, node.dtype, order="C").reshape(node.shape)
 
 

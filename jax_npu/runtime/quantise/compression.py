@@ -11,6 +11,7 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.compression import WIDEST, compression_of
 from jax_npu.compiler.ir.copies import Compression, Copy
 from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.ir.levels import bits_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.arrays.tags import FORMAT_TAGS, is_calibration, is_quantised
@@ -28,7 +29,7 @@ def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op]) -> di
             case ops.Layer(_, ops.Constant(integers=None)) if node.origin:
                 sources = walk(constants.intersection(node.origin.inputs), lambda op: op.inputs)
             case ops.Layer() if (weights := _resident_of(node)) and weights.has_floats:
-                sources = [weights.source]
+                sources = walk([weights.source], lambda op: op.inputs)
             case _:
                 continue
         tag = max((tags.get(op, 0) for op in sources), default=0)
@@ -69,15 +70,20 @@ def compressions_of(layers: Mapping[Node, int], narrowest: str) -> dict[Node, Co
 
 def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:
     """The format of a model's weights, and their bytes as the NPU holds them, where floats are f16."""
+    from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES  # Loads OpenVINO.
+
     sizes: Counter[str] = Counter()
     for copy in copies:
-        sizes[(copy.integers or "f16").removeprefix("u")] += copy.nbytes
+        sizes[_format_of(copy.integers)] += copy.nbytes
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Constant":
-            kind = node.get_output_element_type(0)
-            bits = kind.bitwidth if kind.bitwidth in (4, 8) and not kind.is_real() else 16
-            sizes["f16" if bits == 16 else f"int{bits}"] += int(np.prod(node.get_output_shape(0))) * bits // 8
+            kind = next((name for name, each in LEVEL_TYPES.items() if each == node.get_output_element_type(0)), None)
+            sizes[_format_of(kind)] += int(np.prod(node.get_output_shape(0))) * (bits_of(kind) if kind else 16) // 8
     total = sizes.total()
     names = "+".join(sorted(name for name, size in sizes.items() if name != "f16" and size >= 0.01 * total))
     has_activations = any(node.get_type_name() == "FakeQuantize" for node in model.get_ordered_ops())
     return (names or "f16") + ", int8 activations" * has_activations, total
+
+
+def _format_of(kind: str | None) -> str:
+    return "f16" if not kind else "fp8" if kind.startswith("float8") else kind.removeprefix("u")

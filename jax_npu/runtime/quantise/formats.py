@@ -15,7 +15,7 @@ from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.log import warn_once
-from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.deriving import ports_of
 from jax_npu.runtime.arrays.tags import FORMAT_TAGS, is_quantised, tags_in
 from jax_npu.runtime.evaluation import evaluator
 from jax_npu.runtime.quantise.calibration import Calibration
@@ -89,7 +89,4 @@ def _samples(
     calls = [
         {**weights, **{op.index: x.astype(op.dtype) for op, x in zip(free, batch, strict=True)}} for batch in batches
     ]
-    return [
-        [*map(np.transpose, inputs(values), orders), *(arranged(copy, values[copy.argument]) for copy in copies)]
-        for values in calls
-    ]
+    return [[*map(np.transpose, inputs(values), orders), *ports_of(copies, plan.program, values)] for values in calls]

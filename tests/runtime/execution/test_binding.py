@@ -182,9 +182,9 @@ def test_a_second_program_shares_matrices_and_keeps_kernels_constant():
 def test_a_large_models_matrices_are_resident_from_the_first_call(monkeypatch):
     monkeypatch.setattr(binding, "LARGE_MODEL_BYTES", 1000)
     assert list(places(model, on_npu(weights()), X).values()) == ["constant", "resident", "copied"]
-    # A matrix that the program computes from its weights would be computed in every call.
+    # A matrix that the program computes from its weights has a device copy too.
     normalised = places(lambda p, x: model(p | {"w": p["w"] / jnp.linalg.norm(p["w"])}, x), on_npu(weights()), X)
-    assert normalised["p['w']"] == "constant"
+    assert normalised["p['w']"] == "resident"
 
 
 def test_bind_frozen_compiles_in_only_what_is_frozen(monkeypatch):

@@ -42,7 +42,7 @@ def test_a_scale_folds_into_the_output_channels_of_a_kernel():
 
 
 def test_integer_weights_take_the_scale_into_their_own():
-    integers = Integers(MATRIX.astype(np.int8), np.zeros_like(MATRIX), np.ones_like(MATRIX))
+    integers = Integers(MATRIX.astype(np.int8), np.zeros_like(MATRIX), np.ones_like(MATRIX), "int8")
     (layer,) = after(weights.scale_after, multiply(dense(integers), constant([[10, 100]])))
     assert layer.y.integers.values.tolist() == [[1, 2], [3, 4]]
     assert layer.y.integers.scale.tolist() == [[10, 100], [10, 100]]
