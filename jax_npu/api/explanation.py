@@ -94,7 +94,7 @@ def report_of(recipe: Recipe) -> Report:
         signature = read_signature(module, drop_forwarded(module))
         source = Source(read_program(module), signature)  # The host has run it without our rewrites.
         excluded = {op: recipe.reason for op in source.program.ops if op.is_dot}
-        request = Request(source, Binding([], {}, {}), Target(recipe.options.platform), recipe.options, excluded)
+        request = Request(source, Binding([], {}, {}, []), Target(recipe.options.platform), recipe.options, excluded)
         plan_for = partial(_plan, request, {}, [])
         return Report(request, *plan_for(request.target), {}, {}, [], plan_for)
 

@@ -26,7 +26,7 @@ def dequantised(weights: Integers) -> Any:
     zero, scale = (without_repeats(with_repeats_shared(part)) for part in (weights.zero, weights.scale))
     is_by_row = scale.shape[-1] == 1
     if weights.kind not in NARROW and not (
-        len(shape) == 2 and is_by_row and may_have(weights.kind, scale.ndim > 2, zero.any())
+        len(shape) == 2 and is_by_row and may_have(weights.kind, scale.ndim > 2, bool(zero.any()))
     ):
         return None
     if len(long_axes(shape)) > 1 and weights.values.size in (zero.size, scale.size):

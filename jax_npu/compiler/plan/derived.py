@@ -31,7 +31,7 @@ def derived_weights(
     ops = list(program.main.all_ops())
     of_weights = decided_by(program, folded | residents) - downstream(ops, (op for op in ops if op.name == "call"))
     coded, changing = downstream(ops, filter(is_coded, residents)), downstream(ops, residents - steady)
-    found = {}
+    found: dict[Op, None] = {}
     for op in (op for op in ops if op not in of_weights):
         is_layer = op.is_dot or op.picks_experts
         for x in op.inputs:

@@ -101,7 +101,8 @@ def integers_of(found: Dequantisation, known: Mapping[Op, np.ndarray]) -> Intege
         values = np.broadcast_to(encoded(without_repeats(levels), kind), levels.shape)
         if not found.kind and not np.array_equal(values, levels):
             return None
-        result = Integers(values, *(np.broadcast_to(np.float32(n), values.shape) for n in (0, 1)), kind)
+        zero, scale = (np.broadcast_to(np.float32(n), values.shape) for n in (0, 1))
+        result = Integers(values, zero, scale, kind)
         for x, op in pairwise(found.steps):
             others = [y for y in op.inputs if y is not x]
             if op.name != "convert" and all(y in known for y in others):

@@ -115,11 +115,12 @@ def _in_numpy(op: Op, operands: list[np.ndarray]) -> Callable[..., Any] | None:
         count = whole.stop - whole.start
         if amounts.min() < 0 or amounts.max() >= math.log2(count):
             return None
-        return {
+        shifts: dict[str, Callable[..., Any]] = {
             "shift_left": np.left_shift,
             "shift_right_logical": lambda x, n: x % count >> n,
             "shift_right_arithmetic": lambda x, n: ((x + count // 2) % count - count // 2) >> n,
-        }[op.name]
+        }
+        return shifts[op.name]
     if op.name in ("divide", "remainder") and not operands[1].all():
         return None
     functions: dict[str, Callable[..., Any]] = {

@@ -46,7 +46,8 @@ def _as_levels(weights: ops.Resident, axis: int, inputs: int, is_one_matrix: boo
         return replace(weights, dims=dims, strides=strides, derivation=replace(made, part=name))
 
     value = ops.Subtract(part("levels", group), part("zero", 1)) if made.has_zero else part("levels", group)
-    return ops.Multiply(value, part("scale", 1)) if made.has_scale else value
+    # Intel's compiler widens fp8 unless a scale follows, so levels that have none get ones.
+    return ops.Multiply(value, part("scale", 1)) if made.has_scale or made.kind not in NARROW else value
 
 
 def _group_of(weights: ops.Resident, made: Derivation, axis: int) -> int:
