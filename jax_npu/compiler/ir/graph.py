@@ -89,8 +89,8 @@ class _Bits:
     def __eq__(self, other: Any) -> bool:
         if self.value is other.value:
             return True
-        bits = (x.value.view(f"u{x.value.itemsize}") for x in (self, other))
-        return self.integers is other.integers and np.array_equal(*bits)
+        mine, theirs = (x.value.view(f"u{x.value.itemsize}") for x in (self, other))
+        return self.integers is other.integers and np.array_equal(mine, theirs)
 
 
 def _key(node: Node) -> Hashable:

@@ -70,9 +70,9 @@ def _members(op: Op, numbers: Any, grid: tuple[int, ...], node: Operands) -> dic
     scattered = numbers.scattered_dims_to_operand_dims
     for column, axis in enumerate(scattered if len(scattered) > 1 else ()):
         starts = known_starts(op.inputs[1], node, slice(column, None, len(scattered)))
-        for place, counts in enumerate(np.indices(grid, sparse=True) if starts is not None else ()):
-            is_free = place not in members.values() and axis not in members
-            if is_free and grid[place] == op.shape[axis] and (np.reshape(starts, grid) == counts).all():
+        for place, counts in enumerate(np.indices(grid, sparse=True)):
+            fits = place not in members.values() and axis not in members and grid[place] == op.shape[axis]
+            if fits and starts is not None and (starts.reshape(grid) == counts).all():
                 members[axis] = place
     return members
 

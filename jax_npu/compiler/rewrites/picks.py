@@ -1,23 +1,71 @@
-"""Turns `f(dot)[rows]` into `f(dot[rows])`, as for the logits of a prompt's last token.
+"""Turns `f(x @ w)[rows]` into `f(x[rows] @ w)`, as for the logits of a prompt's last token.
 
-The host computes f, and would need every row of the dot. With the pick next to it, the device computes only those rows.
+The host computes f, and would need every row of the dot. With the pick before it, the device computes only those rows.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jax_npu.compiler.hlo.dots import contracted_axes, has_batch_axes
 from jax_npu.compiler.hlo.groups import PICKS, POINTWISE
-from jax_npu.compiler.hlo.program import Op, Program, after_dots, upstream
+from jax_npu.compiler.hlo.program import Block, Op, Program, after_dots, upstream
 from jax_npu.compiler.ir.graph import walk
-from jax_npu.compiler.ir.types import Shape
+from jax_npu.compiler.ir.types import FLOATS, Shape
 from jax_npu.compiler.rewrites.editing import Editor
 
 
 def pick_rows_first(program: Program) -> None:
     for block in program.blocks():
-        last = after_dots(block.ops).difference(upstream(op for op in block.ops if op.is_dot))
-        for op in [op for op in block.ops if op in last and op.name in PICKS]:
-            if 0 < op.size < op.inputs[0].size and (replaced := _Pick(op, last).moved(program)):
-                block.substitute(replaced)
+        last = _last_ops(block)
+        for op in _picks(block, last):
+            block.substitute(_Pick(op, last).moved(program))
+        for op in _picks(block, _last_ops(block)):
+            block.substitute(_before_dot(program, op))
+
+
+def _last_ops(block: Block) -> set[Op]:
+    """The ops after a dot that lead to no other, unless by way of a choice, such as that of the next token."""
+    leading = upstream((op for op in block.ops if op.is_dot), lambda op: op.dtype not in FLOATS)
+    return after_dots(block.ops).difference(leading)
+
+
+def _picks(block: Block, among: set[Op]) -> list[Op]:
+    return [op for op in block.ops if op in among and op.name in PICKS and 0 < op.size < op.inputs[0].size]
+
+
+def _before_dot(program: Program, pick: Op) -> dict[Op, list[Op]]:
+    """What takes the place of a pick of whole rows of a dense layer, and of that layer. Empty for any other pick."""
+    whole = pick.inputs[0]
+    dot = whole.inputs[0] if whole.name == "reshape" else whole
+    if dot.name != "dot_general" or has_batch_axes(dot):
+        return {}
+    (x, weights), (summed, other) = dot.inputs, contracted_axes(dot)
+    is_dense = len(weights.shape) == 2 and summed == [len(x.shape) - 1] and dot.shape[-1:] == whole.shape[-1:]
+    if not is_dense or not _takes_whole_rows(pick):
+        return {}
+    if (reads := program.main.reads())[dot] > 1 or reads[whole] > 1:
+        return {}
+    editor, key, width = Editor(program, dot), "limit_indices" if pick.name == "slice" else "slice_sizes", x.shape[-1]
+    with dot.operation.context:
+        sizes: Any = {key: ir.DenseI64ArrayAttr.get([*pick.ints(key)[:-1], width])}
+        numbers = hlo.DotDimensionNumbers.get([], [], [len(pick.shape) - 1], other)
+    x = editor.reshape(x, (*whole.shape[:-1], width))
+    rows = editor.copy(pick, [x, *pick.inputs[1:]], (*pick.shape[:-1], width), x, **sizes)
+    editor.copy(dot, [rows, weights], pick.shape, dot, dot_dimension_numbers=numbers)
+    pick.callers, pick.waives_precision = dot.callers, dot.waives_precision
+    return {dot: [], whole: [], pick: editor.finish_as(pick)}
+
+
+def _takes_whole_rows(pick: Op) -> bool:
+    """Whether the pick's last axis is all of its input's last axis."""
+    width = pick.inputs[0].shape[-1]
+    if pick.name != "gather":
+        return pick.shape[-1] == width > 1
+    offsets = hlo.GatherDimensionNumbers(pick.attribute("dimension_numbers")).offset_dims
+    return pick.ints("slice_sizes")[-1] == width > 1 and offsets[-1] == len(pick.shape) - 1
 
 
 class _Pick:

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_npu.compiler.hlo.program import downstream
 from rewriting import cases, compared
@@ -43,3 +44,27 @@ def test_rows_are_picked_before_what_treats_them_apart(case):
     calls = [(normal(8, 5), normal(2, 6, 8), np.int32(at)) for at in (3, -1, 99)]
     program = rewritten(lambda w, x, at: pick(x @ w, at), *calls, tolerance=1e-6)
     assert (logits_computed(program) < 2 * 6 * 5) == moves
+
+
+def next_step(y, w):
+    return w.T[lax.top_k(jnp.tanh(y)[:, -1], 2)[1]] @ w
+
+
+ROWS = {  # Each, and how many logits the first dot computes.
+    "the last, for a sort": (lambda y, w, at: jnp.sort(y[:, -1]), 10),
+    "before another step": (lambda y, w, at: next_step(y, w), 10),
+    "twice": (lambda y, w, at: lax.slice_in_dim(lax.slice_in_dim(y, 1, 2), 2, 3, axis=1), 5),
+    "reshaped": (lambda y, w, at: y.reshape(12, 5)[at], 5),
+    "one for each sequence": (lambda y, w, at: (y + w[0])[jnp.arange(2), at - jnp.arange(2)], 10),
+    "along an axis": (lambda y, w, at: jnp.take_along_axis(y, jnp.full((2, 1, 1), at), 1), 10),
+    "some classes": (lambda y, w, at: y[:, -1, :2], 60),
+    "classes by a list": (lambda y, w, at: y[:, :1, jnp.arange(5) * at % 5] + y[:, 1:2], 60),
+}
+
+
+@cases(ROWS)
+def test_a_last_dot_computes_only_the_rows_that_are_read(case):
+    pick, size = case
+    calls = [(normal(8, 5), normal(2, 6, 8), np.int32(at)) for at in (3, -1, 99)]
+    program = rewritten(lambda w, x, at: pick(x @ w, w, at), *calls, tolerance=1e-6)
+    assert next(op.size for op in program.main.ops if op.is_dot) == size

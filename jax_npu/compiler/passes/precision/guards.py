@@ -104,11 +104,12 @@ class _Softmax:
     """The nodes that follow from one maximum, as far as they are parts of a softmax."""
 
     def __init__(self, peak: ops.ReduceMax) -> None:
-        self.peak, self.x, self.roles = peak, peak.x, {peak: _Role(_Part.PEAK)}
+        self.peak, self.x = peak, peak.x
+        self.roles: dict[Node, _Role] = {peak: _Role(_Part.PEAK)}
 
     def guarded_weights(self, readers: dict[Node, list[Node | None]]) -> list[Node]:
         """The guarded weights that other ops read. There are none if those read any other part too."""
-        reached = [self.peak]
+        reached: list[Node] = [self.peak]
         for part in reached:  # A node is tried again for each of its operands that turns out to be a part.
             for node in readers[part]:
                 if node and node not in self.roles and self._fits(node) and (role := self._role_of(node)):
@@ -203,7 +204,7 @@ class _Softmax:
     def plain(self, weights: Node, copies: dict[Node, Node]) -> Node:
         """The same value as these guarded weights. `copies` has the nodes to build on."""
         x, axes = copies[self.x], self.peak.axes
-        values = {self.peak: reduce_max(mask_of(x), axes)}
+        values: dict[Node, Node] = {self.peak: reduce_max(mask_of(x), axes)}
         for node in list(self.roles)[1:]:
             values[node] = self._for_one_key(node, values, copies)
         if isinstance(total := values[weights], ops.Constant) and np.ptp(total.value) == 0:
@@ -277,11 +278,12 @@ def _on_floats(node: Node, x: Node, *others: Node) -> Node:
             *answers, for_nan = _ANSWERS[type(node)]
             cases = holds(ops.Greater, *others, x), holds(ops.Equal, x, *others), holds(ops.Greater, x, *others)
             total = builders.number(for_nan, x)
-            for case, answer in zip(cases, answers, strict=True):
-                total = total if answer == for_nan else add(total, multiply(case, answer - for_nan))
+            for case, flag in zip(cases, answers, strict=True):
+                total = total if flag == for_nan else add(total, multiply(case, flag - for_nan))
             return total
         case ops.LogicalNot():
             return subtract(1, x)
         case ops.LogicalAnd():
             return multiply(x, *others)
+    assert isinstance(node, ops.Elementwise)
     return elementwise(ops.Maximum if isinstance(node, ops.LogicalOr) else type(node), x, *others)
