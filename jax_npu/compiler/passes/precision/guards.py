@@ -129,7 +129,7 @@ class _Softmax:
 
     def _role_of(self, node: Node) -> _Role | None:
         roles = [self.roles.get(x) for x in node.inputs]
-        parts = [role and role.part for role in roles]
+        parts = [role.part if role else None for role in roles]
         is_unmasked = any(role and role.is_unmasked for role in roles)
         if isinstance(node, ops.ReduceSum) and (is_unmasked or node.axes != self.peak.axes):
             return None
