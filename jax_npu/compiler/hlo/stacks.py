@@ -41,6 +41,8 @@ class Part:
     writes: frozenset[Op] = frozenset()
     # Whether making all of the writes on `source`, in program order, gives the value. After a `select` it may not.
     has_all_writes: bool = True
+    # While a reshape has split or merged some axes, `axes` lacks them, and these are the shape and the axes before it.
+    before_reshape: tuple[Shape, AxisMap] | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -73,6 +75,13 @@ class Parts:
                 self.of[op] = part
 
     def _follow(self, op: Op) -> Part | None:
+        if op.name == "reshape":
+            return _reshaped(self.of[op.inputs[0]], op)
+        if reshaped := [x for x in op.inputs if x in self.of and self.of[x].before_reshape]:
+            if op.name not in WRITES or reshaped != [op.inputs[0]] or not has_index_columns(op):
+                return None
+            old = self.of[op.inputs[0]]
+            return replace(old, writes=old.writes | {op}, has_all_writes=False)
         if op.name in WRITES:
             return self._written(op) if has_index_columns(op) else None
         operands = op.inputs[1:] if op.name == "select" else op.inputs
@@ -151,6 +160,15 @@ class Parts:
                 return None
             corner[axis] = int(known[0])
         return Box(tuple(corner), lengths)
+
+
+def _reshaped(part: Part, reshape: Op) -> Part:
+    """The part in another shape. An axis is kept if it has the same length, and as many elements come before it."""
+    shape, axes = part.before_reshape or (reshape.inputs[0].shape, part.axes)
+    own = {(prod(shape[:axis]), shape[axis]): axes[axis] for axis in axes}
+    places = ((axis, (prod(reshape.shape[:axis]), reshape.shape[axis])) for axis in long_axes(reshape.shape))
+    kept = {axis: own[place] for axis, place in places if place in own}
+    return replace(part, axes=kept, before_reshape=None if len(kept) == len(axes) else (shape, axes))
 
 
 def _are_apart(pieces: Sequence[Piece]) -> bool:

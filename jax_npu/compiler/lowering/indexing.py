@@ -112,7 +112,8 @@ def _by_member(x: Node, part: Node, windows: dict[int, Node], batch: int) -> Nod
     (axis,), members = varying, []
     for i in range(x.shape[batch]):
         own = builders.narrow(windows[axis], 0, i * part.shape[axis], (i + 1) * part.shape[axis])
-        members.append(_update(*(builders.narrow(y, batch, i, i + 1) for y in (x, part)), windows | {axis: own}))
+        old, new = (builders.narrow(y, batch, i, i + 1) for y in (x, part))
+        members.append(_update(old, new, windows | {axis: own}))
     return builders.concat(members, batch)
 
 

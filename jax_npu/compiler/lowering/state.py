@@ -109,7 +109,7 @@ def _carried(state: State, main: Block, nest: Nest) -> State | None:
             # The next run of the inner loop continues this one only if nothing else can write in between.
             if holder.name != "while" or index < 0 or block.arguments[index:][:1] != [first]:
                 restart = _is_first_trip(loop)
-                return restart and replace(state, argument=-1, result=-1, restart=restart)
+                return replace(state, argument=-1, result=-1, restart=restart) if restart else None
             first = around.inputs[index]
         holder = around
     argument = first.index if first.name == "argument" else -1

@@ -36,6 +36,9 @@ WRITES = {
     "a ring, by sequence": lambda cache, rows, at: cache.at[
         jnp.arange(BATCH)[:, None], (at + jnp.arange(BATCH)[:, None] + jnp.arange(3)) % POSITIONS
     ].set(jnp.hstack([rows, -rows, rows / 2])),
+    "split into heads": lambda cache, rows, at: (
+        cache.reshape(BATCH, POSITIONS, 2, -1).at[:, at].set(rows.reshape(BATCH, 2, -1)).reshape(cache.shape)
+    ),
     "vmap": lambda cache, rows, at: jax.vmap(lambda c, r, p: lax.dynamic_update_slice(c, r, (p, 0)))(
         cache, rows, at + jnp.arange(BATCH)
     ),
@@ -141,6 +144,10 @@ NEAR_MISSES = {
     ),
     "a window that slides": lambda x, stack: (x, jnp.concatenate([stack[:, :, 1:], stack[:, :, :1]], 2)),
     "beams that are reordered": lambda x, stack: (x, stack[:, jnp.array([1, 0])]),
+    "a row of another shape": lambda x, stack: (
+        x,
+        stack.reshape(3, POSITIONS, 2, 16).at[:, jnp.argmax(X)].set(9).reshape(stack.shape),
+    ),
     "a decay": lambda x, stack: (x, 0.5 * stack),
     "a known row that is cleared": lambda x, stack: (x, stack.at[:, :, :200].set(0)),
     "a row that a dot chooses": lambda x, stack: (
@@ -192,14 +199,14 @@ def test_an_int8_cache_takes_one_launch_and_copies_only_new_rows(name):
 
     cache = np.int8(STACK * 20), np.full((*STACK.shape[:-1], 1), 1 / 20, np.float32)
     function, w, placed = jax.jit(step, donate_argnums=2), on_npu(W), on_npu(cache)
-    for at in range(3):
+    for at, x in enumerate([X / 2, -X / 2, X / 4]):  # With these, no value is within 0.001 of a tie between levels.
         with counting() as grown:
-            actual, placed = function(w, X * (at + 1), placed, at)
+            actual, placed = function(w, x, placed, at)
         assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
         assert (grown["bytes_copied"] > STACK.size) == (at == 0)
-        expected, cache = on_cpu(step, W, X * (at + 1), cache, at)
+        expected, cache = on_cpu(step, W, x, cache, at)
         assert_close((actual, placed[1]), (expected, cache[1]))
-        assert abs(np.int32(placed[0]) - cache[0]).max() <= 1
+        np.testing.assert_array_equal(placed[0], cache[0])
 
 
 OTHER_SELECTS = {

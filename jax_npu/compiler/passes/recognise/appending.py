@@ -8,7 +8,6 @@ import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import concat, constant, elementwise, for_host, reduce_max, reshape, swap_last_axes
-from jax_npu.compiler.ir.graph import rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
 from jax_npu.compiler.passes.recognise.attention import steps_to
@@ -60,7 +59,7 @@ def _are_written_alike(keys: Cache, values: Cache) -> bool:
     ranks = {keys.parts[0].rank, values.parts[0].rank, keys.axis + 2, values.axis + 2}
     if keys.is_one_row and keys.positions.shape[-2:] != (1, 1):  # Each feature has a position of its own.
         return False
-    return len(ranks) == 1 and len(set(rewrite([keys.positions, values.positions]))) == 1
+    return len(ranks) == 1 and keys.is_like(values)
 
 
 def _rows_last(x: Node) -> Node:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, concat, elementwise, for_host, multiply, reshape, subtract, swap_last_axes
+from jax_npu.compiler.ir.graph import rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
 
@@ -29,6 +30,10 @@ class Cache(NamedTuple):
     def has_position_per_sequence(self) -> bool:
         """Whether the members of a batch have different positions."""
         return self.is_one_row and self.positions.size > 1
+
+    def is_like(self, other: "Cache") -> bool:
+        """Whether both get their new rows at the same positions."""
+        return self.is_one_row == other.is_one_row and len(set(rewrite([self.positions, other.positions]))) == 1
 
 
 def as_cache(node: Node) -> Cache | None:
@@ -53,6 +58,12 @@ def as_cache(node: Node) -> Cache | None:
             joined = concat(cache.parts, cache.axis)
             dims = with_length(node.shape, cache.axis, joined.shape[cache.axis])
             return Cache([replace(node, x=joined, dims=dims)], cache.axis, cache.positions, cache.is_one_row)
+        case ops.Multiply(x, y) if (cache := as_cache(x)) and (scales := as_cache(y)):
+            # An int8 cache times the scales of its rows: the old rows have the old scales, and the new rows the new.
+            lengths = [[part.shape[each.axis] for part in each.parts] for each in (cache, scales)]
+            if x.rank != y.rank or cache.axis != scales.axis or lengths[0] != lengths[1] or not cache.is_like(scales):
+                return None
+            return cache._replace(parts=[*map(multiply, cache.parts, scales.parts)])
         case _:
             return None
     positions = builders.move_operand(cache.positions, node) if cache.is_one_row else cache.positions

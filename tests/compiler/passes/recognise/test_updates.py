@@ -71,6 +71,13 @@ def test_a_cache_that_is_split_into_heads_is_still_read_before_its_update():
     assert isinstance(y, ops.Add) and y.shape == (2, 1, 2)
 
 
+def test_a_cache_times_its_scales_is_a_cache_only_if_both_get_the_same_rows():
+    levels = cache()
+    for position, is_cache in ((levels.position, True), (ops.Input((1, 1), "another", I32), False)):
+        scales = ops.SetRow(given(3, 1), position, given(1, 1), 0)
+        assert bool(updates.as_cache(ops.Multiply(levels, scales))) == is_cache
+
+
 def test_an_update_stays_if_a_reshape_merges_its_axis():
     assert_unchanged(updates.out_of_dot, ops.Matmul(given(5, 6), ops.Reshape(cache(), (6, 2))))
 
