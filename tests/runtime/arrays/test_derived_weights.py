@@ -217,6 +217,15 @@ def test_a_training_step_computes_a_merged_matrix_on_the_device(large, made):
     assert made and not any(copy.derivation for copy in made)
 
 
+def test_fp8_whose_scale_follows_the_dot_stays_fp8(large, monkeypatch):
+    def function(p, x):
+        return x @ floats(p["fp8"]) * p["scale"][0]
+
+    monkeypatch.setenv("JAX_NPU_PLATFORM", "5010")
+    assert format_of(function, *on_npu((arrays(), X))) == "fp8"
+    check(function, arrays(), X)
+
+
 def test_packed_experts_stay_packed(large):
     def experts(p, x, chosen):
         stack = jax.vmap(by_where)(p)
