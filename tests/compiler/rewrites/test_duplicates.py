@@ -27,7 +27,7 @@ PAIRS = {  # Each pair of values, the op that gives them, and how many of that a
     "several results": (lambda i: [*lax.top_k(i, 1), *lax.top_k(i, 1), *lax.top_k(i, 2)], "result", 4),
     "comparators": (lambda i: [i.argmax(0), i.argmin(0), i.argmax(0)], "reduce", 2),
     "dots": (lambda i: [jnp.tanh(i / 99) @ (i / 9), jnp.tanh(i / 99) @ (i / 9)], "dot_general", 1),
-    "complex constants": (lambda i: [i * np.complex64(1j), i * np.complex64(2j)], "multiply", 2),
+    "complex constants": (lambda i: [i + np.complex64(1j), i + np.complex64(2j)], "add", 2),
     "branches": (lambda i: lax.cond(i[0, 0] > 0, lambda: i * i + 1, lambda: i * i), "multiply", 2),
     "trips": (lambda i: [i * i, lax.fori_loop(0, 2, lambda _, j: j * j, i)], "multiply", 2),
 }
