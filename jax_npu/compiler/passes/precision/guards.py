@@ -46,7 +46,7 @@ _RANGES = {
     _Part.SUM: (1, 2**31),
     _Part.WEIGHTS: (0, 1),
 }
-_STEPS = {
+_STEPS: dict[tuple[object, ...], _Part] = {
     (ops.Abs, _Part.PEAK): _Part.MAGNITUDE,
     (ops.Exp, _Part.SHIFTED): _Part.POWERS,
     (ops.ReduceSum, _Part.POWERS): _Part.SUM,
