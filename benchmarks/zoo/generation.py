@@ -69,6 +69,9 @@ def measure(name: str, compiler: str | None, verbose: bool) -> harness.Row:
         "Equal tokens": f"{np.cumprod(is_equal).sum()} of {LONG}",
     }
 
+    if verbose:
+        print(row, file=sys.stderr)
+
     reports = {model.quantised or "f16": report_of(profile)}
     if compiler and not model.quantised:
         compressed = jax_npu.freeze(model.weights, "int8")
@@ -77,7 +80,8 @@ def measure(name: str, compiler: str | None, verbose: bool) -> harness.Row:
         reports["int8"] = report_of(profile)
     for kind, report in reports.items():
         if verbose:
-            print(report, file=sys.stderr)
+            ops = (f"{region['name']}: {region['ops']}" for region in report.to_dict()["regions"])
+            print(report, *ops, sep="\n", file=sys.stderr)
         if compiler and token["region_calls"]:
             limit = (BYTES_A_WEIGHT[kind] * model.sizes.weights + 2 * model.sizes.cached) / BYTES_A_MICROSECOND
             estimate = token_estimate(report, compiler)
