@@ -74,6 +74,7 @@ def measure(name: str, compiler: str | None, verbose: bool) -> harness.Row:
 
     reports = {model.quantised or "f16": report_of(profile)}
     if compiler and not model.quantised:
+        jax.clear_caches()  # A function that has seen other weights no longer compiles them in.
         compressed = jax_npu.freeze(model.weights, "int8")
         with jax_npu.profile() as profile:
             model.generate(compressed, SHORT)
