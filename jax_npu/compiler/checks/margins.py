@@ -8,9 +8,9 @@ comes from ids, since `total` grows with it.
 
 from collections.abc import Collection
 
+from jax_npu.compiler.hlo.caches.writes import can_be_cache, update_of
 from jax_npu.compiler.hlo.groups import EXCERPTS, WRITES
 from jax_npu.compiler.hlo.program import Op, Program, after_dots, downstream, upstream, viewed, with_sources
-from jax_npu.compiler.hlo.writes import can_be_cache, update_of
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.plan.region import Region

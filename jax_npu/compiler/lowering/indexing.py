@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_npu.compiler.hlo.caches.writes import has_index_columns, is_plain_set, scatter_numbers
 from jax_npu.compiler.hlo.program import Op
-from jax_npu.compiler.hlo.writes import has_index_columns, is_plain_set, scatter_numbers
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node

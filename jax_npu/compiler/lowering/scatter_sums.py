@@ -10,9 +10,9 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.caches.writes import scatter_numbers
 from jax_npu.compiler.hlo.program import Op, combines_by, upstream
 from jax_npu.compiler.hlo.types import compare, constant, tensor_type
-from jax_npu.compiler.hlo.writes import scatter_numbers
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node

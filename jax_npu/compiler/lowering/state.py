@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.caches.stacks import Parts
+from jax_npu.compiler.hlo.caches.writes import can_be_cache, window_of
 from jax_npu.compiler.hlo.groups import RUNS, SUMS, WRITES
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Block, Op, downstream, upstream, viewed
-from jax_npu.compiler.hlo.stacks import Parts
 from jax_npu.compiler.hlo.types import compare, tensor_type
-from jax_npu.compiler.hlo.writes import can_be_cache, window_of
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.ops import Input
 from jax_npu.compiler.ir.types import I32

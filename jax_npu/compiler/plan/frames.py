@@ -14,7 +14,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import FLOATS, HALF_WHOLE, without_repeats
 from jax_npu.compiler.lowering import Lowered
-from jax_npu.compiler.plan.integers import holds_any_byte
+from jax_npu.compiler.plan.weights.integers import holds_any_byte
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _CHEAP = RECASTS | SUMS | SCALINGS | {"reverse"}

@@ -16,15 +16,16 @@ from jax_npu.compiler.ir.ops import Magnitude, Magnitudes
 from jax_npu.compiler.ir.types import FLOATS, HALF_MAX
 from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
 from jax_npu.compiler.lowering.state import State, states_of
-from jax_npu.compiler.plan import cost, integers
+from jax_npu.compiler.plan import cost
 from jax_npu.compiler.plan.building import RegionBuilder
-from jax_npu.compiler.plan.derived import derivation_of, derived_weights, telling_constants
-from jax_npu.compiler.plan.fold import Evaluate, decided_by, fold, resident_views
 from jax_npu.compiler.plan.frames import frame_steps, widenings
 from jax_npu.compiler.plan.partition import Partition, partition
 from jax_npu.compiler.plan.region import Region, Schedules
 from jax_npu.compiler.plan.rounding.ends import follow_results
 from jax_npu.compiler.plan.rounding.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
+from jax_npu.compiler.plan.weights import integers
+from jax_npu.compiler.plan.weights.derived import derivation_of, derived_weights, telling_constants
+from jax_npu.compiler.plan.weights.fold import Evaluate, decided_by, fold, resident_views
 from jax_npu.compiler.request import Request
 
 

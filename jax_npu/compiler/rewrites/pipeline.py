@@ -16,17 +16,15 @@ from jax_npu.compiler.rewrites import (
     barriers,
     duplicates,
     experts,
-    integer_caches,
     integer_dots,
     invariants,
     loops,
     picks,
     recurrences,
     resizes,
-    restacking,
-    row_writes,
     streams,
 )
+from jax_npu.compiler.rewrites.caches import integer_caches, restacking, row_writes
 
 # Each changes the program in place. Op numbers are stored, so what it makes must not depend on the order of a set.
 REWRITES: dict[str, Callable[[Program], None]] = {

@@ -11,8 +11,8 @@ from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.types import Derivation
-from jax_npu.compiler.plan.fold import fold
-from jax_npu.compiler.plan.integers import Dequantisation, integers_of, operands_of
+from jax_npu.compiler.plan.weights.fold import fold
+from jax_npu.compiler.plan.weights.integers import Dequantisation, integers_of, operands_of
 from jax_npu.jax_bridge.host import HostExecutable, parse_module
 from jax_npu.runtime.arrays.arranging import arranged
 

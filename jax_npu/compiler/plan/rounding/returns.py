@@ -10,10 +10,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from jax_npu.compiler.hlo.caches.writes import is_plain_set, update_of
 from jax_npu.compiler.hlo.groups import EXACT, RECASTS, REDUCTIONS, SCALINGS, SUMS, VIEWS, WRITES
 from jax_npu.compiler.hlo.program import Block, Op, after_dots, combines_by, downstream, upstream, viewed
 from jax_npu.compiler.hlo.streams import LONGEST_SUM_ON_HOST, carried_ops
-from jax_npu.compiler.hlo.writes import is_plain_set, update_of
 from jax_npu.compiler.ir.types import BF16, BOOL, F16, FLOATS, without_repeats
 
 _LINEAR_ONLY_IN_ALL_INPUTS = SUMS | {"concatenate", "select"}

@@ -11,8 +11,8 @@ from jax_npu.compiler.hlo.program import Op, upstream
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.levels import LEVELS, bits_of, encoded, holds
 from jax_npu.compiler.ir.types import F32, FLOATS, without_repeats
-from jax_npu.compiler.plan.fold import IN_NUMPY
-from jax_npu.compiler.plan.levels import is_integer, possible_values, range_of
+from jax_npu.compiler.plan.weights.fold import IN_NUMPY
+from jax_npu.compiler.plan.weights.levels import is_integer, possible_values, range_of
 
 _MOST_STEPS = 24
 _LARGEST_TABLE = 16

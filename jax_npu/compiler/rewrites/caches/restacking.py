@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.caches.indices import KnownIndices
+from jax_npu.compiler.hlo.caches.stacks import Part, Parts
+from jax_npu.compiler.hlo.caches.writes import can_be_cache, scatter_numbers, set_by_scatter, update_of, window_of
 from jax_npu.compiler.hlo.groups import WRITES
-from jax_npu.compiler.hlo.indices import KnownIndices
 from jax_npu.compiler.hlo.program import Block, Op, Program
-from jax_npu.compiler.hlo.stacks import Part, Parts
 from jax_npu.compiler.hlo.types import constant, with_shape
-from jax_npu.compiler.hlo.writes import can_be_cache, scatter_numbers, set_by_scatter, update_of, window_of
 from jax_npu.compiler.rewrites.editing import Editor, drop_unread
 
 

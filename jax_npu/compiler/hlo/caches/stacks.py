@@ -9,10 +9,10 @@ from itertools import accumulate, combinations
 from math import prod
 
 from jax_npu.compiler.hlo.axes import AxisMap, moved_axes, own_axes
+from jax_npu.compiler.hlo.caches.indices import KnownIndices
+from jax_npu.compiler.hlo.caches.writes import Start, has_index_columns, is_plain_set, starts_of, update_of, window_of
 from jax_npu.compiler.hlo.groups import VIEWS, WRITES
-from jax_npu.compiler.hlo.indices import KnownIndices
 from jax_npu.compiler.hlo.program import Block, Op
-from jax_npu.compiler.hlo.writes import Start, has_index_columns, is_plain_set, starts_of, update_of, window_of
 from jax_npu.compiler.ir.types import Shape, long_axes, with_length
 
 

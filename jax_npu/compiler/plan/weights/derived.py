@@ -12,10 +12,10 @@ import numpy as np
 from jax_npu.compiler.hlo.groups import EXCERPTS, RECASTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Op, Program, combines_by, downstream, upstream, viewed
 from jax_npu.compiler.ir.types import FLOATS, NARROW, Derivation
-from jax_npu.compiler.plan.fold import decided_by
-from jax_npu.compiler.plan.integers import dequantisation, is_coded, operands_of
-from jax_npu.compiler.plan.levels import MOST_LEVELS
-from jax_npu.compiler.plan.repeats import blocks_of, runs_of
+from jax_npu.compiler.plan.weights.fold import decided_by
+from jax_npu.compiler.plan.weights.integers import dequantisation, is_coded, operands_of
+from jax_npu.compiler.plan.weights.levels import MOST_LEVELS
+from jax_npu.compiler.plan.weights.repeats import blocks_of, runs_of
 
 _MOST_INDICES = 1 << 17
 

@@ -7,9 +7,9 @@ the new row as floats, while the host writes the integers into the cache that is
 from functools import partial
 from typing import Any
 
+from jax_npu.compiler.hlo.caches.writes import can_be_cache, is_plain_set, scatter_numbers, set_by_scatter, update_of
 from jax_npu.compiler.hlo.groups import SLICES, VIEWS, WRITES
 from jax_npu.compiler.hlo.program import Block, Op, Program, after_dots, viewed
-from jax_npu.compiler.hlo.writes import can_be_cache, is_plain_set, scatter_numbers, set_by_scatter, update_of
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS
 from jax_npu.compiler.rewrites.editing import Editor, drop_unread

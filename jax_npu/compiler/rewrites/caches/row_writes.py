@@ -8,10 +8,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.axes import AxisMap, moved_axes, own_axes
+from jax_npu.compiler.hlo.caches.writes import can_be_cache, set_by_scatter
 from jax_npu.compiler.hlo.groups import RUNS
 from jax_npu.compiler.hlo.program import Op, Program, viewed
 from jax_npu.compiler.hlo.types import with_shape
-from jax_npu.compiler.hlo.writes import can_be_cache, set_by_scatter
 from jax_npu.compiler.ir.types import BOOL, long_axes, with_length
 from jax_npu.compiler.rewrites.editing import Editor, is_zero, replace_ops
 

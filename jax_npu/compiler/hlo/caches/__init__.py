@@ -1,0 +1,1 @@
+"""Reads how a program cuts up, writes to and stacks its caches."""
