@@ -160,3 +160,17 @@ def test_as_many_heads_as_tokens(queries):
 
 def test_a_repeated_matrix_is_not_taken_for_shared_keys():
     check(lambda x, y: x @ y.repeat(2, 0), normal(8, 2, 8), normal(4, 6))
+
+
+def test_a_threshold_on_a_rows_peak_is_not_taken_for_a_guard():
+    def thresholded(w, s):
+        peak = (z := s @ w).max(-1, keepdims=True)
+        powers = jnp.exp(z - peak)
+        return jnp.where(peak > -1e4, powers / powers.sum(-1, keepdims=True), 0) @ w
+
+    w, s = np.eye(16, dtype=np.float32), normal(4, 16)
+    s[0] -= 2e4
+    with counting() as grown:
+        actual = jax.jit(thresholded)(*on_npu((w, s)))
+    assert grown["device_flops"] and not np.asarray(actual)[0].any()
+    assert_close(actual, on_cpu(thresholded, w, s))

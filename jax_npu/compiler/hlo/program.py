@@ -43,6 +43,11 @@ class Op:
         return self.name in DOTS
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether its inputs alone do not tell what it does, so that it may be neither moved, merged nor folded."""
+        return bool(self.blocks) or self.has_effect or self.name == "custom_call"
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -123,7 +123,7 @@ def _place_among_results(block: Block, holder: Op, index: int) -> int:
 
 
 def _is_first_trip(loop: Op) -> Op | None:
-    """A helper op that tests whether a counter has its first value. If that recurs, it costs only a copy."""
+    """A helper op that is 1 when the loop's counter has its starting value. A false 1 only costs a full copy."""
     body = loop.blocks[1]
     steps = zip(body.arguments, body.results, strict=True)
     counters = (x for x, step in steps if step.name in SUMS and not x.shape and x.dtype.kind in "iu")

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.groups import SCALINGS, SUMS
 from jax_npu.compiler.hlo.locations import is_recomputed
 from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.ir.types import BF16, F16, F32, FLOATS
@@ -17,11 +16,10 @@ from jax_npu.compiler.rewrites.editing import Editor, redirect
 
 _MOST_HELD_BYTES = 4e9  # Of the dots' results that checkpoints would compute again.
 _BITS = {F32: (8, 23), BF16: (8, 7), F16: (5, 10)}  # Of the exponent and of the mantissa.
-_SIMPLIFIED_BY_XLA = SUMS | SCALINGS | {"constant", "convert"}  # It makes `x` of `(x + c) - c` and of `f32(bf16(x))`.
 
 
 def free_weights(program: Program) -> None:
-    """Takes out of the barriers all that follows no dot. That shows which loops run over layers."""
+    """Removes the barriers from values that depend on no dot, so that `unroll_layers` can see loops over weights."""
     activations = {x for x in program.carries() if x.dtype in FLOATS}
     for op in program.main.all_ops():
         inputs = [passed] if (passed := op.behind_barrier) else op.inputs
@@ -49,7 +47,8 @@ def _free(program: Program, is_freed: Callable[[Op], bool]) -> None:
         x = op.inputs[0] if _rounds_to_its_own_type(op) else op.behind_barrier
         if x and x.dtype is not None and is_freed(x):
             x = sources[op] = sources.get(x, x)
-            x.is_fenced |= x.dtype in FLOATS and x.name in _SIMPLIFIED_BY_XLA
+            # The host keeps a barrier there, or XLA would make `x` of `(x + c) - c` and of `f32(bf16(x))`.
+            x.is_fenced |= x.dtype in FLOATS and x.name != "argument"
     if not sources:
         return
     redirect(program.main, sources)

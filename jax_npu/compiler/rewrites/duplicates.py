@@ -30,7 +30,7 @@ def merge_equal_values(program: Program) -> None:
 
 
 def _is_plain(op: Op) -> bool:
-    is_opaque = op.blocks or op.has_effect or op.name in ("custom_call", "optimization_barrier")
+    is_opaque = op.is_opaque or op.name == "optimization_barrier"
     return not is_opaque and (op.dtype is not None or len(op.types) > 1)
 
 

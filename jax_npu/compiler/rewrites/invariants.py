@@ -25,17 +25,13 @@ def hoist_invariant_dots(program: Program) -> None:
             block.substitute({loop: [*_hoist(program, loop), loop]})
 
 
-def _is_opaque(op: Op) -> bool:
-    return bool(op.blocks) or op.has_effect or op.name == "custom_call"
-
-
 def _hoist(program: Program, loop: Op) -> list[Op]:
     """Rewrites the loop's body, and returns the ops that must now run before the loop."""
     condition, body = loop.blocks
     is_entered = trip_count(loop) is not None
-    if not is_entered and any(map(_is_opaque, condition.ops)):
+    if not is_entered and any(op.is_opaque for op in condition.ops):
         return []
-    varying = downstream(body.ops, [*body.arguments, *filter(_is_opaque, body.ops)])
+    varying = downstream(body.ops, [*body.arguments, *(op for op in body.ops if op.is_opaque)])
     if not (values := _values_to_hoist(body, [op for op in body.ops if op not in varying])):
         return []
 
@@ -80,7 +76,7 @@ def _values_to_hoist(body: Block, invariant: Sequence[Op]) -> list[Op]:
 
 
 def _of_data(program: Program, values: Sequence[Op]) -> list[Op]:
-    """Those of the values that follow a dot of more than one pytree argument, unlike a merged adapter's `w + a @ b`."""
+    """The values that depend on data: on a dot that mixes two of the function's arguments, unlike `w + a @ b`."""
     main = program.main
     groups = read_signature(program.module).groups
     trees: dict[Op, set[object]] = {main.arguments[i]: {name} for name, leaves in groups.items() for i in leaves}

@@ -23,7 +23,7 @@ def pick_rows_first(program: Program) -> None:
         for op in _picks(block, last):
             block.substitute(_Pick(op, last).moved(program))
         for op in _picks(block, _last_ops(block)):
-            block.substitute(_before_dot(program, op))
+            block.substitute(_before_dot(program, block, op))
 
 
 def _last_ops(block: Block) -> set[Op]:
@@ -36,11 +36,11 @@ def _picks(block: Block, among: set[Op]) -> list[Op]:
     return [op for op in block.ops if op in among and op.name in PICKS and 0 < op.size < op.inputs[0].size]
 
 
-def _before_dot(program: Program, pick: Op) -> dict[Op, list[Op]]:
+def _before_dot(program: Program, block: Block, pick: Op) -> dict[Op, list[Op]]:
     """What takes the place of a pick of whole rows of a dense layer, and of that layer. Empty for any other pick."""
     whole = pick.inputs[0]
     dot = whole.inputs[0] if whole.name == "reshape" else whole
-    if dot.name != "dot_general" or has_batch_axes(dot):
+    if dot.name != "dot_general" or has_batch_axes(dot) or dot not in block.ops:  # A dot must not move into a loop.
         return {}
     (x, weights), (summed, other) = dot.inputs, contracted_axes(dot)
     is_dense = len(weights.shape) == 2 and summed == [len(x.shape) - 1] and dot.shape[-1:] == whole.shape[-1:]

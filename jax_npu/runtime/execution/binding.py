@@ -15,8 +15,9 @@ from jax_npu.runtime.arrays.handles import Handles, Serials, measure_of, serials
 from jax_npu.runtime.arrays.tags import is_calibration, is_quantised
 
 LARGE_MODEL_BYTES = 200e6  # In f16. A copy of larger matrices in each program costs more than constants gain.
-# A plan proves from the `keys` that weights are narrow, so each new array of them needs a variant. After this many the
-# function does without, lest arrays that are sent anew in each call keep it loading.
+# Small tables and indices (`Roles.keys`) are compiled in, because their values prove that weights are narrow. So each
+# new set of them needs a variant. After this many the function does without, or arrays that are sent anew in each call
+# would keep it loading.
 _MOST_SETS_OF_CONSTANTS = 8
 _UNMEASURED = (1.0, 1.0)  # For arrays that reach the device only through derived weights.
 

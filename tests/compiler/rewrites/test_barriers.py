@@ -66,6 +66,9 @@ def test_activations_that_are_too_large_to_hold_keep_their_barriers(monkeypatch)
         lambda x: barrier((x.astype(jnp.bfloat16), x))[0].astype(np.float32),
         lambda x: lax.reduce_precision(x.astype(jnp.bfloat16), 8, 7).astype(np.float32),
         lambda x: lax.reduce_precision(barrier(x), 8, 7),
+        lambda x: barrier((x + 2.0**23).reshape(2, 4)) - 2.0**23,
+        lambda x: x + barrier(jnp.full(8, 2.0**23)) - barrier(jnp.full(8, 2.0**23)),
+        lambda x: barrier(jnp.exp(x.astype(jnp.bfloat16) / 8)).astype(np.float32),
     ],
 )
 def test_the_host_still_rounds_where_a_barrier_made_it(function):

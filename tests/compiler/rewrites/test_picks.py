@@ -68,3 +68,12 @@ def test_a_last_dot_computes_only_the_rows_that_are_read(case):
     calls = [(normal(8, 5), normal(2, 6, 8), np.int32(at)) for at in (3, -1, 99)]
     program = rewritten(lambda w, x, at: pick(x @ w, w, at), *calls, tolerance=1e-6)
     assert next(op.size for op in program.main.ops if op.is_dot) == size
+
+
+def test_a_pick_in_a_loop_leaves_a_dot_before_the_loop():
+    def function(w, x):
+        table = x @ w
+        return lax.fori_loop(0, 9, lambda _, h: table[jnp.argmax(w @ h)], w[0])
+
+    program = rewritten(function, (normal(8, 5), normal(8, 8)), tolerance=1e-6)
+    assert sorted(op.size for op in program.main.all_ops() if op.is_dot) == [8, 40]

@@ -25,7 +25,7 @@ from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
 from jax_npu.compiler.passes.precision.masks import mask_of
 from jax_npu.compiler.passes.recognise.attention import divide_before_values
 
-_LOWEST_SCORE = -8192.0  # Half precision has steps of 8 below this, so only a mask can bring a row's peak there.
+_LOWEST_SCORE = -HALF_MAX  # The device holds no lower score, so only a mask can bring a row's peak below this.
 _LARGEST_EPSILON = 1e-5  # Adding this to a sum of at least 1 changes it far less than half precision's rounding does.
 _UNDERFLOW = -87.0  # The exponential of less than this is 0 in f32.
 _EMPTY = -1e30  # A row of this fill has the same weight for all keys.
@@ -166,7 +166,7 @@ class _Softmax:
         return replace(self.roles[kept], is_guarded=True) if kept in self.roles else None
 
     def _is_harmless(self, fill: float, kept: Node) -> bool:
-        """Whether an empty row with this fill is still a multiple of a softmax. A huge fill replaces only infinity."""
+        """Whether the fill leaves an empty row's weights equal: it is one for the row, zero, or infinite in f16."""
         return kept.size == self.peak.size or fill == 0 or abs(fill) > HALF_MAX
 
     def _as_zeroing(self, node: Node) -> _Role | None:

@@ -19,7 +19,7 @@ def decided_by(program: Program, given: Iterable[Op]) -> set[Op]:
     """These ops, and all whose value follows from them alone."""
     found = set(given)
     for op in program.main.all_ops():
-        if not (op.blocks or op.has_effect or op.name == "custom_call") and found.issuperset(op.inputs):
+        if not op.is_opaque and found.issuperset(op.inputs):
             found.add(op)
     return found
 

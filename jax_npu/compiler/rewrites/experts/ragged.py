@@ -41,7 +41,10 @@ class _Masked:
         return x if x.dtype == self.operand.dtype else editor.copy(self.operand, [x], x.shape, self.operand)
 
     def ids(self, editor: Editor, batch: Sequence[int], rows: Sequence[int]) -> tuple[Op, Op]:
-        """Each row's group, and whether it has one. Each member of the batch has its own groups, numbered in turn."""
+        """Each row's group, and whether it has one. Each member of the batch has its own groups, numbered in turn.
+
+        No group's size may be negative, which `ragged_dot` leaves undefined.
+        """
         groups, members = self.operand.shape[self.group], math.prod(self.operand.shape[axis] for axis in batch)
 
         def passed(ends: Any, row: Any) -> Any:
