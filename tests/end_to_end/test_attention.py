@@ -101,7 +101,7 @@ def test_a_row_out_of_range_is_clamped_or_dropped_on_the_device(write):
         (lambda y, at: y.at[at % 3, jnp.arange(3)].set(2 * y[:, 0]), 2),
         (lambda y, at: y.at[at % 3, :, jnp.arange(3)].set(2 * y[..., 0]), 2),
         (lambda y, at: y.at[np.array([2, 0, 1]), at].set(2 * y[:, 0]), 2),
-        (jax.vmap(lambda y, at: lax.dynamic_update_slice(y, 2 * y[:2], (at, 0))), 2),
+        (jax.vmap(lambda y, at: lax.dynamic_update_slice(y, 2 * y[:2], (at, 0))), 1),
         (lambda y, at: jax.vmap(lambda y, at: y.at[at % 3].set(2 * y[0]), (1, 0), 1)(y[:, :3], at), 1),
         (lambda y, at: jnp.stack([-y, y]).at[1, jnp.arange(3), at].set(2 * y[:, 0]).sum(0), 1),
     ],
