@@ -1,6 +1,7 @@
 """Moves the dots that a loop does not change before the loop, such as a decoder's projections of the encoder's output.
 
 If the loop may make no trip, they move into a branch that runs only if the loop's test passes at the start.
+Keys and values that a loop does not change are also transposed before it, into the layout that its dots read.
 """
 
 from collections.abc import Collection, Sequence
@@ -10,19 +11,22 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.dots import axes_of
 from jax_npu.compiler.hlo.program import Block, Op, Program, after_dots, downstream, trip_count, upstream
 from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.hlo.types import constant, tensor_type, with_shape
-from jax_npu.compiler.ir.types import I32
-from jax_npu.compiler.rewrites.editing import Editor, redirect
+from jax_npu.compiler.ir.types import FLOATS, I32, long_axes
+from jax_npu.compiler.rewrites.editing import Editor, drop_unread, redirect
 
 _MOST_BYTES = 2e9  # What has moved out of one loop is held until the loop ends.
+_NARROW_VIEWS = ("reshape", "slice", "transpose")  # Unlike a broadcast, these give no more than they read.
 
 
 def hoist_invariant_dots(program: Program) -> None:
     for block in [*program.blocks()[1:], program.main]:  # Inner loops come first.
         for loop in [op for op in block.ops if op.name == "while" and trip_count(op) not in (0, 1)]:
             block.substitute({loop: [*_hoist(program, loop), loop]})
+            block.substitute({loop: [*_lay_out(program, loop), loop]})
 
 
 def _hoist(program: Program, loop: Op) -> list[Op]:
@@ -48,6 +52,47 @@ def _hoist(program: Program, loop: Op) -> list[Op]:
     redirect(body, hoisted)
     live = set(upstream([*body.results, *(op for op in body.ops if op in varying), *_read_by_inner_blocks(body)]))
     body.ops = [op for op in body.ops if op in live]
+    return before
+
+
+def _lay_out(program: Program, loop: Op) -> list[Op]:
+    """Returns ops for before the loop that transpose the unchanging operands of its batched dots.
+
+    The NPU reads an operand without moving it if its axes are (batch, free, summed): (heads, rows, features) for keys,
+    and (heads, features, rows) for values. The body gets the inverse transpose, which cancels against the dot's own.
+    """
+    body = loop.blocks[1]
+    own = {*body.arguments, *body.ops}
+    shown: dict[Op, Op] = {}  # For each of the body's views of a value from outside, that value.
+    for op in body.ops:
+        if op.name in _NARROW_VIEWS and (source := shown.get(op.inputs[0], op.inputs[0])) not in own:
+            shown[op] = source
+    dots = [op for op in body.ops if op.name == "dot_general" and axes_of(op, 0).batch]
+    outside = [source for dot in dots for x in dot.inputs if (source := shown.get(x, x)) not in own]
+    if not outside:
+        return []
+
+    # Weights are left alone, since their device copies have a layout of their own.
+    data, room = set(_of_data(program, outside)), _MOST_BYTES
+    before, copies, moved = list[Op](), dict[Op, Op](), dict[tuple[Op, tuple[int, ...]], Op]()
+    for dot, side in ((dot, side) for dot in dots for side in (0, 1)):
+        x, axes = dot.inputs[side], axes_of(dot, side)
+        order, long = (*axes.batch, *axes.free, *axes.inner), [*long_axes(x.shape)]
+        is_laid_out = x not in shown and [axis for axis in order if axis in long] == long
+        if shown.get(x, x) not in data or x.dtype not in FLOATS or is_laid_out:
+            continue
+        if (x, order) not in moved:
+            if x.nbytes > room:
+                continue
+            room -= x.nbytes
+            before += _copied(body, [x], copies)
+            early, late = Editor(program, dot), Editor(program, dot)
+            inverse = [order.index(axis) for axis in range(len(order))]
+            moved[x, order] = late.transpose(early.transpose(copies.get(x, x), order), inverse)
+            before += early.ops
+            body.substitute({dot: [*late.ops, dot]})
+        dot.inputs = (*dot.inputs[:side], moved[x, order], *dot.inputs[side + 1 :])
+    drop_unread(body, copies)
     return before
 
 

@@ -48,6 +48,47 @@ def test_loops(case):
     assert places(rewritten(function, *CALLS)) == expected
 
 
+def attending(spell):
+    """A loop that attends to keys and values of (rows, heads, features), which `spell` makes of a projection."""
+
+    def generate(w, sound, x, count):
+        early = (sound @ w).reshape(2, 96, 4, 16)
+
+        def step(_, x):
+            keys, values = spell(early, (sound @ w).reshape(2, 96, 4, 16), x)
+            return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.einsum("qhd,khd->hqk", x, keys)), values)
+
+        return lax.fori_loop(0, count, step, x)
+
+    return generate
+
+
+ATTENDED = normal(32, 64, scale=0.2), normal(192, 32, seed=1), normal(1, 4, 16, seed=2)
+LAID_OUT = {(4, 96, 16), (4, 16, 96)}
+SPELLINGS = {
+    "projected in the loop": (lambda early, late, x: (late[0], late[1]), LAID_OUT),
+    "sliced in the loop": (lambda early, late, x: (early[0], early[1]), LAID_OUT),
+    "keys as values": (lambda early, late, x: (late[0],) * 2, LAID_OUT),
+    "values that change": (lambda early, late, x: (late[0], late[1] * x), {(4, 96, 16), (96, 4, 16)}),
+}
+
+
+@cases(SPELLINGS)
+def test_unchanging_keys_and_values_reach_the_loop_with_the_summed_axis_last(case):
+    spell, expected = case
+    program = rewritten(attending(spell), *((*ATTENDED, np.int32(n)) for n in (3, 0)))
+    body = next(op for op in program.main.ops if op.name == "while").blocks[1]
+    assert {x.shape for x in body.reads() if x not in body.ops and x.size >= 96 * 64} == expected
+
+
+def test_attention_to_unchanging_keys_and_values_on_the_device():
+    generate = attending(lambda early, late, x: (early[0], late[1]))
+    with counting() as grown:
+        result = jax.block_until_ready(jax.jit(generate)(*on_npu(ATTENDED), 3))
+    assert grown["region_calls"] >= 3
+    assert_close(result, on_cpu(generate, *ATTENDED, 3))
+
+
 def test_what_memory_cannot_hold_stays(monkeypatch):
     monkeypatch.setattr(invariants, "_MOST_BYTES", 100)
     assert places(rewritten(looping(lambda w, x, i, h: x @ w["a"] + i * (x @ w["b"]), 3), *CALLS)) == [1, 0, 2]
