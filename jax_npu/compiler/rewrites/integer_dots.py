@@ -75,11 +75,16 @@ def _before_decisions(program: Program) -> set[Op]:
     belong to a layer do not count: the test in an activation, and the quantisation for the next dot.
     """
     ops = list(program.main.all_ops())
-    carried = {x: (op,) for op in ops if op.name == "while" for block in op.blocks for x in block.arguments}
+    loops = {x: op for op in ops if op.name == "while" for block in op.blocks for x in block.arguments}
 
     def sources(op: Op) -> tuple[Op, ...]:
-        """What the op reads, as far back as a dot. Any value of a loop or a branch may come from any of its results."""
-        return () if op.is_dot else (*op.inputs, *carried.get(op, ()), *(x for b in op.blocks for x in b.results))
+        """What the op reads, as far back as a dot. Each value of a loop or a branch is followed by its own index."""
+        holder = loops.get(op) or (op.inputs[0] if op.name == "result" else op)
+        if holder.name == "while":
+            return holder.inputs[op.index], holder.blocks[1].results[op.index]
+        if holder.blocks:
+            return tuple(block.results[op.index] for block in holder.blocks)
+        return () if op.is_dot else op.inputs
 
     between = walk((x for op in ops if op.is_dot for x in op.inputs), sources)
     in_layers = {op for op in between if op.name in _QUANTISING or (op.name == "convert" and op.dtype.name in NARROW)}

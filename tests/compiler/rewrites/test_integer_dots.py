@@ -108,6 +108,16 @@ ENDINGS = {  # What follows a scaled int8 dot, and how many float dots there are
     "matches for a later dot": (lambda y: jnp.where(y > 0.2, 1.0, 0) @ W, 1),
     "in a branch": (lambda y: lax.cond(SIGNS[0][0, 0] > 0, lambda: y > 0.2, lambda: y < 0.2), 0),
     "in a loop": (lambda y: lax.fori_loop(0, 2, lambda _, z: jnp.floor(z * 5), y), 0),
+    "in a later trip": (lambda y: lax.fori_loop(0, 3, lambda _, c: (c[1], jnp.floor(c[0] * 5)), (W, y)), 0),
+    "after a branch": (lambda y: lax.cond(SIGNS[0][0, 0] > 0, lambda: (W, -W), lambda: (-W, y))[1] > 0.2, 0),
+    "beside a carry that decides": (
+        lambda y: lax.fori_loop(0, 2, lambda _, c: (c[0] + y, jnp.floor(c[1] * 5)), (y, W)),
+        1,
+    ),
+    "beside a result that decides": (
+        lambda y: ((z := lax.cond(SIGNS[0][0, 0] > 0, lambda: (y, W), lambda: (-y, -W)))[0], z[1] > 0),
+        1,
+    ),
     "smooth": (lambda y: jax.nn.log_softmax(jax.nn.softplus(y)), 1),
     "an activation": (lambda y: jax.nn.leaky_relu(y) @ W, 2),
     "another layer": (requantised, 2),
