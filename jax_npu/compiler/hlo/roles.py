@@ -9,13 +9,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from jax_npu.compiler.hlo.dots import flops_of, has_batch_axes, picked_from, whole_operands
-from jax_npu.compiler.hlo.groups import EXCERPTS
+from jax_npu.compiler.hlo.groups import EXCERPTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream, viewed
 from jax_npu.compiler.hlo.signature import Signature
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.types import FLOATS, NARROW, long_axes
 
 _UNPACKING = {"and", "bitcast_convert", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
+_DEQUANTISING = _UNPACKING | SUMS | SCALINGS | {"concatenate", "convert", "negate", "or", "xor"}
+_INDEXING = {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}  # Where the indices start among the inputs.
 _FEWEST_WORDS = 64  # A random key is shifted too.
 _MOST_LEVELS = 256
 
@@ -30,7 +32,7 @@ class Roles:
     matrices: dict[int, int]  # With the number of weights in each, since an element may pack several.
     tables: set[int]
     keys: set[int]  # The small arrays that decode quantised weights: tables of levels, and the indices of groups.
-    words: set[int]  # These may be weights even if they are wide integers, since they pack or decode levels.
+    words: set[int]  # These may be weights even if they are wide integers, since they pack, shift or decode levels.
 
 
 @dataclass
@@ -39,6 +41,7 @@ class _Uses:
     certain: set[Op] = field(default_factory=set)  # The kernels that count towards making their tree the model.
     data: set[Op] = field(default_factory=set)
     under_roots: set[Op] = field(default_factory=set)  # The variances of a batch norm are among these.
+    operands: dict[Op, Op] = field(default_factory=dict)  # What a layer reads, and the largest argument in it.
 
 
 def roles_of(program: Program, signature: Signature, known: Collection[int]) -> Roles:
@@ -53,7 +56,8 @@ def roles_of(program: Program, signature: Signature, known: Collection[int]) -> 
         uses.certain.clear()
 
     keys = _keys(decoding) & set(arguments)
-    words = _packed(program) | {op for op in upstream(decoding) if op in trees or op in certain}
+    parts = _parts_of_kernels(program, uses, decoding)
+    words = _packed(program) | parts | {op for op in upstream(decoding) if op in trees or op in certain}
     candidates = {*filter(can_be_weight, arguments), *words} - _updated(program, signature)
     names = _model_trees(uses, trees)
     model = {op for op in candidates if trees.get(op) in names}
@@ -63,7 +67,7 @@ def roles_of(program: Program, signature: Signature, known: Collection[int]) -> 
         model = set()
     matrices, tables = _plainly_used(program, candidates - keys, model | certain)
     return Roles(
-        kernels={op.index for op in uses.kernels & candidates},
+        kernels={op.index for op in (uses.kernels | parts) & candidates},
         model={op.index for op in model},
         matrices={op.index: size for op, size in matrices.items()},
         tables={op.index for op in tables},
@@ -89,17 +93,52 @@ def _packed(program: Program) -> set[Op]:
     return {op for op in sources if op.dtype.kind in "iu" and op.size >= _FEWEST_WORDS}
 
 
+def _codes(program: Program) -> set[Op]:
+    """The arguments that may hold a quantised matrix."""
+    matrices = (op for op in program.main.arguments if op.dtype and len(long_axes(op.shape)) > 1)
+    return {op for op in matrices if op.dtype.itemsize == 1} | _packed(program)
+
+
+def _is_made_of(op: Op, arguments: set[Op]) -> bool:
+    """Whether it depends on some of these arguments, and on no others."""
+    found = {x for x in upstream([op]) if x.name == "argument"}
+    return bool(found) and found <= arguments
+
+
+def _parts_of_kernels(program: Program, uses: _Uses, decoding: set[Op]) -> set[Op]:
+    """The arguments of each quantised kernel that takes wide integers or a look-up to make, as `(q - zero) * s` does.
+
+    The device can do neither, so the host would make the whole matrix in each call unless all of them are weights.
+    An integer that picks rows, such as a token id or a position, stays data.
+    """
+
+    def values(op: Op) -> tuple[Op, ...]:
+        return op.inputs if op.name in _DEQUANTISING or op in decoding else op.inputs[: op.name in EXCERPTS]
+
+    picks = (op for op in program.main.all_ops() if op.name in _INDEXING and op not in decoding)
+    indices = upstream((x for op in picks for x in op.inputs[_INDEXING[op.name] :]), lambda op: op.is_dot)
+    allowed, codes = set(program.main.arguments).difference(indices, uses.data), _codes(program) & uses.kernels
+    parts = set()
+    for ops in (walk([operand], values) for operand, largest in uses.operands.items() if largest in codes):
+        arguments = allowed.intersection(ops)
+        if not decoding.isdisjoint(ops) or not all(map(can_be_weight, arguments)):
+            parts |= arguments
+    return parts
+
+
 def _decoding(program: Program, trees: Mapping[Op, str], known: set[Op]) -> set[Op]:
     """The gathers that decode quantised weights, such as `scales[groups]` and `table[codes]`. Others look data up."""
-    arguments, packed = program.main.arguments, _packed(program)
+    arguments, codes = program.main.arguments, _codes(program)
     owners: dict[Op, set[object]] = {op: {None if op in known else trees.get(op, op)} for op in arguments}
-    matrices = (op for op in arguments if op.dtype and len(long_axes(op.shape)) > 1 and op.dtype.itemsize == 1)
-    quantised = {owner for op in (*matrices, *packed) for owner in owners[op]}
+    quantised = {owner for op in codes for owner in owners[op]}
     owners |= {op: {op} for op in program.carries()}
     found = set()
     for op in program.main.all_ops():
         owners[op] = {op} if op.blocks else set().union(*(owners[x] for x in op.inputs))
-        if len(owners[op]) > 1:
+        if op.name == "gather" and _is_table(op.inputs[0]) and _is_made_of(op.inputs[1], codes):
+            found.add(op)  # The codes and their table may be separate arguments.
+            owners[op] = owners[op.inputs[1]]
+        elif len(owners[op]) > 1:
             owners[op] = {op}
         elif op.name == "gather" and owners[op] & quantised and (owners[op.inputs[0]] or _is_table(op.inputs[0])):
             found.add(op)
@@ -156,6 +195,8 @@ def _uses_of(program: Program, trees: Mapping[Op, str], known: set[Op], decoding
         # A product within one tree, as in a merged adapter, is still a part of that tree.
         is_layer = op.is_dot and len({trees.get(x, x) for x in sources}) > 1
         looks_up = op.name == "gather" and op.inputs[1] in source and op not in decoding
+        if op.is_dot and not _may_read_keys(op):
+            uses.operands |= {x: source[x] for x in whole_operands(op) if x in source}
         if is_layer:
             first.append((op, sources[0], sources[1]))
         elif op.is_dot and follows and sources and (op.name != "convolution" or op.inputs[1] in source):

@@ -11,7 +11,7 @@ import jax_npu
 from jax_npu.compiler.ir.levels import LEVELS
 from jax_npu.runtime.arrays import copying
 from jax_npu.runtime.execution import binding
-from support import assert_a_cache_hit_is_exact, assert_close, check, counting, normal, on_cpu, on_npu
+from support import assert_a_cache_hit_is_exact, assert_close, check, counting, normal, on_cpu, on_npu, places
 
 K, N, GROUP = 64, 48, 32
 X = normal(2, K)
@@ -172,6 +172,46 @@ def test_keys_that_are_sent_anew_in_each_call_stop_compiling(large, monkeypatch)
         with counting() as grown:
             assert_close(function(*on_npu((arrays(seed), X))), on_cpu(model(by_index), arrays(seed), X))
     assert grown["device_flops"] and not grown["device_compiles"]
+
+
+PARTS = {
+    "bytes less a wide zero": (lambda q, z, s: (q - z[0]) * s[0], "codes zero scale"),
+    "words less a wide zero": (
+        lambda q, z, s: (
+            ((q[:, None] >> 4 * jnp.arange(8)[:, None] & 15).reshape(2, -1, N) - z[:, None]) * s[:, None]
+        ).reshape(K, N),
+        "words zero scale",
+    ),
+    "a table": (lambda q, t: t[q], "codes table"),
+}
+
+
+@pytest.mark.parametrize("passed", ["in a tree", "frozen", "apart"])
+@pytest.mark.parametrize("name", PARTS)
+def test_all_that_makes_a_quantised_weight_is_part_of_it(name, passed, large):
+    weight, names = PARTS[name]
+    is_apart = passed == "apart"
+    function = jax.jit(lambda x, *p: x @ weight(*(p if is_apart else p[0])))
+    for seed in range(2):
+        stored = arrays(seed)
+        stored |= {"codes": stored["codes"].astype(np.uint8), "zero": stored["zero"].astype(np.int32)}
+        parts = [stored[each] for each in names.split()]
+        placed = (jax_npu.freeze if passed == "frozen" else on_npu)(parts if is_apart else [parts])
+        function(X, *placed)
+        with counting() as grown:
+            actual = jax.block_until_ready(function(X, *placed))
+        assert grown["device_flops"] and grown["bytes_copied"] <= 4 * 2 * (K + N)
+        assert_close(actual, on_cpu(lambda x, p: x @ weight(*p), X, parts))
+
+
+def test_a_position_stays_data_although_it_also_shifts_a_weight():
+    def function(p, at, x):
+        return x[at] @ ((p["codes"] - p["zero"] + at) * p["scale"])
+
+    codes = np.arange(K * N).astype(np.uint8).reshape(K, N)
+    args = {"codes": codes, "scale": normal(N), "zero": np.arange(N, dtype=np.int32)}, np.int32(1), normal(2, 2, K)
+    assert places(function, *on_npu(args))["at"] == "copied"
+    assert_close(jax.jit(function)(*on_npu(args)), on_cpu(function, *args))
 
 
 def test_a_cached_bundle_derives_its_weights(large, cache_folder):
