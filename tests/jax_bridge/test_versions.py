@@ -10,7 +10,7 @@ from support import run_python
 
 PACKAGE = Path(jax_npu.__file__).parent
 SOURCES = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
-OWN_ATTRIBUTES = set(re.findall(r"self\.(_\w+)", "".join(SOURCES.values())))
+OWN_ATTRIBUTES = set(re.findall(r"self\.(_\w+)", "".join(SOURCES.values()))) | {"_replace"}  # And a NamedTuple's.
 
 
 def private_names(source):
