@@ -19,7 +19,7 @@ def read(path: str) -> tuple[np.ndarray, list[str]]:
     if not Path(path).stat().st_size:
         raise ValueError("it is empty")
     frames, damaged, losses = [], 0, []
-    with open(path, "rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+    with open(path, "rb") as file, av.open(file, "r") as container:
         if not container.streams.audio:
             raise ValueError("no audio stream")
         stream = container.streams.best("audio")
