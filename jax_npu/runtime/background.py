@@ -11,9 +11,8 @@ from contextlib import suppress
 from jax_npu.log import logger
 from jax_npu.profiler import progress
 
-_SECONDS_TO_STOP = (
-    10  # At exit, a job stops as soon as it is back in Python, but XLA or OpenVINO cannot be interrupted.
-)
+# At exit, a job stops as soon as it is back in Python, but XLA or OpenVINO cannot be interrupted.
+_SECONDS_TO_STOP = 10
 
 _jobs: queue.Queue[Callable[[], object]] = queue.Queue()
 _starting, _stopped = threading.Lock(), threading.Event()

@@ -4,6 +4,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.caches.indices import picked_column
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.hlo.types import compare, constant, tensor_type
 from jax_npu.compiler.ir import builders, ops
@@ -50,13 +51,9 @@ def row_to_write(start: Op, last: int, node: Operands, pick: slice) -> Node:
 
 
 def known_starts(start: Op, node: Operands, pick: slice) -> np.ndarray | None:
-    if start in node.known:
-        return node.known[start].astype(np.float64).ravel()[pick]
-    # In `cache.at[layer, :, position]`, the layer is known although the position is not.
-    is_columns = start.name == "concatenate" and start.attribute("dimension").value == len(start.shape) - 1
-    if is_columns and pick.step == len(start.inputs) == start.shape[-1]:
-        return known_starts(start.inputs[pick.start], node, slice(None))
-    return None
+    if start not in node.known:
+        start, pick = picked_column(start, pick)
+    return node.known[start].astype(np.float64).ravel()[pick] if start in node.known else None
 
 
 def _clamped(value: ir.Value, start: Op, picked: range, last: int) -> tuple[ir.Value, ir.Value]:

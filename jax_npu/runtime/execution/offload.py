@@ -1,16 +1,13 @@
 """What a function's calls have shown: which arguments are weights, and which ops must stay on the host."""
 
 import weakref
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.request import Source
 from jax_npu.runtime.arrays.copying import Copier
 from jax_npu.runtime.execution.binding import Binder
 from jax_npu.runtime.guard.history import History
-
-if TYPE_CHECKING:
-    pass
 
 
 class Offload:

@@ -24,14 +24,6 @@ def every_model_is_large(monkeypatch):
     monkeypatch.setattr(binding, "LARGE_MODEL_BYTES", 0)
 
 
-@pytest.fixture
-def arranged_in_python(monkeypatch):
-    """Grows by one for each device copy that Python lays out."""
-    calls, arranged = [], copying.arranged
-    monkeypatch.setattr(copying, "arranged", lambda copy, array: calls.append(copy) or arranged(copy, array))
-    return calls
-
-
 def matrices(count, shape=(64, 32)):
     return [normal(*shape, seed=seed, scale=0.1) for seed in range(count)]
 

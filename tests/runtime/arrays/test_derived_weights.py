@@ -9,7 +9,6 @@ import pytest
 
 import jax_npu
 from jax_npu.compiler.ir.levels import LEVELS
-from jax_npu.runtime.arrays import copying
 from jax_npu.runtime.execution import binding
 from support import assert_a_cache_hit_is_exact, assert_close, check, counting, normal, on_cpu, on_npu, places
 
@@ -106,23 +105,15 @@ def large(monkeypatch):
     monkeypatch.setattr(binding, "LARGE_MODEL_BYTES", 0)
 
 
-@pytest.fixture
-def made(monkeypatch):
-    """The device copies that Python has computed."""
-    copies, arranged = [], copying.arranged
-    monkeypatch.setattr(copying, "arranged", lambda copy, array: copies.append(copy) or arranged(copy, array))
-    return copies
-
-
 @pytest.mark.parametrize("is_resident", [False, True])
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_reaches_the_device_in_its_own_width(name, is_resident, monkeypatch, made):
+def test_a_spelling_reaches_the_device_in_its_own_width(name, is_resident, monkeypatch, arranged_in_python):
     weight, expected = SPELLINGS[name]
     monkeypatch.setenv("JAX_NPU_PLATFORM", "5010")
     monkeypatch.setattr(binding, "LARGE_MODEL_BYTES", 0 if is_resident else np.inf)
     assert format_of(model(weight), *on_npu((arrays(), X))) == expected
     check(model(weight), arrays(), X, host_ops=[])
-    assert bool(made) == is_resident
+    assert bool(arranged_in_python) == is_resident
 
 
 @pytest.mark.parametrize(("name", "platform"), [("nf4", "3720"), ("fp8", "4000")])
@@ -219,7 +210,7 @@ def test_a_cached_bundle_derives_its_weights(large, cache_folder):
     assert_close(actual, on_cpu(model(by_index), arrays(), X))
 
 
-def test_a_loop_and_another_shape_share_one_derivation(large, made):
+def test_a_loop_and_another_shape_share_one_derivation(large, arranged_in_python):
     def generate(p, x):
         def step(state):
             return state[0] + 1, jnp.tile(jnp.tanh(state[1] @ by_index(p))[:, :32], 2)
@@ -231,7 +222,7 @@ def test_a_loop_and_another_shape_share_one_derivation(large, made):
     function(params, X[:1])
     with counting() as grown:
         actual = jax.block_until_ready(function(params, X[:1]))
-    assert [copy.derivation.part for copy in made] == ["levels", "zero", "scale"]
+    assert [copy.derivation.part for copy in arranged_in_python] == ["levels", "zero", "scale"]
     assert grown["region_calls"] == 3 and grown["bytes_copied"] < K * N // 2
     assert not {"and", "gather"} & {op["op"] for op in jax_npu.explain(function, params, X[:1]).to_dict()["host_ops"]}
     assert_close(actual, on_cpu(generate, arrays(), X[:1]))
@@ -252,9 +243,9 @@ def test_a_copy_follows_each_of_its_arrays(name, large):
     assert held - jax_npu.stats()["device_bytes"] >= 2 * K * N
 
 
-def test_a_training_step_computes_a_merged_matrix_on_the_device(large, made):
+def test_a_training_step_computes_a_merged_matrix_on_the_device(large, arranged_in_python):
     jax.jit(jax.grad(lambda p, x: jnp.tanh(x @ merged(p)).sum(), 1))(on_npu(arrays()), X)
-    assert made and not any(copy.derivation for copy in made)
+    assert arranged_in_python and not any(copy.derivation for copy in arranged_in_python)
 
 
 def test_fp8_whose_scale_follows_the_dot_stays_fp8(large, monkeypatch):

@@ -15,15 +15,25 @@ class KnownIndices:
 
     def __call__(self, op: Op, pick: slice) -> np.ndarray | None:
         """The picked elements of the op, if they are known."""
-        # In `cache.at[layer, :, position]`, the layer is known although the position is not.
-        is_columns = op.name == "concatenate" and op.attribute("dimension").value == len(op.shape) - 1
-        if is_columns and pick.step == len(op.inputs) == op.shape[-1]:
-            return self(op.inputs[pick.start], slice(None))
+        op, pick = picked_column(op, pick)
         for x in upstream([op], lambda x: x in self._values or not _is_index(x)):
             if x not in self._values:
                 inputs = [value for y in x.inputs if (value := self._values.get(y)) is not None]
                 self._values[x] = _evaluate(x, inputs) if _is_index(x) and len(inputs) == len(x.inputs) else None
         return None if (value := self._values[op]) is None else value.ravel()[pick]
+
+
+def picked_column(op: Op, pick: slice) -> tuple[Op, slice]:
+    """The same elements, taken from their own column if the op joins columns of indices and the pick is one of them.
+
+    In `cache.at[layer, :, position]`, the layer is then known although the position is not.
+    """
+    is_columns = op.name == "concatenate" and op.attribute("dimension").value == len(op.shape) - 1
+    return (
+        (op.inputs[pick.start], slice(None))
+        if is_columns and pick.step == len(op.inputs) == op.shape[-1]
+        else (op, pick)
+    )
 
 
 def _is_index(op: Op) -> bool:

@@ -15,10 +15,7 @@ W, X, Y = normal(16, 16, scale=0.25), normal(8, 16), normal(8, 16, seed=1)
 PARAMS = {"w": W, "b": normal(16)}
 
 
-@pytest.fixture(autouse=True)
-def unchecked_half_precision(monkeypatch):
-    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
-    monkeypatch.setenv("JAX_NPU_VERIFY", "off")
+pytestmark = pytest.mark.usefixtures("unchecked_half_precision")
 
 
 def wholly_on_the_device(function, *args):

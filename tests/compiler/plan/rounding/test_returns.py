@@ -16,10 +16,7 @@ STACK = list(normal(8, 16, 16, scale=0.25))
 IDS = np.arange(30001, 30065, dtype=np.float32)[:, None]
 
 
-@pytest.fixture(autouse=True)
-def unchecked_half_precision(monkeypatch):
-    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
-    monkeypatch.setenv("JAX_NPU_VERIFY", "off")
+pytestmark = pytest.mark.usefixtures("unchecked_half_precision")
 
 
 def as_exact_as_a_tpu(function, *args):
