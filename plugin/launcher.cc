@@ -54,7 +54,7 @@ PJRT_Buffer_Type Launcher::PortType(const Shape& shape) const {
 
 // The emulator reads and writes any memory, so a value that has its port's type needs no copy there.
 bool Launcher::IsInPlace(const Shape& shape) const {
-  return !has_driver_ && shape.type == ports.real && shape.Bytes() >= kLeastBytesInPlace;
+  return !has_driver_ && !ports.is_chain && shape.type == ports.real && shape.Bytes() >= kLeastBytesInPlace;
 }
 
 bool Launcher::IsWrittenInPlace(size_t result) const {
@@ -75,7 +75,8 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
   Slot slot = SlotFor(*model, copies);  // If its request fails, it is not used again.
   Outcome outcome = Outcome::kUnsafeInput;
   if (StageIn(slot, copies, call, buffers, loss_scale, magnitudes)) {
-    ++counters.region_calls, ++call.times.launches;
+    const size_t launches = std::max<size_t>(slot.request.pieces.size(), 1);
+    counters.region_calls += launches, call.times.launches += launches;
     if (launches_until_error > 0 && --launches_until_error == 0) throw openvino::DeviceError("injected device error");
     for (size_t i = 0; i < ports.results.size(); ++i) {
       if (IsWrittenInPlace(i)) slot.request.WriteTo(i, buffers.results[i]);

@@ -57,8 +57,9 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
     // For each input and result, whether it crosses times the loss scale: the seeds and gradients of a backward pass.
     std::vector<bool> seeds, gradients;
     std::vector<float> units;  // Each result is its output times its unit.
-    PJRT_Buffer_Type real;     // The type of the floating-point inputs and results.
-    float floor, limit;        // A magnitude is safe if it is 0, or from the floor to below the limit.
+    bool is_chain;          // Whether the region starts in pieces. They share its ports' memory, which so cannot move.
+    PJRT_Buffer_Type real;  // The type of the floating-point inputs and results.
+    float floor, limit;     // A magnitude is safe if it is 0, or from the floor to below the limit.
   };
 
   enum class Outcome { kDone, kUnsafeInput, kUnsafeResult };

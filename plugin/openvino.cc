@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "chain.h"
 #include "counters.h"
 #include "openvino/c/ov_common.h"
 #include "openvino/c/ov_compiled_model.h"
@@ -147,7 +148,10 @@ void SetInPlace(const Functions& ov, const ov_compiled_model_t* model, ov_infer_
 
 }  // namespace
 
-void Request::Infer() const { functions->Check(functions->infer_request_infer(handle.get())); }
+void Request::Infer() const {
+  if (handle) functions->Check(functions->infer_request_infer(handle.get()));
+  for (const Request& piece : pieces) piece.Infer();
+}
 
 void Request::ReadFrom(size_t input, const void* memory) const {
   MoveTensor(*functions, handle.get(), input, functions->infer_request_get_input_tensor_by_index,
@@ -160,6 +164,7 @@ void Request::WriteTo(size_t output, void* memory) const {
 }
 
 PJRT_Buffer_Type CompiledModel::InputType(size_t index) const {
+  if (chain) return chain->InputType(index);
   const Functions& ov = *functions;
   const auto port = ov.Own(ov.output_const_port_free, ov.compiled_model_input_by_index, handle.get(), index);
   ov_element_type_e type{};
@@ -183,6 +188,7 @@ Port CompiledModel::NewMemory(const Shape& shape) const {
 }
 
 Request CompiledModel::NewRequest(const std::vector<Port>& given) const {
+  if (chain) return chain->NewRequest(given);
   const Functions& ov = *functions;
   Request request{
       functions, {}, {}, ov.Own(ov.infer_request_free, ov.compiled_model_create_infer_request, handle.get())};

@@ -16,6 +16,7 @@
 
 namespace jax_npu::openvino {
 
+struct Chain;
 struct Functions;
 using Core = std::shared_ptr<ov_core_t>;
 
@@ -44,6 +45,7 @@ struct Request {
   const Functions* functions;
   std::vector<Port> inputs, outputs;
   std::shared_ptr<ov_infer_request_t> handle;
+  std::vector<Request> pieces{};  // A chain's request has these in place of a handle.
 };
 
 struct CompiledModel {
@@ -60,6 +62,7 @@ struct CompiledModel {
   bool has_driver;
   Bytes blob;  // It is null, and only counts the model's bytes, unless the model was imported.
   std::shared_ptr<ov_compiled_model_t> handle;
+  std::shared_ptr<const Chain> chain{};  // If it is set, it takes the place of the blob and the handle.
 };
 
 class Device {

@@ -27,6 +27,7 @@ class Blob:
 
     key: str  # It covers the model, the device, the compiler and its properties. It is empty if the cache is off.
     is_unfused: bool  # Whether an emulator must load it with its fusions off.
+    is_chain: bool = False  # If so, the entry lists the blobs of the region's pieces, and how they are joined.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "../chain.h"
 #include "../custom_call.h"
 #include "../staging.h"
 #include "bindings.h"
@@ -56,6 +57,7 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                         scaled("seeds"),
                         scaled("gradients"),
                         Get<std::vector<float>>(signature, "units"),
+                        model.chain != nullptr,
                         is_half ? PJRT_Buffer_Type_F16 : PJRT_Buffer_Type_F32,
                         floor,
                         limit};
@@ -115,6 +117,24 @@ std::vector<nb::bytes> RunOnce(const openvino::CompiledModel& model, const std::
   std::vector<nb::bytes> outputs;
   for (const openvino::Port& port : request.outputs) outputs.emplace_back(port.data.get(), port.size);
   return outputs;
+}
+
+// `wiring` is a compiler.ir.wiring.Wiring, and `constants` has the bytes of each constant.
+openvino::CompiledModel CreateChain(const std::vector<openvino::CompiledModel>& models, nb::handle wiring,
+                                    const std::vector<nb::bytes>& constants) {
+  openvino::Chain chain{
+      {}, Get<std::vector<int64_t>>(wiring, "sizes"), {}, Get<std::vector<size_t>>(wiring, "outputs")};
+  for (nb::handle launch : wiring.attr("launches")) {
+    auto& piece = chain.pieces.emplace_back(openvino::Chain::Piece{models.at(Get<size_t>(launch, "model")), {}});
+    for (const auto& [value, part, parts] : Get<std::vector<std::array<size_t, 3>>>(launch, "reads"))
+      piece.reads.push_back({value, part, parts});
+  }
+  const openvino::CompiledModel& first = models.at(0);
+  for (const nb::bytes& constant : constants) {
+    const openvino::Port memory = first.NewMemory({PJRT_Buffer_Type_U8, {static_cast<int64_t>(constant.size())}});
+    std::memcpy(chain.constants.emplace_back(memory).data.get(), constant.c_str(), constant.size());
+  }
+  return {first.functions, first.core, first.has_driver, {}, {}, std::make_shared<openvino::Chain>(std::move(chain))};
 }
 
 std::shared_ptr<void> OpenSpan(const std::string& name) {
@@ -181,6 +201,7 @@ void BindRegions(nb::module_& module) {
 
   module.def("create_region", &CreateRegion, "model"_a, "interface"_a, "is_half"_a, "limit"_a, "verify"_a, "arrange"_a,
              "checker"_a);
+  module.def("create_chain", &CreateChain, "models"_a, "wiring"_a, "constants"_a);
   module.def("region_call_handler", [] { return nb::capsule(RegionCallHandler()); });
   open_span = OpenSpan;
   module.def("set_tracing", [](bool on) { tracing = on; });

@@ -1,7 +1,10 @@
-"""Estimates whether a region is worth a call of the device. The same model serves the NPU and the emulator."""
+"""Estimates whether a region is worth a call of the device, and how long it takes to compile.
+
+The same model serves the NPU and the emulator.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jax_npu.compiler.hlo.dots import flops_of
@@ -15,6 +18,11 @@ from jax_npu.target import Target
 LONE_OP_FLOPS = 10**9
 EAGER = "a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MIN_REGION_FLOPS"
 _NO_WORK = RECASTS | {"constant", "result"}
+
+# Intel's compiler takes about this much CPU time: once, and then for each node, each weight and each FLOP.
+SECONDS_OF_ANY_COMPILE, _SECONDS_A_NODE, _SECONDS_A_WEIGHT, _SECONDS_A_FLOP = 0.5, 0.006, 2.5e-8, 3.5e-10
+LONG_COMPILE_SECONDS = 10.0
+_WEIGHTS_A_SECOND = 68e9  # A device reads int8 weights at about this rate.
 
 
 @dataclass(frozen=True)
@@ -77,3 +85,29 @@ def why_not_worth_a_call(target: Target, work: Work) -> str | None:
     if on_device < on_host:
         return "not worth a call: its convolutions have too few channels to fill the NPU"
     return f"not worth a call: {work.flops:,} FLOPs for {work.crossing_bytes:,} bytes of inputs and results"
+
+
+def compile_seconds(nodes: Iterable[Node]) -> float:
+    return sum(_SECONDS_A_NODE + _SECONDS_A_WEIGHT * _weights_of(x) + _SECONDS_A_FLOP * _flops_of(x) for x in nodes)
+
+
+def most_launches(nodes: Sequence[Node], target: Target) -> float:
+    """How many launches take as long as the work of these nodes."""
+    computing = sum(map(_flops_of, nodes)) / target.device_flops_per_second
+    reading = sum(map(_weights_of, nodes)) / _WEIGHTS_A_SECOND
+    return max(computing, reading) / (target.plugin_seconds + target.driver_seconds)
+
+
+def _weights_of(node: Node) -> int:
+    return node.y.size if isinstance(node, ops.Layer) else 0
+
+
+def _flops_of(node: Node) -> int:
+    match node:
+        case ops.Matmul(x, _, (is_swapped, _)):
+            return 2 * node.size * x.shape[-2 if is_swapped else -1]
+        case ops.Convolving(_, kernel):
+            return 2 * node.size * kernel.size // kernel.shape[0]
+        case ops.Attention(_, keys):
+            return 4 * node.size * keys.shape[-2]
+    return 0

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,16 +11,18 @@ from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.printer import printed
+from jax_npu.compiler.plan.pieces import chain_of
 from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
 from jax_npu.runtime.building.culprits import CulpritSearch
 from jax_npu.runtime.building.packing import Compiled, pack
-from jax_npu.runtime.bundle import Bundle, Quantised, Ranges, Refusal
+from jax_npu.runtime.bundle import Blob, Bundle, Quantised, Ranges, Refusal
 from jax_npu.runtime.device import compiling
+from jax_npu.runtime.device.chains import compile_chain
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.evaluation import evaluate
-from jax_npu.runtime.quantise.formats import formats_of
+from jax_npu.runtime.quantise.formats import Format, formats_of
 
 # Takes the ranges and the digest of a plan. Returns True if a variant with that digest now serves those ranges too.
 Share = Callable[[Ranges, str], bool]
@@ -69,17 +72,24 @@ class Builder:
         """Compiles a region in the first of its formats that the device takes, or else excludes the ops at fault."""
         for form in formats_of(region, plan, self.request, self.constants):
             try:
-                quantised, name = None, self.request.source.signature.name
+                quantised = None
                 if not form.is_plain and self.request.options.verify != "off":
                     quantised = Quantised(*compiling.files_of(self.device, form.model()), form.is_calibrated)
-                loaded = compiling.compile_model(self.device, form.model(), region, form.copies, name)
-                return Compiled(form, quantised, *loaded)
+                return Compiled(form, quantised, *self._load(form))
             except Unsupported as failure:
                 if form.is_plain or failure.is_temporary:
                     self._exclude(region, failure)
                     break
                 self._note(failure, region.dots, form.name)
         return None
+
+    def _load(self, form: Format) -> tuple[_plugin.CompiledModel, Blob]:
+        """In pieces if that spares a long compile. If one is refused, the whole may pass, or shows the op at fault."""
+        device, name = self.device, self.request.source.signature.name
+        if device.needs_compiler and not form.is_calibrated and (chain := chain_of(form.region, form.compressions)):
+            with suppress(compiling.Refused):
+                return compile_chain(device, chain, name)
+        return compiling.compile_model(device, form.model(), form.region, form.copies, name)
 
     def _exclude(self, region: Region, failure: Unsupported) -> None:
         """Moves the ops that a region failed for to the host. If they are not known, all its dots go."""

@@ -39,10 +39,9 @@ def compile_model(
 ) -> tuple[_plugin.CompiledModel, Blob]:
     """Loads a region's OpenVINO model, which it may change. Raises Unsupported if that cannot run on the device."""
     options, properties = device.options, _properties(device, region, copies)
-    needs_compiler = device.is_npu or options.compiler
     with loading.scratch_on(device) as folder:
         xml = own_xml = folder / "region.xml"
-        if needs_compiler or options.dump_dir:
+        if device.needs_compiler or options.dump_dir:
             convert_to_half(half := model if device.is_npu else model.clone())
             _serialize(half, xml)
         if options.dump_dir:
@@ -68,7 +67,7 @@ def compile_model(
             raise Refused(reason, key)
 
         counts["device_compiles"] += 1
-        if needs_compiler:
+        if device.needs_compiler:
             with progress(f"compiling {region.name} of {function} for the NPU"):
                 _compile(device, xml, properties, options.compile_seconds, key)
         # An emulator's blob is the model's own files: a model that the CPU device exported can give other values.

@@ -3,16 +3,37 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from jax_npu import _plugin
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.wiring import Wiring
 from jax_npu.log import warn_once
 from jax_npu.runtime.bundle import Blob
 from jax_npu.runtime.device import messages
 from jax_npu.runtime.device.opening import Device, unfused_cpu
 from jax_npu.runtime.storage import cache
 from jax_npu.runtime.storage.scratch import scratch_folder
+
+
+@dataclass(frozen=True)
+class StoredChain:
+    pieces: list[Blob]
+    wiring: Wiring
+    constants: list[bytes]
+
+
+def join(chain: StoredChain, models: list[_plugin.CompiledModel]) -> _plugin.CompiledModel:
+    """One model that runs the pieces' models in turn. Raises Unsupported if its constants get no memory."""
+    try:
+        return _plugin.create_chain(models, chain.wiring, chain.constants)
+    except RuntimeError as error:
+        raise Unsupported(
+            f"OpenVINO cannot load its region: {messages.reason_in(str(error))}", is_temporary=True
+        ) from error
 
 
 def load(device: Device, content: bytes, is_unfused: bool, folder: Path) -> _plugin.CompiledModel:
@@ -47,7 +68,12 @@ def from_cache(device: Device, blob: Blob, folder: Path) -> _plugin.CompiledMode
 def load_cached(device: Device, blob: Blob) -> _plugin.CompiledModel | None:
     """None if the blob is gone, or does not load now."""
     with suppress(Unsupported), scratch_on(device) as folder:
-        return from_cache(device, blob, folder)
+        if not blob.is_chain:
+            return from_cache(device, blob, folder)
+        if content := cache.read(blob.key):
+            chain = msgspec.msgpack.decode(content, type=StoredChain)
+            models = [model for piece in chain.pieces if (model := from_cache(device, piece, folder))]
+            return join(chain, models) if len(models) == len(chain.pieces) else None
     return None
 
 

@@ -43,6 +43,11 @@ class Device:
         return self.name == "npu"
 
     @property
+    def needs_compiler(self) -> bool:
+        """Whether its models go through Intel's compiler."""
+        return self.is_npu or bool(self.options.compiler)
+
+    @property
     def emulates_half(self) -> bool:
         return self.name.startswith("emulator-fp16")
 

@@ -1,0 +1,62 @@
+"""Finds where a device graph is narrow, as it is between two layers of a model, and cuts it there into segments."""
+
+from bisect import bisect_left
+from itertools import accumulate
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.graph import nodes_of, walk
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import F32
+
+# A value that is kept for over this share of the dots, such as a mask or an encoder's output, widens no cut.
+_LONG_LIFE = 1 / 3
+
+
+def segments_of(outputs: list[Node]) -> list[list[Node]]:
+    """The dots and the nodes that follow from one, in segments that can run in turn.
+
+    Any other node, such as a view of a mask, is cheap. Unless a cut is there, each segment that reads it computes it.
+    """
+    order, depths = nodes_of(outputs), dict[Node, int]()  # The most dots on a path from an input to each node.
+    for node in order:
+        if isinstance(node, ops.Input) or not depths.keys().isdisjoint(node.inputs):
+            depths[node] = max((depths.get(x, 0) for x in node.inputs), default=0) + _is_dot(node)
+
+    def deepest_first(nodes: list[Node] | tuple[Node, ...]) -> list[Node]:
+        return sorted((x for x in nodes if x in depths), key=lambda x: -depths[x])
+
+    # The deepest output's nodes come as late as they can. The others, such as a cache's new rows, come as early.
+    trunk = walk(deepest_first(outputs)[:1], lambda node: deepest_first(node.inputs))
+    places = {node: place for place, node in enumerate(trunk)}
+    for node in order:
+        if depths.get(node) and node not in places:
+            places[node] = max((places.get(x, 0) for x in node.inputs), default=0)
+
+    cuts = _narrow_places(trunk, places)
+    segments: list[list[Node]] = [[] for _ in range(len(cuts) + 1)]
+    at_cuts = {trunk[place] for place in cuts}
+    for node in order:
+        if depths.get(node) or node in at_cuts:
+            segments[bisect_left(cuts, places[node])].append(node)
+    return [segment for segment in segments if segment]
+
+
+def _narrow_places(trunk: list[Node], places: dict[Node, int]) -> list[int]:
+    """Between each two dots, the first and the last place at which only that place's value is passed on."""
+    dots, last_reads = list(accumulate(map(_is_dot, trunk))), dict(places)
+    for node, place in places.items():
+        for x in places.keys() & node.inputs:
+            last_reads[x] = max(last_reads[x], place)
+    passing = [0] * (len(trunk) + 1)  # Its running sum is the number of earlier values that pass each place.
+    for node, place in places.items():
+        if (last := last_reads[node]) > place and dots[last] - dots[place] <= _LONG_LIFE * dots[-1]:
+            passing[place + (node is trunk[place])] += 1
+            passing[last] -= 1
+    counts = zip(trunk, accumulate(passing), strict=False)
+    narrow = [place for place, (node, count) in enumerate(counts) if not count and node.inputs and node.dtype == F32]
+    first, last_before = ({dots[place]: place for place in each} for each in (reversed(narrow), narrow))
+    return sorted({*first.values(), *last_before.values()})
+
+
+def _is_dot(node: Node) -> bool:
+    return isinstance(node, ops.Layer | ops.Attention)
