@@ -7,11 +7,13 @@
 #include <iterator>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "lengths.h"
 #include "staging.h"
 
 namespace jax_npu {
@@ -38,9 +40,30 @@ Launcher::Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange)
     : ports(std::move(ports)),
       arrange_(std::move(arrange)),
       has_driver_(model.has_driver),
-      lender_(this->ports.weights.size()),
-      model_(std::make_shared<openvino::CompiledModel>(std::move(model))) {
+      lender_(this->ports.weights.size()) {
   for (const Weight& weight : this->ports.weights) layouts_.push_back(Layout::Named(weight.layout));
+  std::vector<size_t> all(this->ports.inputs.size() + this->ports.weights.size());
+  std::iota(all.begin(), all.end(), 0);
+  models_[kAllRows] = std::make_shared<Model>(Model{std::move(model), kAllRows, std::move(all)});
+}
+
+void Launcher::Add(Model model) {
+  const auto added = std::make_shared<Model>(std::move(model));
+  std::lock_guard lock(mutex_);
+  if (!models_.empty()) models_.emplace(added->rows, added);
+}
+
+void Launcher::Drop(size_t rows) {
+  const auto runs_it = [&](const Slot& slot) { return slot.model->rows == rows; };
+  std::lock_guard lock(mutex_);
+  idle_.erase(std::remove_if(idle_.begin(), idle_.end(), runs_it), idle_.end());
+  models_.erase(rows);
+}
+
+std::shared_ptr<const Launcher::Model> Launcher::ModelFor(size_t rows) {
+  std::lock_guard lock(mutex_);
+  if (models_.empty()) throw openvino::DeviceError("it was lost");
+  return models_.lower_bound(rows)->second;
 }
 
 bool Launcher::IsSafe(float magnitude) const {
@@ -61,18 +84,13 @@ bool Launcher::IsWrittenInPlace(size_t result) const {
   return IsInPlace(ports.results[result]) && !ports.gradients[result] && ports.units[result] == 1;
 }
 
-Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float loss_scale,
-                                   std::vector<float>& magnitudes) {
+Launcher::Outcome Launcher::Launch(const std::shared_ptr<const Model>& model, Call& call, const Buffers& buffers,
+                                   float loss_scale, std::vector<float>& magnitudes) {
   Copies copies(ports.inputs.size() + ports.weights.size());  // They outlast the lock, which their destructors take.
-  std::unique_lock lock(mutex_);
-  const auto model = model_;
-  lock.unlock();
-  if (!model) throw openvino::DeviceError("it was lost");
-
   std::optional<Stopwatch> stopwatch(std::in_place, call.times.copies);
-  AddStates(*model, call, buffers, copies);
-  AddWeights(*model, call, copies);
-  Slot slot = SlotFor(*model, copies);  // If its request fails, it is not used again.
+  AddStates(model->compiled, call, buffers, copies);
+  AddWeights(model->compiled, call, copies);
+  Slot slot = SlotFor(model, copies);  // If its request fails, it is not used again.
   Outcome outcome = Outcome::kUnsafeInput;
   if (StageIn(slot, copies, call, buffers, loss_scale, magnitudes)) {
     const size_t launches = std::max<size_t>(slot.request.pieces.size(), 1);
@@ -87,14 +105,14 @@ Launcher::Outcome Launcher::Launch(Call& call, const Buffers& buffers, float los
     outcome = StageOut(slot.request, buffers, loss_scale, magnitudes) ? Outcome::kDone : Outcome::kUnsafeResult;
   }
 
-  lock.lock();
+  std::unique_lock lock(mutex_);
   if (idle_.size() == kMostIdleRequests) idle_.erase(idle_.begin());
-  const bool is_loaded = model_ != nullptr;
+  const bool is_loaded = !models_.empty();
   if (is_loaded) idle_.push_back(std::move(slot));
   lock.unlock();
   if (!is_loaded) {  // This launch may have made a copy since the device was lost.
     lender_.GiveUp();
-    DropCopiesIn(model->core.get());
+    DropCopiesIn(model->compiled.core.get());
   }
   return outcome;
 }
@@ -145,13 +163,13 @@ void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call
   }
 }
 
-Launcher::Slot Launcher::SlotFor(const openvino::CompiledModel& model, const Copies& copies) {
+Launcher::Slot Launcher::SlotFor(const std::shared_ptr<const Model>& model, const Copies& copies) {
   std::vector<uint64_t> serials;
   for (const auto& copy : copies) serials.push_back(copy ? copy->serial : 0);
   {
     std::lock_guard lock(mutex_);
-    const auto found =
-        std::find_if(idle_.rbegin(), idle_.rend(), [&](const Slot& slot) { return slot.copies == serials; });
+    const auto suits = [&](const Slot& slot) { return slot.model == model && slot.copies == serials; };
+    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), suits);
     if (found != idle_.rend()) {
       Slot slot = std::move(*found);
       idle_.erase(std::prev(found.base()));
@@ -159,15 +177,21 @@ Launcher::Slot Launcher::SlotFor(const openvino::CompiledModel& model, const Cop
     }
   }
 
-  std::vector<openvino::Port> given;
   for (const auto& copy : copies) {
-    given.push_back(copy ? copy->memory : openvino::Port{});
     if (copy) copy->AddReader(shared_from_this());
   }
-  Slot slot{model.NewRequest(given), std::move(serials), std::vector<Slot::Staged>(copies.size())};
-  std::vector<Shape> inputs, outputs;
-  for (const Input& input : ports.inputs) inputs.push_back({PortType(input.shape), input.shape.dims});
-  for (const Weight& weight : ports.weights) inputs.push_back({weight.port, weight.shape.dims});
+  std::vector<Shape> all, inputs, outputs;
+  for (const Input& input : ports.inputs) all.push_back({PortType(input.shape), input.shape.dims});
+  for (const Weight& weight : ports.weights) all.push_back({weight.port, weight.shape.dims});
+  std::vector<openvino::Port> given;
+  std::vector<int> places(copies.size(), -1);
+  for (const size_t i : model->takes) {
+    places.at(i) = static_cast<int>(given.size());
+    given.push_back(copies[i] ? copies[i]->memory : openvino::Port{});
+    inputs.push_back(all[i]);
+  }
+  Slot slot{model, model->compiled.NewRequest(given), std::move(places), std::move(serials),
+            std::vector<Slot::Staged>(copies.size())};
   for (const Shape& shape : ports.results) outputs.push_back({PortType(shape), shape.dims});
   outputs.resize(std::max(outputs.size(), slot.request.outputs.size()), {ports.real, {}});
   RequirePorts(slot.request.inputs, inputs);
@@ -179,16 +203,19 @@ Launcher::Slot Launcher::SlotFor(const openvino::CompiledModel& model, const Cop
 bool Launcher::StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers, float loss_scale,
                        std::vector<float>& magnitudes) const {
   for (size_t i = 0; i < copies.size(); ++i) {
-    if (!copies[i]) {
+    const int place = slot.places[i];
+    if (!copies[i] && place < 0) {
+      slot.staged[i].largest = LargestOf(ports.inputs[i].shape, buffers.operands[i]);
+    } else if (!copies[i]) {
       const Input& input = ports.inputs[i];
       const uint64_t serial = input.argument >= 0  ? call.arguments[input.argument]->serial
                               : input.is_invariant ? call.serial
                                                    : 0;
       const bool is_seed = ports.seeds[i], is_in_place = IsInPlace(input.shape) && !is_seed;
       const float factor = is_seed ? loss_scale : 1;
-      if (is_in_place) slot.request.ReadFrom(i, buffers.operands[i]);
+      if (is_in_place) slot.request.ReadFrom(place, buffers.operands[i]);
       if (serial == 0 || is_seed || serial != slot.staged[i].serial) {
-        const openvino::Port& port = slot.request.inputs[i];
+        const openvino::Port& port = slot.request.inputs[place];
         const void* values = buffers.operands[i];
         slot.staged[i].serial = serial;
         slot.staged[i].largest = is_in_place ? LargestOf(input.shape, values)
@@ -230,9 +257,9 @@ void Launcher::Forget(uint64_t copy) {
 
 bool Launcher::Unload(const openvino::Core& core) {
   std::unique_lock lock(mutex_);
-  if (!model_ || model_->core != core) return false;
+  if (models_.empty() || models_.at(kAllRows)->compiled.core != core) return false;
   idle_.clear();
-  model_.reset();
+  models_.clear();
   lock.unlock();  // The destructors of copies take it.
   lender_.GiveUp();
   return true;

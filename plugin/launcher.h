@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -62,16 +63,28 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
     float floor, limit;     // A magnitude is safe if it is 0, or from the floor to below the limit.
   };
 
+  // The region's first model reads all rows of its caches. Each further one reads only the first `rows`.
+  struct Model {
+    openvino::CompiledModel compiled;
+    size_t rows;
+    std::vector<size_t> takes;  // For each of its input ports, the number of the input or weight. It may omit some.
+  };
+
   enum class Outcome { kDone, kUnsafeInput, kUnsafeResult };
 
   Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange);
 
+  void Add(Model model);
+  void Drop(size_t rows);
+  // The shortest model that reads so many rows. Throws if the device was lost.
+  std::shared_ptr<const Model> ModelFor(size_t rows);
   // Appends the largest magnitude that each input, weight and result has on the device to `magnitudes`. Throws if the
   // device fails.
-  Outcome Launch(Call& call, const Buffers& buffers, float loss_scale, std::vector<float>& magnitudes);
+  Outcome Launch(const std::shared_ptr<const Model>& model, Call& call, const Buffers& buffers, float loss_scale,
+                 std::vector<float>& magnitudes);
   // Drops the requests that read the device copy with this serial number.
   void Forget(uint64_t copy);
-  // Frees the model if it was loaded in this core, and says whether it was.
+  // Frees the models if they were loaded in this core, and says whether they were.
   bool Unload(const openvino::Core& core);
 
   const Ports ports;
@@ -87,7 +100,9 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
       float largest = 0;
     };
 
+    std::shared_ptr<const Model> model;
     openvino::Request request;
+    std::vector<int> places;       // For each input and weight, its port in the model, or -1.
     std::vector<uint64_t> copies;  // Their serial numbers, or 0.
     std::vector<Staged> staged;
   };
@@ -98,7 +113,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   bool IsWrittenInPlace(size_t result) const;
   void AddStates(const openvino::CompiledModel& model, Call& call, const Buffers& buffers, Copies& copies) const;
   void AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies);
-  Slot SlotFor(const openvino::CompiledModel& model, const Copies& copies);
+  Slot SlotFor(const std::shared_ptr<const Model>& model, const Copies& copies);
   bool StageIn(Slot& slot, const Copies& copies, const Call& call, const Buffers& buffers, float loss_scale,
                std::vector<float>& magnitudes) const;
   bool StageOut(const openvino::Request& request, const Buffers& buffers, float loss_scale,
@@ -109,8 +124,8 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   std::vector<std::optional<Layout>> layouts_;  // For each weight.
   Lender lender_;
   std::mutex mutex_;
-  std::shared_ptr<const openvino::CompiledModel> model_;  // Null once it is unloaded.
-  std::vector<Slot> idle_;                                // The one used last is at the end.
+  std::map<size_t, std::shared_ptr<const Model>> models_;  // By their rows. Empty once they are unloaded.
+  std::vector<Slot> idle_;                                 // The one used last is at the end.
 };
 
 // For tests: the launch that is `launches` from now fails as a device would.

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <cstring>
 #include <exception>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -97,6 +99,11 @@ void Region::UnloadAll(const openvino::Core& core) {
   DropCopiesIn(core.get());
 }
 
+void Region::OfferLengths(std::vector<Mask> masks, std::map<size_t, uint64_t> waits, Ask ask) {
+  lengths_.Offer(std::move(masks), std::move(waits));
+  ask_ = std::move(ask);
+}
+
 void Region::Run(Call& call, const Buffers& buffers) {
   const std::shared_ptr<void> span = tracing ? open_span(name) : nullptr;
   // Every trip counts, also one that the host answers, so that a device copy which missed it is known to be stale.
@@ -111,13 +118,13 @@ void Region::Run(Call& call, const Buffers& buffers) {
       checker_(*this, call, buffers, slow);
     }
   }
-  if (reason == CheckReason::kNone && guards_.verify && !WasChecked(attempt.magnitudes))
-    reason = CheckReason::kUnchecked;
+  if (reason == CheckReason::kNone && guards_.verify && !WasChecked(attempt)) reason = CheckReason::kUnchecked;
 
   if (reason != CheckReason::kNone) {
     std::optional<Stopwatch> stopwatch;
     if (reason == CheckReason::kUnchecked) stopwatch.emplace(call.times.checks);
     const bool accepted = checker_(*this, call, buffers, attempt);
+    if (!accepted) DropIfAtFault(attempt);
     if (reason == CheckReason::kUnchecked && !accepted) call.CountFailure(this);
     if (!accepted) {
       ++counters.host_fallbacks;
@@ -156,8 +163,15 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, Attempt& 
     if (std::memchr(buffers.operands[inputs.size() + i], 0, guards_.conditions[i].Bytes()))
       return CheckReason::kBrokenCondition;
   }
-  const Launcher::Outcome outcome =
-      has_gradients_ ? LaunchScaled(call, buffers, attempt) : launcher_->Launch(call, buffers, 1, magnitudes);
+  size_t rows_in_use = kAllRows;
+  if (ask_) {
+    rows_in_use = lengths_.RowsInUse(buffers);
+    for (const size_t rows : lengths_.Due(rows_in_use)) ask_(*this, rows);
+  }
+  const auto model = launcher_->ModelFor(rows_in_use);
+  attempt.rows = model->rows;
+  const Launcher::Outcome outcome = has_gradients_ ? LaunchScaled(model, call, buffers, attempt)
+                                                   : launcher_->Launch(model, call, buffers, 1, magnitudes);
   if (outcome == Launcher::Outcome::kUnsafeInput) return CheckReason::kUnsafeInput;
   if (outcome == Launcher::Outcome::kUnsafeResult) return CheckReason::kUnsafeResult;
   for (size_t i = 0; guards_.verify && i < inputs.size(); ++i) {
@@ -173,7 +187,8 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, Attempt& 
 }
 
 // Launches a backward pass, and again with another loss scale for as long as that suits its gradients better.
-Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, Attempt& attempt) {
+Launcher::Outcome Region::LaunchScaled(const std::shared_ptr<const Launcher::Model>& model, Call& call,
+                                       const Buffers& buffers, Attempt& attempt) {
   std::vector<float>& magnitudes = attempt.magnitudes;
   const Launcher::Ports& ports = launcher_->ports;
   float largest_seed = 0;
@@ -184,7 +199,7 @@ Launcher::Outcome Region::LaunchScaled(Call& call, const Buffers& buffers, Attem
   for (int launches = 1;; ++launches) {
     magnitudes.clear();
     const float scale = attempt.loss_scale = LossScaleFor(search.gain, largest_seed);
-    const Launcher::Outcome outcome = launcher_->Launch(call, buffers, scale, magnitudes);
+    const Launcher::Outcome outcome = launcher_->Launch(model, call, buffers, scale, magnitudes);
     if (outcome == Launcher::Outcome::kUnsafeInput) return outcome;
     const float* results = &magnitudes[magnitudes.size() - ports.results.size()];
     float largest = 0;
@@ -204,6 +219,7 @@ void Region::NoteComparison(const Attempt& attempt, bool agreed) {
   std::lock_guard lock(mutex_);
   passes_owed_ = agreed ? std::max(passes_owed_ - 1, 0) : kPassesOwedAfterAFailure + 1;
   for (size_t i = 0; passes_owed_ == 0 && i < magnitudes.size(); ++i) checked_[i].Widen(magnitudes[i]);
+  if (agreed) passed_lengths_.insert(attempt.rows);
 }
 
 std::vector<Region::Passed> Region::passed() {
@@ -220,10 +236,28 @@ void Region::Restore(const std::vector<Passed>& ranges) {
   }
 }
 
-bool Region::WasChecked(const std::vector<float>& magnitudes) {
+std::set<size_t> Region::passed_lengths() {
   std::lock_guard lock(mutex_);
-  return std::equal(checked_.begin(), checked_.end(), magnitudes.begin(),
+  return passed_lengths_;
+}
+
+void Region::RestoreLengths(std::set<size_t> lengths) {
+  std::lock_guard lock(mutex_);
+  passed_lengths_ = std::move(lengths);
+}
+
+bool Region::WasChecked(const Attempt& attempt) {
+  std::lock_guard lock(mutex_);
+  return passed_lengths_.count(attempt.rows) &&
+         std::equal(checked_.begin(), checked_.end(), attempt.magnitudes.begin(),
                     [](const CheckedRange& range, float magnitude) { return range.Holds(magnitude); });
+}
+
+// A shorter model that fails on the device, or before it has ever passed, leaves its calls to a longer one.
+void Region::DropIfAtFault(const Attempt& attempt) {
+  const bool is_suspect = attempt.reason == CheckReason::kUnchecked && !passed_lengths().count(attempt.rows);
+  if (attempt.rows != kAllRows && (is_suspect || attempt.reason == CheckReason::kDeviceError))
+    launcher_->Drop(attempt.rows);
 }
 
 }  // namespace jax_npu

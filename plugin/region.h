@@ -5,15 +5,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "call.h"
 #include "census.h"
 #include "launcher.h"
+#include "lengths.h"
 #include "loss_scale.h"
 #include "openvino.h"
 #include "pace.h"
@@ -53,12 +57,16 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     CheckReason reason = CheckReason::kNone;
     std::string error;
     float loss_scale = 1;
+    size_t rows = kAllRows;         // Those of its model.
     double seconds = 0;             // Of its last launch, without copies, or 0 if they are unknown.
     std::vector<float> magnitudes;  // One for each of `checked_`.
   };
 
   // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
   using Checker = std::function<bool(Region&, const Call&, const Buffers&, const Attempt&)>;
+
+  // Has the model for so many rows made in the background, and given to `AddModel`. It returns at once.
+  using Ask = std::function<void(Region&, size_t rows)>;
 
   static std::shared_ptr<Region> Create(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops,
                                         Checker checker);
@@ -70,6 +78,10 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   // Many threads may call this at once, without the GIL.
   void Run(Call& call, const Buffers& buffers);
 
+  // Lets the region ask for shorter models, as lengths.h explains. This is called before the first call.
+  void OfferLengths(std::vector<Mask> masks, std::map<size_t, uint64_t> waits, Ask ask);
+  void AddModel(Launcher::Model model) { launcher_->Add(std::move(model)); }
+
   // The checker reports each comparison. One that agreed spares later calls of similar magnitudes theirs.
   void NoteComparison(const Attempt& attempt, bool agreed);
   // The lowest and the highest value of one measure that needs no comparison, and whether zero needs none.
@@ -77,6 +89,9 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   std::vector<Passed> passed();
   // Takes over what `passed` gave in an earlier process. A list of another length is ignored.
   void Restore(const std::vector<Passed>& ranges);
+  // The rows of each model that has passed a comparison. Any other model is compared, whatever its magnitudes.
+  std::set<size_t> passed_lengths();
+  void RestoreLengths(std::set<size_t> lengths);
 
   std::string name;  // The name in profiles. It is set before the first call.
   // The result checker sets this to have the program planned anew before its next call.
@@ -99,19 +114,24 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   Region(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops, Checker checker);
   Attempt Try(Call& call, const Buffers& buffers);
   CheckReason Launch(Call& call, const Buffers& buffers, Attempt& attempt);
-  Launcher::Outcome LaunchScaled(Call& call, const Buffers& buffers, Attempt& attempt);
-  bool WasChecked(const std::vector<float>& magnitudes);
+  Launcher::Outcome LaunchScaled(const std::shared_ptr<const Launcher::Model>& model, Call& call,
+                                 const Buffers& buffers, Attempt& attempt);
+  bool WasChecked(const Attempt& attempt);
+  void DropIfAtFault(const Attempt& attempt);
 
   const std::shared_ptr<Launcher> launcher_;
   const Guards guards_;
   const uint64_t flops_;
   const Checker checker_;
   const bool has_gradients_;
+  Lengths lengths_;
+  Ask ask_;                              // It is null if the region has only one length.
   std::atomic<float> gain_{kFirstGain};  // See loss_scale.h.
   std::mutex mutex_;
   // The magnitude of each input, weight and result. Then, if there are gradients, the largest of them over the gain.
   // Then the offset of each input, and the underflows of each magnified result.
   std::vector<CheckedRange> checked_;
+  std::set<size_t> passed_lengths_;
   int passes_owed_ = 0;  // Comparisons that must pass before the ranges grow again.
 };
 

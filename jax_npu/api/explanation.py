@@ -25,6 +25,7 @@ from jax_npu.config import Options
 from jax_npu.jax_bridge import host, tracing
 from jax_npu.runtime.arrays.deriving import ports_of
 from jax_npu.runtime.arrays.handles import handle_of, value_of
+from jax_npu.runtime.building.shortening import length_in_use, shorter_format
 from jax_npu.runtime.bundle import Refusal
 from jax_npu.runtime.evaluation import evaluate, evaluator
 from jax_npu.runtime.execution.offload import Offload
@@ -75,7 +76,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     refused = cached.refused(offload.source.program.ops) if cached else {}
 
     request = replace(pending.request, excluded={**pending.request.excluded, **refused})
-    plan_for = partial(_plan, request, pending.constants, cached.refusals if cached else [])
+    known = {index: values[index] for index, leaf in arrays.items() if not isinstance(leaf, jax.ShapeDtypeStruct)}
+    plan_for = partial(_plan, request, pending.constants, cached.refusals if cached else [], arguments=known)
     plan, formats = plan_for(request.target)
     errors = {
         region: _quantisation_error(plan.program, form, values)
@@ -118,8 +120,13 @@ def report_of(recipe: Recipe) -> Report:
 
 
 def _plan(
-    request: Request, constants: Mapping[int, np.ndarray], refusals: list[Refusal], target: Target
+    request: Request,
+    constants: Mapping[int, np.ndarray],
+    refusals: list[Refusal],
+    target: Target,
+    arguments: Mapping[int, np.ndarray] | None = None,
 ) -> tuple[Plan, dict[Region, Format]]:
+    """If `arguments` tell the rows in use, a region's format is that of its shorter form."""
     request = replace(request, target=target)
     plan = Planner(request, constants, evaluate).plan(request.excluded)
 
@@ -133,7 +140,13 @@ def _plan(
                     return form
         return plain
 
-    return plan, {region: format_of(region) for region in plan.regions}
+    def as_launched(form: Format) -> Format:
+        with suppress(Unsupported):
+            if arguments and (rows := length_in_use(form, plan.program, arguments)) is not None:
+                return shorter_format(form.region, rows, form.name, plan, request, constants)
+        return form
+
+    return plan, {region: as_launched(format_of(region)) for region in plan.regions}
 
 
 def _explain_keras(model: Any, x: Any, *options: Any, **named_options: Any) -> Report:
@@ -153,7 +166,7 @@ def _quantisation_error(program: Program, form: Format, arguments: Mapping[int, 
     if (exact := evaluator(program, region.inputs + region.results)) is None:
         return None
     values, count = exact(arguments), len(region.inputs)
-    inputs = map(np.transpose, values, region.orders.values())
+    inputs = (np.transpose(values[region.inputs.index(op)], order) for op, order in region.orders.items())
     weights = ports_of(form.copies, program, arguments)
     outputs = run_in_f32(form.quantised, [*inputs, *weights], form.copies)
     return max(map(relative_error, map(np.multiply, outputs, region.units), values[count:]))

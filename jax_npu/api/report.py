@@ -82,7 +82,7 @@ class Report:
             _, formats = self._plan_for(Target(platform))
         return {
             region.name: intel_compiler.estimate(
-                form.model(), platform, properties_of(region, form.copies, options.properties)
+                form.model(), platform, properties_of(form.region, form.copies, options.properties)
             )
             for region, form in formats.items()
         }
@@ -232,6 +232,7 @@ def _describe_region(form: Format, trips: int) -> dict[str, Any]:
         "name": region.name,
         "source": source_line(region.dots[0]),
         "calls": trips,
+        "cache_rows": region.cache_rows,
         "flops": region.flops * trips,
         "ops": dict(Counter(node.name for node in nodes if node.inputs)),
         "weight_bytes": weight_bytes,

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import functools
+import itertools
 import queue
 import threading
 from collections.abc import Callable
@@ -14,19 +15,23 @@ from jax_npu.profiler import progress
 # At exit, a job stops as soon as it is back in Python, but XLA or OpenVINO cannot be interrupted.
 _SECONDS_TO_STOP = 10
 
-_jobs: queue.Queue[Callable[[], object]] = queue.Queue()
+_jobs: queue.PriorityQueue[tuple[bool, int, Callable[[], object]]] = queue.PriorityQueue()
+_tickets = itertools.count()
 _starting, _stopped = threading.Lock(), threading.Event()
 
 
-def submit(job: Callable[[], object]) -> None:
-    """Has the job run after those before it."""
+def submit(job: Callable[[], object], gives_way: bool = False) -> None:
+    """Has the job run after those before it. If it `gives_way`, later jobs that do not may overtake it."""
     with _starting:
         _start()
-    _jobs.put(job)
+    _jobs.put((gives_way, next(_tickets), job))
 
 
 def wait_for_compiles() -> None:
-    """Returns when no compile is running or queued in the background. See JAX_NPU_BACKGROUND."""
+    """Returns when no compile is running or queued in the background.
+
+    Those are the compiles of JAX_NPU_BACKGROUND, and of the models that read only the rows in use of a KV cache.
+    """
     if not _stopped.is_set():  # A handler at exit may call this after ours.
         _jobs.join()
 
@@ -44,7 +49,7 @@ def _work() -> None:
     with suppress(SystemExit):
         while not _stopped.is_set():
             try:
-                _jobs.get()()
+                _jobs.get()[-1]()
             except Exception:
                 logger.exception("jax-npu: a job in the background failed")
             _jobs.task_done()
@@ -54,5 +59,5 @@ def _stop(thread: threading.Thread) -> None:
     """Interrupts the thread as Ctrl-C interrupts a call, so that its job ends the worker and removes its files."""
     _stopped.set()
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-    _jobs.put(lambda: None)  # An idle thread must wake to notice.
+    _jobs.put((False, -1, lambda: None))  # An idle thread must wake to notice.
     thread.join(_SECONDS_TO_STOP)

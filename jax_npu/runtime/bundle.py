@@ -93,12 +93,41 @@ class Quantised:
 
 
 @dataclass(frozen=True)
+class Mask:
+    """plugin/lengths.h explains the fields."""
+
+    operand: Number
+    queries: Number
+    keys: Number
+    old_rows: Number
+    hidden: float
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The shorter models that a region can get, each of which reads only the first rows of its KV caches."""
+
+    rows: list[Number]
+    masks: list[Mask]
+    format: str  # The name of the region's, which they must have too.
+
+
+@dataclass(frozen=True)
+class Shorter:
+    """One of those models. The cache has it as a record beside the bundle."""
+
+    blob: Blob
+    takes: list[Number]  # For each of its input ports, the number of the region's.
+
+
+@dataclass(frozen=True)
 class Region:
     name: str
     blob: Blob
     interface: Interface
     original: Original
     quantised: Quantised | None
+    lengths: Lengths | None
 
 
 @dataclass(frozen=True)

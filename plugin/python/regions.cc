@@ -103,6 +103,18 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
                         Get<uint64_t>(signature, "flops"), ask);
 }
 
+// Each of the `masks` is a runtime.bundle.Mask.
+void OfferLengths(Region& region, nb::handle masks, std::map<size_t, uint64_t> waits, nb::callable ask) {
+  std::vector<Mask> read;
+  for (nb::handle mask : masks) {
+    read.push_back({Get<size_t>(mask, "operand"), Get<size_t>(mask, "queries"), Get<size_t>(mask, "keys"),
+                    Get<size_t>(mask, "old_rows"), Get<float>(mask, "hidden")});
+  }
+  region.OfferLengths(std::move(read), std::move(waits), [ask = Share(ask)](Region& asking, size_t rows) {
+    WithGil([&] { nb::handle(ask.get())(asking.shared_from_this(), rows); });
+  });
+}
+
 // Runs a model once, outside any region. Each value is the bytes of a port.
 std::vector<nb::bytes> RunOnce(const openvino::CompiledModel& model, const std::vector<nb::bytes>& inputs) {
   const openvino::Request request = model.NewRequest(std::vector<openvino::Port>(inputs.size()));
@@ -196,6 +208,10 @@ void BindRegions(nb::module_& module) {
       .def("note_host", [](Region& self, double seconds, bool is_binding) { self.pace.NoteHost(seconds, is_binding); })
       .def("note_comparison", &Region::NoteComparison)
       .def_prop_rw("passed", &Region::passed, &Region::Restore)
+      .def_prop_rw("passed_lengths", &Region::passed_lengths, &Region::RestoreLengths)
+      .def("offer_lengths", &OfferLengths)
+      .def("add_model", [](Region& self, const CompiledModel& model, size_t rows,
+                           std::vector<size_t> takes) { self.AddModel({model, rows, std::move(takes)}); })
       .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })
       .def("retire", [](Region& self) { self.retired = true; });
 

@@ -12,14 +12,15 @@ from jax_npu.compiler.hlo.program import Block, Op, upstream, viewed
 from jax_npu.compiler.hlo.streams import normalises
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.ops import Assume, Input, InUnits, Resident
+from jax_npu.compiler.ir.ops import Assume, Input, Resident
 from jax_npu.compiler.ir.types import FLOATS, without_repeats
 from jax_npu.compiler.lowering import Lowered
 from jax_npu.compiler.lowering.state import State
+from jax_npu.compiler.passes.tune import rows_in_use
 from jax_npu.compiler.plan import cost
 from jax_npu.compiler.plan.partition import OUTSIDE_REGIONS, Partition
-from jax_npu.compiler.plan.pipeline import optimise
-from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.plan.pipeline import optimise, without_units
+from jax_npu.compiler.plan.region import Fork, Region
 from jax_npu.compiler.plan.rounding.cotangents import with_scaled_cotangents
 from jax_npu.target import Target
 
@@ -55,10 +56,10 @@ class RegionBuilder:
             outputs, _ = _join(outputs, frames, set(steps), patched)
             inside.update(steps, *(frames[op].covers for op in steps))
         before_norms = set(upstream(filter(normalises, tail), lambda op: op in results or op.is_dot))
-        outputs, history = optimise(outputs, self.target, [i for i, op in enumerate(results) if op in before_norms])
+        normalised = [i for i, op in enumerate(results) if op in before_norms]
+        outputs, history, fork = optimise(outputs, self.target, normalised)
         self._require_worth(replace(work, idle_flops=cost.idle_flops(nodes_of(outputs), self.target)))
-        units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[: len(results)]]
-        outputs = [x.x if isinstance(x, InUnits) else x for x in outputs]
+        outputs, units = without_units(outputs, len(results))
 
         inputs = _inputs_of(outputs)
         inside.update(x for op in ops if op not in steps for x in self.lowered[op].covers if x not in inputs)
@@ -67,6 +68,8 @@ class RegionBuilder:
         states = {op: self.states[op] for op in inputs if op in patched}
         rows = dict.fromkeys(helper for state in states.values() for helper in state.helpers)
         seeds = (node.source for node in nodes_of(outputs) if isinstance(node, Input) and node.is_seed)
+        masks = rows_in_use.masks_of(fork)
+        lengths = rows_in_use.lengths_for(masks) if all(mask.port.source in inputs for mask in masks) else []
         return Region(
             ops=steps + ops,
             results=results,
@@ -81,6 +84,7 @@ class RegionBuilder:
             flops=work.flops,
             target=self.target,
             history=history,
+            fork=Fork(fork, normalised, masks, lengths) if lengths else None,
         )
 
     def _work(

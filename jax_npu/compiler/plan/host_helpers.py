@@ -1,6 +1,7 @@
 """Has the host compute a few nodes for a region, in f32, before the device would round their inputs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.hlo.types import compare, constant, reduced, tensor_type, with_shape
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.graph import nodes_of
+from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F32, I32, with_length
 
@@ -23,6 +24,23 @@ _SPELLINGS: dict[type[Node], Callable[..., Any]] = {
     ops.LogicalNot: hlo.not_,
     ops.LogicalOr: hlo.or_,
 }
+
+
+@dataclass(frozen=True)
+class _Helper:
+    """The `build` of a helper op, with the graph that it computes."""
+
+    node: Node
+    write: Callable[..., ir.Value]
+
+    def __call__(self, *arguments: ir.Value) -> ir.Value:
+        return self.write(*arguments)
+
+
+def are_alike(one: Op, other: Op) -> bool:
+    """Whether both are helper ops that were made for the same value."""
+    nodes = [op.build.node for op in (one, other) if isinstance(op.build, _Helper)]
+    return len(nodes) == 2 and one.shape == other.shape and len(set(rewrite(nodes))) == 1
 
 
 def move_to_host(node: Node) -> Node | None:
@@ -49,7 +67,8 @@ def _on_host(node: Node) -> Node:
     # An earlier helper like this one runs only if a region reads it, so its value is computed again from its inputs.
     reads = (leaf.source.inputs if leaf.source.name == "mask" else [leaf.source] for leaf in leaves)
     sources = tuple(dict.fromkeys(op for ops_read in reads for op in ops_read))
-    helper = Op("mask", sources, (_type(node, sources[0].types[0].context),), node.shape, node.dtype, build=build)
+    types = (_type(node, sources[0].types[0].context),)
+    helper = Op("mask", sources, types, node.shape, node.dtype, build=_Helper(node, build))
     return ops.Input(node.shape, helper, node.dtype)
 
 

@@ -7,6 +7,7 @@ from jax_npu import config
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.ir.graph import Rule, rewrite
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.ops import InUnits
 from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
@@ -31,6 +32,9 @@ from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]
+
+# A region's shorter forms part from it after this pass. Its masks are inputs by then, so they can share those.
+_FORK = "move-row-masks-to-host"
 
 
 def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, Pass]]:
@@ -102,15 +106,19 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
     ]
 
 
-def optimise(outputs: list[Node], target: Target, normalised: Collection[int] = ()) -> tuple[list[Node], list[str]]:
-    """Returns the outputs followed by any NaN checks, and the graph's text after each pass if that is to be dumped.
+def optimise(
+    outputs: list[Node], target: Target, normalised: Collection[int], from_the_fork: bool = False
+) -> tuple[list[Node], list[str], list[Node]]:
+    """Returns the outputs and any NaN checks, the text after each pass if that is dumped, and the graph at the fork.
 
-    `normalised` numbers the outputs that a norm on the host reads.
+    `normalised` numbers the outputs that a norm on the host reads. A graph `from_the_fork` skips the passes before it.
     Raises Unsupported if the device cannot hold some value.
     """
     is_debugged = config.DEBUG.get()
-    history, text = list[str](), list[str]()
+    history, text, fork = list[str](), list[str](), outputs
     steps: list[tuple[str, Pass]] = [("lower", list), *passes(target, normalised)]
+    if from_the_fork:
+        del steps[1 : [name for name, _ in steps].index(_FORK) + 1]
     for name, run in steps:
         with falling_back_on_a_crash(f"the pass {name}", graph=text):
             outputs = run(outputs)
@@ -119,7 +127,14 @@ def optimise(outputs: list[Node], target: Target, normalised: Collection[int] = 
         if is_debugged and config.DUMP_DIR.get():
             before, text = text, printed(outputs)
             history += [f"# after {name}", *(["unchanged"] if text == before else text), ""]
-    return outputs, history
+        fork = outputs if name == _FORK else fork
+    return outputs, history, fork
+
+
+def without_units(outputs: list[Node], results: int) -> tuple[list[Node], list[float]]:
+    """The outputs as the device gives them, and the unit of each of the first, which are results."""
+    units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[:results]]
+    return [x.x if isinstance(x, InUnits) else x for x in outputs], units
 
 
 def _alone(*rules: Rule) -> Pass:

@@ -8,7 +8,18 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Input, Resident
 from jax_npu.compiler.ir.types import Axes
 from jax_npu.compiler.lowering.state import State
+from jax_npu.compiler.passes.tune.rows_in_use import Mask
 from jax_npu.target import Target
+
+
+@dataclass(frozen=True)
+class Fork:
+    """What a region's shorter forms are made from. Each reads only the first rows of the region's KV caches."""
+
+    outputs: list[Node]  # The graph, part of the way through the passes.
+    normalised: list[int]  # As those passes take it.
+    masks: list[Mask]  # They tell which rows a call uses.
+    lengths: list[int]  # The rows of each form, in rising order.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -26,6 +37,8 @@ class Region:
     flops: int  # The FLOPs of one call.
     target: Target
     history: list[str]  # The graph's text after each pass, if that is to be dumped.
+    fork: Fork | None = None
+    cache_rows: int | None = None  # Set in a shorter form.
     name: str = ""
     ends: list[Op] = field(default_factory=list)  # What the host makes of the results. A check judges these too.
     magnified: set[Op] = field(default_factory=set)  # The results that reach a log, a root or a divisor on the host.

@@ -9,6 +9,7 @@ from jax_npu.compiler.checks.margins import Margins
 from jax_npu.compiler.crashes import FAULT
 from jax_npu.compiler.hlo.program import Op, with_sources
 from jax_npu.compiler.ir.graph import walk
+from jax_npu.compiler.passes.tune.rows_in_use import HIDDEN
 from jax_npu.compiler.plan.outline import host_module
 from jax_npu.compiler.plan.planner import Plan
 from jax_npu.compiler.plan.region import Region
@@ -37,7 +38,7 @@ def pack(
     margins, states, regions = Margins(plan.program, plan.fixed, signature.replaced), dict[Hashable, int](), []
     for region, (form, quantised, _, blob) in zip(plan.regions, compiled, strict=True):
         interface, original = _interface(plan, region, form, margins, states), _original(plan, region, numbers)
-        regions.append(bundle.Region(region.name, blob, interface, original, quantised))
+        regions.append(bundle.Region(region.name, blob, interface, original, quantised, lengths_of(form)))
     match plan.schedules[main]:
         case [Region() as only] if only.results == main.results:
             module, operands = None, [op.index for op in only.operands]
@@ -94,6 +95,17 @@ def _interface(
         magnified=[number for number, op in enumerate(region.results) if op in region.magnified],
         flops=region.flops,
     )
+
+
+def lengths_of(form: Format) -> bundle.Lengths | None:
+    """A calibrated region has none, since each would be calibrated anew, and so round otherwise."""
+    if not (fork := form.region.fork) or form.is_calibrated:
+        return None
+    masks = [
+        bundle.Mask(form.region.inputs.index(x.source), x.size // x.shape[-1], x.shape[-1], old_rows, HIDDEN)
+        for x, old_rows in fork.masks
+    ]
+    return bundle.Lengths(fork.lengths, masks, form.name)
 
 
 def _original(plan: Plan, region: Region, numbers: Mapping[Op, int]) -> bundle.Original:

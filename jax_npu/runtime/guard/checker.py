@@ -51,6 +51,7 @@ class _Checked:
     """What the cache keeps of a region's comparisons, so that a later process need not repeat them."""
 
     passed: list[tuple[float, float, bool]]
+    passed_lengths: set[int]
     host_seconds: float
 
 
@@ -73,12 +74,12 @@ class Checker:
     def recall(self, region: _plugin.Region) -> None:
         """Gives the region what earlier processes have checked."""
         if checked := records.read(self.record, _Checked):
-            region.passed = checked.passed
+            region.passed, region.passed_lengths = checked.passed, checked.passed_lengths
             region.note_host(checked.host_seconds, self._must_beat_the_host)
 
     def _save(self, region: _plugin.Region) -> None:
         if self.record:
-            records.write(self.record, _Checked(region.passed, region.host_seconds))
+            records.write(self.record, _Checked(region.passed, region.passed_lengths, region.host_seconds))
 
     def forget(self) -> None:
         """Has the next process check the region afresh."""

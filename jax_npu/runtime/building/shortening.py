@@ -1,0 +1,69 @@
+"""Builds the models of a region that read only the first rows of its KV caches."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from jax_npu import _plugin
+from jax_npu.compiler.hlo.program import Program, upstream
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.planner import Plan, Planner
+from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.plan.shortening import shortened
+from jax_npu.compiler.request import Request
+from jax_npu.runtime import bundle
+from jax_npu.runtime.building.packing import lengths_of
+from jax_npu.runtime.device import compiling
+from jax_npu.runtime.device.opening import Device
+from jax_npu.runtime.evaluation import evaluate, evaluator
+from jax_npu.runtime.quantise.formats import Format, formats_of
+
+
+def build(
+    request: Request, constants: Mapping[int, np.ndarray], device: Device, stored: bundle.Region, rows: int
+) -> tuple[_plugin.CompiledModel, bundle.Shorter]:
+    """Plans the request again, since a bundle keeps no graph. Raises Unsupported if there can be no such model."""
+    assert stored.lengths
+    plan = Planner(request, constants, evaluate).plan(request.excluded)
+    results = [request.source.program.ops[number] for number in stored.original.results]
+    if not (region := next((each for each in plan.regions if each.results == results and each.fork), None)):
+        raise Unsupported("a second plan has other regions than the first")
+    form, weights = (
+        shorter_format(region, rows, stored.lengths.format, plan, request, constants),
+        stored.interface.weights,
+    )
+    if not set(form.copies) <= set(weights):
+        raise Unsupported("it would need device copies of its own")
+    takes = [
+        *map(region.inputs.index, form.region.orders),
+        *(len(region.inputs) + weights.index(x) for x in form.copies),
+    ]
+    named = replace(form.region, name=f"{stored.name}_for_{rows}_rows")
+    model, blob = compiling.compile_model(device, form.model(), named, form.copies, request.source.signature.name)
+    return model, bundle.Shorter(blob, takes)
+
+
+def shorter_format(
+    region: Region, rows: int, name: str, plan: Plan, request: Request, constants: Mapping[int, np.ndarray]
+) -> Format:
+    """The region for so many rows, in the format of this name. Raises Unsupported if there is none."""
+    for form in formats_of(shortened(region, rows), plan, request, constants):
+        if form.name == name:
+            return form
+    raise Unsupported(f"it cannot have {name}")
+
+
+def length_in_use(form: Format, program: Program, arguments: Mapping[int, np.ndarray]) -> int | None:
+    """The rows of the shorter model that a call takes. None if it needs all, or if these arguments do not tell."""
+    if not (lengths := lengths_of(form)):
+        return None
+    ops = [form.region.inputs[mask.operand] for mask in lengths.masks]
+    is_told = all(op.index in arguments for op in upstream(ops) if op.name == "argument")
+    if not is_told or not (masks := evaluator(program, ops)):
+        return None
+    used = 0
+    for mask, values in zip(lengths.masks, masks(arguments), strict=True):
+        is_hidden = (values.reshape(-1, mask.keys)[:, : mask.old_rows] <= mask.hidden).all(0)
+        used = max(used, np.flatnonzero(~is_hidden).max(initial=-1) + 1)
+    return next((rows for rows in lengths.rows if rows >= used), None)
