@@ -83,7 +83,7 @@ def generate() -> tuple[str, int, dict[str, tuple[float, float]]]:
     npu, params, step = jax.devices("npu")[0], random_weights("int8"), jax.jit(llama.step, donate_argnums=1)
     cache, stages = jax.device_put(llama.empty_cache(params, POSITIONS), npu), {}
     ids, position = np.random.default_rng(0).integers(0, VOCABULARY, (1, PROMPT), np.int32), 0
-    for stage, steps in {f"A prefill of {PROMPT} tokens": 1, "Four tokens": 4}.items():
+    for stage, steps in {f"Up to the first token, of a prompt of {PROMPT}": 1, "Four more tokens": 4}.items():
         start = time.monotonic()
         for _ in range(steps):
             logits, cache = step(params, cache, ids, position)
@@ -95,35 +95,38 @@ def generate() -> tuple[str, int, dict[str, tuple[float, float]]]:
 class Sample(NamedTuple):
     time: float
     resident: int
-    is_compiling: bool
+    compiler_seconds: float  # The CPU time of all compilers so far.
 
 
-def sample() -> Sample:
-    """Of this process's descendants: the one that runs the model, and any compiler that it has started."""
+def sample(compilers: dict[psutil.Process, float]) -> Sample:
+    """Of this process's descendants: the one that runs the model, and its compilers, whose CPU times it notes."""
     family, resident = psutil.Process().children(recursive=True), 0
+    children = psutil.Process().children()
     for process in family:
         with suppress(psutil.Error):
             resident += process.memory_info().rss
-    return Sample(time.monotonic(), resident, len(family) > len(psutil.Process().children()))
+            if process not in children:
+                compilers[process] = sum(process.cpu_times()[:2])
+    return Sample(time.monotonic(), resident, sum(compilers.values()))
 
 
 def run() -> list[harness.Row]:
     # The samples are taken from outside, since a thread of the measured process would wait for its GIL.
+    compilers: dict[psutil.Process, float] = {}
     with ThreadPoolExecutor(1) as pool:
         future, samples = pool.submit(harness.in_new_process, generate), []
         while not future.done():
-            samples.append(sample())
+            samples.append(sample(compilers))
             time.sleep(SAMPLE_SECONDS)
     device, checkpoint, stages = future.result()
 
     def row(stage: str, start: float, end: float) -> harness.Row:
         within = [each for each in samples if start <= each.time <= end]
-        compiling = np.diff([each.time for each in within]) @ [each.is_compiling for each in within[1:]]
         return {
             "Stage": stage,
             "Ran on": device,
             "Wall time, s": f"{end - start:.0f}",
-            "In Intel's compiler, s": f"{compiling:.0f}",
+            "CPU time of Intel's compiler, s": f"{within[-1].compiler_seconds - within[0].compiler_seconds:.0f}",
             "Peak memory over the bf16 checkpoint": f"{max(each.resident for each in within) / checkpoint:.2f}",
         }
 
