@@ -65,6 +65,16 @@ class Target:
         return self.platform not in ("3720", "4000")
 
     @property
+    def is_slow_at_channel_scales(self) -> bool:
+        """Whether the slow cores multiply one vector by scales that are an input sooner than the array does."""
+        return self.platform in ("3720", "4000", "5020")
+
+    @property
+    def is_slow_at_row_sums(self) -> bool:
+        """Whether the sum of two vectors takes longer as a row than as channels."""
+        return self.platform in ("3720", "4000")
+
+    @property
     def tokens_worth_a_mask_feature(self) -> int:
         """From this many tokens, attention is estimated to be quicker with its mask as a feature of the keys."""
         return 512 if self.platform == "4000" else 128

@@ -8,10 +8,12 @@ import numpy as np
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.compression import compressed
-from jax_npu.compiler.ir.copies import Compression
+from jax_npu.compiler.ir.copies import Compression, span_of_levels
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.levels import LEVELS, may_have
 from jax_npu.compiler.ir.types import F32, NARROW, long_axes, packed, with_repeats_shared, without_repeats
+from jax_npu.compiler.passes.tune.vectors import shape_for_scales
+from jax_npu.target import Target
 
 LEVEL_TYPES = {"int4": ov.Type.i4, "uint4": ov.Type.u4, "int8": ov.Type.i8, "uint8": ov.Type.u8}
 LEVEL_TYPES |= {"nf4": ov.Type.nf4, "float8_e4m3fn": ov.Type.f8e4m3, "float8_e5m2": ov.Type.f8e5m2}
@@ -57,7 +59,7 @@ def compress_constant(layer: Any, node: ops.Layer, compression: Compression) -> 
     layer.input(1).replace_source_output(opset.convert(value, ov.Type.f32).output(0))
 
 
-def scaled_afterwards(matmul: Any) -> Any:
+def scaled_afterwards(matmul: Any, target: Target) -> Any:
     """Writes `x @ (q * s)` as `(x @ (q / 256)) * (256 * s)` where the integers q and their scales s are both inputs.
 
     Intel's compiler also applies such scales after the product, but holds `x @ (q * 7 / 127)` in f16. That is 14 times
@@ -70,10 +72,27 @@ def scaled_afterwards(matmul: Any) -> Any:
         for integers, scales in permutations(x.get_node() for x in weights.input_values()):
             is_by_row = list(scales.shape) in ([weights.shape[0], 1], [1, 1]) and scales.get_type_name() != "Constant"
             if is_by_row and (bits := _bits_of(integers)):
-                matmul.input(1).replace_source_output(opset.multiply(integers, _floats(np.array(0.5**bits))).output(0))
-                row = opset.reshape(scales, [*[1] * (len(matmul.shape) - 1), -1], False)
-                return opset.multiply(matmul, opset.multiply(row, _floats(np.array(2.0**bits))))
+                span = span_of_levels(bits)
+                matmul.input(1).replace_source_output(opset.multiply(integers, _floats(np.array(1 / span))).output(0))
+                return _times_row(matmul, _times(scales, span), target)
     return matmul
+
+
+def _times(value: Any, factor: float) -> Any:
+    """The product. It costs nothing if the value is `x * (1 / factor)`, where a device copy holds x."""
+    if value.get_type_name() == "Multiply":
+        x, y = (each.get_node() for each in value.input_values())
+        if y.get_type_name() == "Constant" and (y.data == 1 / factor).all() and x.shape == value.shape:
+            return x
+    return opset.multiply(value, _floats(np.array(factor)))
+
+
+def _times_row(result: Any, scales: Any, target: Target) -> Any:
+    """A layer's result times one scale, or one for each output."""
+    own = tuple(result.shape)
+    if scales.shape[0] == 1 or (shape := shape_for_scales(own, target)) == own:
+        return opset.multiply(result, opset.reshape(scales, [*[1] * (len(own) - 1), -1], False))
+    return opset.reshape(opset.multiply(*(opset.reshape(x, shape, False) for x in (result, scales))), own, False)
 
 
 def _bits_of(value: Any) -> int:

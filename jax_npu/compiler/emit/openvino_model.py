@@ -7,10 +7,10 @@ from typing import Any
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES, compress_constant, scaled_afterwards
-from jax_npu.compiler.emit.openvino_ops import Value, as_type, emit, operands_of
+from jax_npu.compiler.emit.openvino_ops import Value, as_type, constant, emit, operands_of
 from jax_npu.compiler.emit.openvino_rows import in_rows, rows_of_tables
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.copies import Compression, copies_of
+from jax_npu.compiler.ir.copies import Compression, copies_of, factor_of_scales
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, Shape
@@ -48,7 +48,7 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
         if isinstance(node, ops.Layer):
             if node in compressions:
                 compress_constant(values[node], node, compressions[node])
-            layers[node], values[node] = values[node], scaled_afterwards(values[node])
+            layers[node], values[node] = values[node], scaled_afterwards(values[node], region.target)
 
     outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
     model = ov.Model([opset.result(output) for output in outputs], parameters, "region")
@@ -80,7 +80,9 @@ def _resident(
     outputs = math.gcd(groups, shape[0])
     rows = (groups,) if compression.bits == 8 else (outputs, groups // outputs)
     integers, scales = opset.parameter([*rows, compression.group], kind), opset.parameter([*rows, 1], F32)
-    return as_type(opset.multiply(opset.convert(integers, ov.Type.f32), scales), node.shape, F32), [integers, scales]
+    factor = factor_of_scales(node, compression)
+    steps = scales if factor == 1 else opset.multiply(scales, constant(1 / factor))
+    return as_type(opset.multiply(opset.convert(integers, ov.Type.f32), steps), node.shape, F32), [integers, scales]
 
 
 def renumber(model: Any) -> None:

@@ -79,4 +79,16 @@ def copies_of(node: Resident, compression: Compression | None = None) -> list[Co
     argument = node.derivation.arguments[0] if node.derivation else node.source.index
     view = dims, strides, node.offset, node.scale, node.picks
     copy = Copy(argument, node.stored, *view, compression, derivation=node.derivation)
-    return [copy, replace(copy, is_scales=True)] if compression else [copy]
+    if not compression:
+        return [copy]
+    return [copy, replace(copy, is_scales=True, scale=node.scale * factor_of_scales(node, compression))]
+
+
+def factor_of_scales(node: Resident, compression: Compression) -> float:
+    """What the copy of the scales is multiplied by. A matrix with a scale for each row gets its `span_of_levels`."""
+    return span_of_levels(compression.bits) if node.shape[1:] == (compression.group,) else 1.0
+
+
+def span_of_levels(bits: int) -> float:
+    """A dense layer divides its levels by this, so that its sums stay in f16's range, and its scales make up for it."""
+    return 2.0**bits

@@ -27,7 +27,7 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, residents, windows
+from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, residents, vectors, windows
 from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
@@ -98,6 +98,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
         ("tune-residents", _alone(levels.of_dense_layer, *residents.rules(target))),
+        ("tune-vectors", _alone(*map(for_target, vectors.RULES))),
         ("lay-out-caches", caches.lay_out),
         ("keep-heads-together", _alone(masks_and_projections.fence_queries)),
         # No pass may simplify after this one, since that would merge its reshapes away.

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Literal
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import reshape
-from jax_npu.compiler.ir.levels import may_have
+from jax_npu.compiler.ir.builders import multiply, reshape
+from jax_npu.compiler.ir.copies import span_of_levels
+from jax_npu.compiler.ir.levels import bits_of, may_have
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import NARROW, Derivation
 
@@ -41,13 +42,18 @@ def _as_levels(weights: ops.Resident, axis: int, inputs: int, is_one_matrix: boo
     groups = [(length // group, step * group)] if group < length else []
     axes = list(zip(weights.dims, weights.strides, strict=True))
 
-    def part(name: Literal["levels", "scale", "zero"], count: int) -> Node:
+    def part(name: Literal["levels", "scale", "zero"], count: int, scale: float = 1.0) -> Node:
         dims, strides = zip(*axes[:axis], *groups, (count, step), *axes[axis + 1 :], strict=True)
-        return replace(weights, dims=dims, strides=strides, derivation=replace(made, part=name))
+        return replace(weights, dims=dims, strides=strides, scale=scale, derivation=replace(made, part=name))
 
     value = ops.Subtract(part("levels", group), part("zero", 1)) if made.has_zero else part("levels", group)
     # Intel's compiler widens fp8 unless a scale follows, so levels that have none get ones.
-    return ops.Multiply(value, part("scale", 1)) if made.has_scale or made.kind not in NARROW else value
+    if not made.has_scale and made.kind in NARROW:
+        return value
+    if weights.rank > 2 or groups or made.has_zero or not is_one_matrix:
+        return ops.Multiply(value, part("scale", 1))
+    span = span_of_levels(bits_of(made.kind))  # The layer's result is multiplied by the copy as it is.
+    return ops.Multiply(value, multiply(part("scale", 1, span), 1 / span))
 
 
 def _group_of(weights: ops.Resident, made: Derivation, axis: int) -> int:

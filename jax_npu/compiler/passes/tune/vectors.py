@@ -1,0 +1,67 @@
+"""Gives the sums and products of one token's vectors the shapes that need the fewest transfers.
+
+Each transfer costs about 0.9 µs however small it is, which is more than the arithmetic on such a vector.
+"""
+
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import is_made_of_weights, reshape, unviewed
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import Shape
+from jax_npu.target import Target
+
+_SHORTEST = 64
+
+
+def shape_for_scales(shape: Shape, target: Target) -> Shape:
+    """The shape in which to multiply a dense layer's result by scales that are an input."""
+    return _in_halves(shape) if target.is_slow_at_channel_scales and _is_vector(shape, target) else shape
+
+
+def product_in_halves(node: Node, target: Target) -> Node | None:
+    """Reshapes the product of a dense layer's result with its gate, or with resident scales."""
+    if not isinstance(node, ops.Multiply) or not _is_vector_after_layer(node, target):
+        return None
+    if any(isinstance(unviewed(x), ops.Constant | ops.Input) for x in node.inputs):
+        return None  # A constant folds into the layer, and an input may be the cosines of a fused rotary embedding.
+    is_scaling = any(map(is_made_of_weights, node.inputs))
+    return _in_shape(node, shape_for_scales(node.shape, target) if is_scaling else _in_halves(node.shape))
+
+
+def sum_as_channels(node: Node, target: Target) -> Node | None:
+    """Makes channels of a residual sum, as the layer before it has them. Otherwise both terms pass through memory."""
+    if not isinstance(node, ops.Add) or not target.is_slow_at_row_sums or not _is_vector_after_layer(node, target):
+        return None
+    return None if any(map(is_made_of_weights, node.inputs)) else _in_shape(node, (1, node.size, 1, 1))
+
+
+def _in_halves(shape: Shape) -> Shape:
+    """Intel's compiler makes a depthwise layer of a product of two plain vectors, and spreads one out as its kernel.
+
+    In this shape it multiplies them where they lie, on the slow cores.
+    """
+    return (1, 2, 1, shape[-1] // 2)
+
+
+def _is_vector(shape: Shape, target: Target) -> bool:
+    return set(shape[:-1]) == {1} and shape[-1] >= _SHORTEST and shape[-1] % (2 * target.lanes) == 0
+
+
+def _is_vector_after_layer(node: ops.Binary, target: Target) -> bool:
+    return node.x.shape == node.y.shape and _is_vector(node.shape, target) and any(map(_is_dense_result, node.inputs))
+
+
+def _is_dense_result(node: Node) -> bool:
+    """Whether it is the result of a dense layer, perhaps with a scale and a bias."""
+    match unviewed(node, ops.Reshape):
+        case ops.Add(x, y) | ops.Multiply(x, y) if is_made_of_weights(y):
+            return _is_dense_result(x)
+        case ops.Matmul(_, weights):
+            return is_made_of_weights(weights)
+    return False
+
+
+def _in_shape(node: ops.Binary, shape: Shape) -> Node | None:
+    return None if shape == node.shape else reshape(node.on(*(reshape(x, shape) for x in node.inputs)), node.shape)
+
+
+RULES = (product_in_halves, sum_as_channels)
