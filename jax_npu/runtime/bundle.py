@@ -14,6 +14,8 @@ import msgspec
 from jax_npu.compiler.ir.copies import Copy
 
 VERSION = 1
+# A region that starts in pieces has this as its greatest length. That model is the region as a whole, for any rows.
+WHOLE = 2**31
 
 T = TypeVar("T")
 Number = Annotated[int, msgspec.Meta(ge=0)]

@@ -26,7 +26,7 @@ from jax_npu.compiler.plan.region import Region
 Compressions = Mapping[Node, Compression]
 
 _LEAST_SHARE_SPARED = 1 / 3  # The whole is compiled too if the function gets hot, so the pieces must be well ahead.
-_SECONDS_A_LAUNCH = 0.03  # What one more launch costs in the hundred calls or so before the whole takes over.
+_SECONDS_A_LAUNCH = 0.03  # What one more launch costs in the calls before the whole takes over.
 _PAGE = 2048  # In elements of f16. The NPU reads in place only what starts on a page.
 # These take a port in place of a constant. Intel's compiler needs others, such as a convolution's kernel, laid out.
 _TAKE_PORTS = ops.Add | ops.Attention | ops.Broadcast | ops.Matmul | ops.Multiply | ops.Subtract

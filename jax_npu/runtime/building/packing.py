@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from jax_npu import _plugin
@@ -38,7 +39,11 @@ def pack(
     margins, states, regions = Margins(plan.program, plan.fixed, signature.replaced), dict[Hashable, int](), []
     for region, (form, quantised, _, blob) in zip(plan.regions, compiled, strict=True):
         interface, original = _interface(plan, region, form, margins, states), _original(plan, region, numbers)
-        regions.append(bundle.Region(region.name, blob, interface, original, quantised, lengths_of(form)))
+        lengths = lengths_of(form)
+        if blob.is_chain:
+            lengths = lengths or bundle.Lengths([], [], form.name)
+            lengths = replace(lengths, rows=[*lengths.rows, bundle.WHOLE])
+        regions.append(bundle.Region(region.name, blob, interface, original, quantised, lengths))
     match plan.schedules[main]:
         case [Region() as only] if only.results == main.results:
             module, operands = None, [op.index for op in only.operands]

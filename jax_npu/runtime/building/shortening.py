@@ -1,4 +1,4 @@
-"""Builds the models of a region that read only the first rows of its KV caches."""
+"""Builds the models of a region that read only the first rows of its KV caches, or the whole of one in pieces."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,7 +27,8 @@ def build(
     assert stored.lengths
     plan = Planner(request, constants, evaluate).plan(request.excluded)
     results = [request.source.program.ops[number] for number in stored.original.results]
-    if not (region := next((each for each in plan.regions if each.results == results and each.fork), None)):
+    region = next((each for each in plan.regions if each.results == results), None)
+    if not region or not (region.fork or rows == bundle.WHOLE):
         raise Unsupported("a second plan has other regions than the first")
     form, weights = (
         shorter_format(region, rows, stored.lengths.format, plan, request, constants),
@@ -39,7 +40,7 @@ def build(
         *map(region.inputs.index, form.region.orders),
         *(len(region.inputs) + weights.index(x) for x in form.copies),
     ]
-    named = replace(form.region, name=f"{stored.name}_for_{rows}_rows")
+    named = replace(form.region, name=stored.name if rows == bundle.WHOLE else f"{stored.name}_for_{rows}_rows")
     model, blob = compiling.compile_model(device, form.model(), named, form.copies, request.source.signature.name)
     return model, bundle.Shorter(blob, takes)
 
@@ -48,7 +49,7 @@ def shorter_format(
     region: Region, rows: int, name: str, plan: Plan, request: Request, constants: Mapping[int, np.ndarray]
 ) -> Format:
     """The region for so many rows, in the format of this name. Raises Unsupported if there is none."""
-    for form in formats_of(shortened(region, rows), plan, request, constants):
+    for form in formats_of(region if rows == bundle.WHOLE else shortened(region, rows), plan, request, constants):
         if form.name == name:
             return form
     raise Unsupported(f"it cannot have {name}")

@@ -1,6 +1,7 @@
 """Gives a busy region shorter models, which read only the first rows of its KV caches.
 
 The plugin asks for a length, goes on with the shortest model that it has, and takes the new one when that is ready.
+A region that was compiled in pieces gets its whole in the same way.
 """
 
 from contextlib import suppress
@@ -16,7 +17,7 @@ from jax_npu.log import logger
 from jax_npu.profiler import counters
 from jax_npu.runtime import background
 from jax_npu.runtime.arrays.handles import Handles, Values
-from jax_npu.runtime.bundle import Region, Shorter
+from jax_npu.runtime.bundle import WHOLE, Region, Shorter
 from jax_npu.runtime.device import loading
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.storage import cache, records
@@ -35,27 +36,35 @@ class ShorterModels:
     stored: Region
 
     def offer_to(self, region: _plugin.Region) -> None:
-        """A model that is in the cache is loaded as soon as one call could have used it."""
+        """A model that is in the cache is loaded as soon as one call could have used it, and the whole at once."""
         lengths = self.stored.lengths
         assert lengths
         waits = {rows: 0 if self._recall(rows) else LAUNCHES_BEFORE_A_COMPILE for rows in lengths.rows}
+        if WHOLE in waits and self._load(region, WHOLE):
+            del waits[WHOLE]
         region.offer_lengths(lengths.masks, waits, self._ask)
 
     def _ask(self, region: _plugin.Region, rows: int) -> None:
         background.submit(partial(self._add, region, rows), gives_way=True)
 
     def _add(self, region: _plugin.Region, rows: int) -> None:
-        if region.retired:
+        if region.retired or self._load(region, rows):
             return
-        if (known := self._recall(rows)) and (model := loading.load_cached(self.device, known.blob)):
-            counters.counts["cache_hits"] += 1
-            return region.add_model(model, rows, known.takes)
         try:
             with counters.in_the_background(self.request.source.signature.name):
                 self._build(region, rows)
         except Unsupported as reason:  # Nothing is lost but speed, since a longer model goes on serving.
-            logger.info("jax-npu: %s gets no model for %d rows of its cache: %s", region.name, rows, reason)
+            what = "stays in pieces" if rows == WHOLE else f"gets no model for {rows} rows of its cache"
+            logger.info("jax-npu: %s %s: %s", region.name, what, reason)
         _plugin.trim_heap()
+
+    def _load(self, region: _plugin.Region, rows: int) -> bool:
+        """Gives the region the model if the cache has it, and says whether it has."""
+        if (known := self._recall(rows)) and (model := loading.load_cached(self.device, known.blob)):
+            counters.counts["cache_hits"] += 1
+            region.add_model(model, rows, known.takes)
+            return True
+        return False
 
     def _build(self, region: _plugin.Region, rows: int) -> None:
         from jax_npu.runtime.building.shortening import build  # Loads the planner.

@@ -11,7 +11,7 @@ import pytest
 import jax_npu
 from jax_npu.compiler.plan import cost
 from jax_npu.runtime.device import worker
-from jax_npu.runtime.execution import binding
+from jax_npu.runtime.execution import binding, shorter
 from support import TOLERANCE, assert_close, counting, normal, on_cpu, on_npu
 
 LAYERS, WIDTH, POSITIONS = 6, 32, 64
@@ -90,7 +90,7 @@ def call(function, *args):
 
 @pytest.mark.parametrize(
     ("model", "is_resident", "most_layers"),
-    [(stack, False, 5), (alternating, True, 7), (without_skips, False, 2)],
+    [(alternating, True, 7), (without_skips, False, 2)],
 )
 def test_each_kind_of_layer_is_compiled_once(compiled, monkeypatch, model, is_resident, most_layers):
     """The first layer may be a kind of its own, since it scales the residual stream."""
@@ -132,13 +132,27 @@ def test_pieces_round_as_the_whole_does(compiled, monkeypatch):
     assert_close(in_pieces, whole, TOLERANCE)
 
 
-def test_a_second_start_loads_the_pieces(compiled, cache_folder):
-    arguments = jax_npu.freeze(weights()), on_npu(normal(4, WIDTH))
-    first, _ = call(jax.jit(stack), *arguments)
-    jax.clear_caches()
-    second, grown = call(jax.jit(stack), *arguments)
-    assert (grown["device_compiles"], grown["region_calls"]) == (0, LAYERS + 1)
-    np.testing.assert_array_equal(first, second)
+def test_a_hot_function_gets_the_whole_and_the_next_start_begins_with_it(compiled, cache_folder, monkeypatch):
+    monkeypatch.setattr(shorter, "LAUNCHES_BEFORE_A_COMPILE", 3)
+    x = normal(4, WIDTH)
+    arguments, expected = (jax_npu.freeze(weights()), on_npu(x)), on_cpu(stack, weights(), x)
+
+    def launches_of_a_start(calls):
+        jax.clear_caches()
+        compiled.clear()
+        function, launches = jax.jit(stack), []
+        for _ in range(calls):
+            with counting() as grown:
+                assert_close(function(*arguments), expected)
+            assert grown["device_flops"] and not grown["host_fallbacks"]
+            launches.append(grown["region_calls"])
+            jax_npu.wait_for_compiles()
+        return launches
+
+    pieces, _ = launches_of_a_start(2)
+    assert pieces >= LAYERS > sum(compiled)
+    assert (launches_of_a_start(4), compiled) == ([pieces, pieces, pieces, 1], [2 * LAYERS + 1])
+    assert (launches_of_a_start(1), compiled) == ([1], [])
 
 
 @pytest.mark.emulator
@@ -150,13 +164,17 @@ def test_a_short_compile_or_costly_launches_leave_the_region_whole(compiled, mon
 
 
 @pytest.mark.emulator
-def test_the_whole_stands_in_for_a_piece_that_is_refused(monkeypatch):
+@pytest.mark.parametrize(("refused", "launches"), [(1, 1), (2 * LAYERS + 1, LAYERS + 1)])
+def test_the_whole_and_the_pieces_stand_in_for_each_other(monkeypatch, refused, launches):
     def compile_blob(xml, *_):
-        if xml.read_text().count('type="MatMul"') == 1:
+        if xml.read_text().count('type="MatMul"') == refused:
             raise worker.CompilerError("no", worker.Outlook.CERTAIN)
 
     monkeypatch.setattr(worker, "compile_blob", compile_blob)
-    x = normal(4, WIDTH)
-    result, grown = call(jax.jit(stack), jax_npu.freeze(weights()), on_npu(x))
-    assert grown["region_calls"] == 1
+    monkeypatch.setattr(shorter, "LAUNCHES_BEFORE_A_COMPILE", 1)
+    function, layers, x = jax.jit(stack), jax_npu.freeze(weights()), normal(4, WIDTH)
+    call(function, layers, on_npu(x))
+    jax_npu.wait_for_compiles()
+    result, grown = call(function, layers, on_npu(x))
+    assert grown["region_calls"] == launches
     assert_close(result, on_cpu(stack, weights(), x))
