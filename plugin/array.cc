@@ -9,11 +9,13 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "device_copy.h"
 #include "function.h"
+#include "os.h"
 #include "staging.h"
 
 namespace jax_npu {
@@ -79,8 +81,23 @@ std::shared_ptr<Array> Array::Copy() {
 const Magnitudes& Array::Measure() {
   return magnitudes_.Get([&]() -> Magnitudes {
     if (!IsReal(shape.type)) return {NAN, NAN};
-    return (shape.type == PJRT_Buffer_Type_F32 ? MagnitudesOf<uint32_t> : MagnitudesOf<uint16_t>)(shape, Data().get());
+    const auto measure = shape.type == PJRT_Buffer_Type_F32 ? MagnitudesOf<uint32_t> : MagnitudesOf<uint16_t>;
+    const Magnitudes magnitudes = measure(shape, Data().get());
+    ReleasePages();
+    return magnitudes;
   });
+}
+
+void Array::MoveToFile(const std::string& folder) {
+  Bytes mapped = CopyToFile(folder, Data().get(), shape.Bytes());
+  if (!mapped) return;
+  std::lock_guard lock(mutex_);
+  data_.swap(mapped);
+  is_in_file_ = true;
+}
+
+void Array::ReleasePages() {
+  if (is_in_file_) jax_npu::ReleasePages(Data().get(), shape.Bytes());
 }
 
 void Array::BindInto(std::weak_ptr<Function> function) {

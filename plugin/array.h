@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -40,7 +41,7 @@ struct HostArray {
   virtual Bytes Read() const = 0;
 };
 
-// An array's memory is either allocated by the plugin, or is a result of the host program.
+// An array's memory is allocated by the plugin, is mapped from a file, or is a result of the host program.
 class Array : Census<Array> {
  public:
   explicit Array(Shape shape);
@@ -51,6 +52,12 @@ class Array : Census<Array> {
   std::shared_ptr<Array> Copy();
   // Measures a sample, once. Like Data, it may take the GIL.
   const Magnitudes& Measure();
+
+  // Trades the memory of a new array, which nothing reads yet, for a file in `folder`, if CopyToFile gives one.
+  void MoveToFile(const std::string& folder);
+  bool IsInFile() const { return is_in_file_; }  // Then its memory is read-only.
+  // Takes what has been read of its file, if it has one, out of the process's memory.
+  void ReleasePages();
 
   // Notes that `function` has compiled these contents in, so that it is told when they are freed.
   void BindInto(std::weak_ptr<Function> function);
@@ -71,6 +78,7 @@ class Array : Census<Array> {
  private:
   std::mutex mutex_;
   Bytes data_;
+  std::atomic<bool> is_in_file_{false};
   Lazy<Magnitudes> magnitudes_;
   std::vector<std::weak_ptr<Function>> bound_into_;
   std::vector<std::pair<uint64_t, std::weak_ptr<DeviceCopy>>> dependents_;

@@ -99,7 +99,8 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   for (PJRT_Buffer* buffer : consumed) buffer->Delete();
   for (size_t i = 0; i < arguments.size(); ++i) {
     // Another buffer or another call may still have these contents, as after a function returned its argument.
-    if (function.written[i] && arguments[i].use_count() > 1) arguments[i] = arguments[i]->Copy();
+    const bool must_be_kept = arguments[i].use_count() > 1 || arguments[i]->IsInFile();
+    if (function.written[i] && must_be_kept) arguments[i] = arguments[i]->Copy();
     if (function.written[i]) arguments[i]->allocation.Release();  // A result takes over its memory.
   }
   Arrays results;

@@ -32,6 +32,13 @@ void RequirePorts(const std::vector<openvino::Port>& ports, const std::vector<Sh
   if (!std::equal(ports.begin(), ports.end(), shapes.begin(), shapes.end(), fits)) throw openvino::WrongPorts();
 }
 
+CopyKey KeyOf(const Weight& weight, const openvino::CompiledModel& model, const Arrays& arguments) {
+  CopyKey key{weight.layout, {}, weight.port, model.Driver()};
+  for (size_t other = 1; other < weight.arguments.size(); ++other)
+    key.layout += " with " + std::to_string(arguments.at(weight.arguments[other])->serial);
+  return key;
+}
+
 }  // namespace
 
 void InjectDeviceError(int launches) { launches_until_error = launches; }
@@ -117,14 +124,20 @@ Launcher::Outcome Launcher::Launch(const std::shared_ptr<const Model>& model, Ca
   return outcome;
 }
 
+std::vector<std::shared_ptr<DeviceCopy>> Launcher::CopiesOfWeights(const Arrays& arguments) {
+  std::unique_lock lock(mutex_);
+  const auto model = models_.empty() ? nullptr : models_.begin()->second;
+  lock.unlock();
+  Copies copies;
+  for (const Weight& weight : ports.weights) {
+    const uint64_t array = arguments.at(weight.arguments[0])->serial;
+    copies.push_back(model ? FindCopy(array, KeyOf(weight, model->compiled, arguments)) : nullptr);
+  }
+  return copies;
+}
+
 void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call, Copies& copies) {
-  const auto key_of = [&](size_t i) {
-    const Weight& weight = ports.weights[i];
-    CopyKey key{weight.layout, {}, weight.port, model.Driver()};
-    for (size_t other = 1; other < weight.arguments.size(); ++other)
-      key.layout += " with " + std::to_string(call.arguments[weight.arguments[other]]->serial);
-    return key;
-  };
+  const auto key_of = [&](size_t i) { return KeyOf(ports.weights[i], model, call.arguments); };
   const auto allocate = [&](size_t i) {
     return std::make_shared<DeviceCopy>(model, key_of(i), ports.weights[i].shape);
   };
@@ -160,6 +173,7 @@ void Launcher::AddWeights(const openvino::CompiledModel& model, const Call& call
     }
     found[i] = GiveCopy(array.serial, std::move(copy));
     for (size_t other = 1; other < arrays.size(); ++other) arrays[other]->AddDependent(array.serial, found[i]);
+    for (const auto& source : arrays) source->ReleasePages();
   }
 }
 

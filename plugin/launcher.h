@@ -82,6 +82,8 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   // device fails.
   Outcome Launch(const std::shared_ptr<const Model>& model, Call& call, const Buffers& buffers, float loss_scale,
                  std::vector<float>& magnitudes);
+  // For each weight, the device copy that a call with these arguments would read, or null if there is none yet.
+  std::vector<std::shared_ptr<DeviceCopy>> CopiesOfWeights(const Arrays& arguments);
   // Drops the requests that read the device copy with this serial number.
   void Forget(uint64_t copy);
   // Frees the models if they were loaded in this core, and says whether they were.

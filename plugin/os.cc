@@ -35,6 +35,9 @@ std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& siz
   return pages;
 }
 
+// Windows moves memory that is not read to its page file by itself.
+std::shared_ptr<std::byte> jax_npu::CopyToFile(const std::string&, const std::byte*, size_t) { return nullptr; }
+
 void jax_npu::ReleasePages(std::byte*, size_t) {}
 
 uint64_t jax_npu::PhysicalBytes() {
@@ -51,10 +54,13 @@ void jax_npu::SkipDestructorsAtExit() {}  // Windows ends other threads before i
 #else
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <linux/magic.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -76,6 +82,25 @@ std::shared_ptr<std::byte> jax_npu::MapFile(const std::string& path, size_t& siz
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   void* pages = file ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0) : MAP_FAILED;
   if (pages == MAP_FAILED) throw std::runtime_error("cannot map " + path);
+  return {static_cast<std::byte*>(pages), [size](std::byte* mapped) { munmap(mapped, size); }};
+}
+
+std::shared_ptr<std::byte> jax_npu::CopyToFile(const std::string& folder, const std::byte* data, size_t size) {
+  constexpr uint64_t kSpareBytes = uint64_t{8} << 30;
+  const int descriptor = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+  if (descriptor < 0) return nullptr;
+  const std::unique_ptr<const int, void (*)(const int*)> closer(&descriptor, [](const int* open) { close(*open); });
+  struct statfs disk = {};
+  if (fstatfs(descriptor, &disk) != 0 || disk.f_type == TMPFS_MAGIC) return nullptr;
+  if (disk.f_bavail * disk.f_bsize < size + kSpareBytes) return nullptr;
+  // A full or failing disk gives an error here. A write through the mapping would give SIGBUS, or lose the bytes later.
+  for (size_t done = 0; done < size;) {
+    const ssize_t written = write(descriptor, data + done, size - done);
+    if (written <= 0) return nullptr;
+    done += written;
+  }
+  void* pages = fdatasync(descriptor) == 0 ? mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0) : MAP_FAILED;
+  if (pages == MAP_FAILED) return nullptr;
   return {static_cast<std::byte*>(pages), [size](std::byte* mapped) { munmap(mapped, size); }};
 }
 

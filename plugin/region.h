@@ -93,6 +93,8 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   std::set<size_t> passed_lengths();
   void RestoreLengths(std::set<size_t> lengths);
 
+  Launcher& launcher() { return *launcher_; }
+
   std::string name;  // The name in profiles. It is set before the first call.
   // The result checker sets this to have the program planned anew before its next call.
   std::atomic<bool> retired{false};

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_npu.jax_bridge import PLATFORM, constants
 from jax_npu.runtime.arrays.handles import handle_of, tag_of
+from jax_npu.runtime.arrays.paging import move_to_disk
 from jax_npu.runtime.arrays.tags import FORMAT_TAGS, FROZEN, is_quantised
 
 Tree = TypeVar("Tree")
@@ -40,6 +41,8 @@ def freeze_with(tree: Tree, tag: int) -> Tree:
         array = jax.device_put(leaf, device, may_alias=False)
         if handle := handle_of(array):
             handle.tag = tag
+            if is_quantised(tag):
+                move_to_disk(handle)
         return array
 
     return jax.tree.map_with_path(frozen, tree)

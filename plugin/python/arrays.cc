@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <future>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -102,6 +103,16 @@ void BindArrays(nb::module_& module) {
       .def_prop_rw(
           "first_user", [](const ArrayHandle& self) { return self.Lock()->first_user.load(); },
           [](const ArrayHandle& self, int64_t user) { self.Lock()->first_user = user; })
+      .def_prop_ro("is_in_file", [](const ArrayHandle& self) { return self.Lock()->IsInFile(); })
+      .def("move_to_file",
+           [](const ArrayHandle& self, const nb::bytes& folder) {
+             const auto array = self.Lock();
+             if (array->host) return;  // XLA holds its memory.
+             const std::string path(folder.c_str(), folder.size());
+             nb::gil_scoped_release release;
+             array->MoveToFile(path);
+           })
+      .def("release_pages", [](const ArrayHandle& self) { self.Lock()->ReleasePages(); })
       .def("bytes", [](const ArrayHandle& self) { return ViewOf(*self.Lock()); });
 
   module.def("identify", [](nb::callable ask_for_pointer) {

@@ -1,4 +1,6 @@
 // OpenVINO devices, and the regions that run on them.
+#include <nanobind/ndarray.h>
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -149,6 +151,23 @@ openvino::CompiledModel CreateChain(const std::vector<openvino::CompiledModel>& 
   return {first.functions, first.core, first.has_driver, {}, {}, std::make_shared<openvino::Chain>(std::move(chain))};
 }
 
+// For each weight, the bytes of its device copy, which they keep alive. None unless it has a copy of integers.
+nb::list HeldIntegers(Region& region, const std::vector<ArrayHandle>& arguments) {
+  Arrays arrays;
+  for (const ArrayHandle& argument : arguments) arrays.push_back(argument.Lock());
+  nb::list views;
+  for (const auto& copy : region.launcher().CopiesOfWeights(arrays)) {
+    if (!copy || IsReal(copy->memory.type)) {
+      views.append(nb::none());
+      continue;
+    }
+    using Owner = std::shared_ptr<DeviceCopy>;
+    const nb::capsule owner(new Owner(copy), [](void* held) noexcept { delete static_cast<Owner*>(held); });
+    views.append(nb::ndarray<nb::numpy, uint8_t>(copy->memory.data.get(), {copy->memory.size}, owner).cast());
+  }
+  return views;
+}
+
 std::shared_ptr<void> OpenSpan(const std::string& name) {
   const SharedObject span =
       WithGil([&] { return Share(nb::module_::import_("jax.profiler").attr("TraceAnnotation")(name)); });
@@ -206,6 +225,7 @@ void BindRegions(nb::module_& module) {
       .def_prop_ro("function_calls", [](const Region& self) { return self.function_calls.load(); })
       .def_prop_ro("host_seconds", [](const Region& self) { return self.pace.host_seconds(); })
       .def("note_host", [](Region& self, double seconds, bool is_binding) { self.pace.NoteHost(seconds, is_binding); })
+      .def("held_integers", &HeldIntegers)
       .def("note_comparison", &Region::NoteComparison)
       .def_prop_rw("passed", &Region::passed, &Region::Restore)
       .def_prop_rw("passed_lengths", &Region::passed_lengths, &Region::RestoreLengths)

@@ -7,14 +7,16 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jax_npu.compiler.hlo.groups import JUMPS
-from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream
-from jax_npu.compiler.hlo.types import compare, constant, reduced, tensor_type
+from jax_npu.compiler.hlo.dots import axes_of
+from jax_npu.compiler.hlo.groups import EXCERPTS, JUMPS
+from jax_npu.compiler.hlo.program import Op, Program, downstream, upstream, viewed
+from jax_npu.compiler.hlo.types import compare, constant, reduced, tensor_type, with_shape
 from jax_npu.compiler.hlo.write import Writer, part_module
 from jax_npu.compiler.ir.types import F32, FLOATS
 
 _LARGEST_TYPICAL = 25
 _SCRAMBLING = 1e-3  # Values that differ by this part of a shift get unrelated shifts.
+_BLOCK = 1 << 23  # A dot widens about this many elements of a large operand at a time.
 _LAST_BITS = 1 + 2.0**-21  # A factor that changes only the last bits of an f32 value.
 
 
@@ -61,9 +63,40 @@ class _InF32(Writer):
         # Constant ops keep the types that they were folded in. Helpers, composites and calls work only in their own.
         if op in self.constants or op.build or op.operation.name in ("stablehlo.composite", "stablehlo.custom_call"):
             return super().write_op(op, [_as(x.types[0], value) for x, value in zip(op.inputs, operands, strict=True)])
-        results = super().write_op(op, [_as(_widened(value.type), value) for value in operands])
+        operands = [_as(_widened(value.type), value) for value in operands]
+        for side, x in enumerate(op.inputs if op.name == "dot_general" else ()):
+            if x.size > 2 * _BLOCK and viewed(x, EXCERPTS).dtype.itemsize < F32.itemsize and axes_of(op, side).free:
+                return [self._dot_in_blocks(op, operands, side)]
+        return self._in_f32(op, operands)
+
+    def _in_f32(self, op: Op, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        results = super().write_op(op, operands)
         _widen(results[0].owner)
         return results
+
+    def _dot_in_blocks(self, dot: Op, operands: list[Any], side: int) -> ir.Value:
+        """XLA widens all of an operand before a dot, which takes 1 GB for a vocabulary of 128,256 by 2,048."""
+        shape, axes = dot.inputs[side].shape, axes_of(dot, side)
+        axis = max(axes.free, key=shape.__getitem__)
+        result_axis = len(axes.batch) + side * len(axes_of(dot, 0).free) + axes.free.index(axis)
+        step, products = max(1, shape[axis] * _BLOCK // math.prod(shape)), []
+        for start in range(0, shape[axis], step):
+            starts, limits, result_shape = [0] * len(shape), list(shape), list(dot.shape)
+            starts[axis], limits[axis] = start, min(start + step, shape[axis])
+            result_shape[result_axis] = limits[axis] - start
+            block = self._slice_of(dot.inputs[side], starts, limits)
+            (product,) = self._in_f32(dot, [*operands[:side], block, *operands[side + 1 :]])
+            product.set_type(with_shape(product.type, result_shape))
+            products.append(product)
+        return hlo.concatenate(products, result_axis)
+
+    def _slice_of(self, x: Op, starts: Sequence[int], limits: Sequence[int]) -> ir.Value:
+        if x.name == "transpose" and x.inputs[0] in self.values:  # A dot absorbs a transpose only if that comes last.
+            order = x.ints("permutation")
+            starts, limits = ([each[order.index(axis)] for axis in range(len(order))] for each in (starts, limits))
+            return hlo.transpose(self._slice_of(x.inputs[0], starts, limits), list(order))
+        block = hlo.slice(self.values[x][0], list(starts), list(limits), [1] * len(starts))
+        return _as(_widened(block.type), block)
 
 
 class _LikeATpu(_InF32):

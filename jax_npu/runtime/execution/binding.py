@@ -56,11 +56,12 @@ class Binder:
                     constants = set()
         model = certain | roles.model
         weights = (op for op in self.arguments if op.index in model or op.index in roles.kernels)
-        measures = {
-            op.index: measure_of(values[op.index]) if is_plain(op) else _UNMEASURED
-            for op in weights
-            if op.size and (can_be_weight(op) or op.index in roles.words)
-        }
+        measures = {}
+        for op in weights:
+            if op.size and (can_be_weight(op) or op.index in roles.words):
+                measures[op.index] = measure_of(values[op.index]) if is_plain(op) else _UNMEASURED
+                if handle := handles.get(op.index):
+                    handle.release_pages()  # A sample touches all of an array that lies in a file.
         return Binding(sorted(constants), measures, tags, sorted(model))
 
     def _compressed_experts(self, tags: Mapping[int, int]) -> set[int]:

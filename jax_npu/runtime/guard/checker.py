@@ -18,8 +18,10 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.request import Request
 from jax_npu.log import warn_once
 from jax_npu.runtime import background
-from jax_npu.runtime.arrays.deriving import ports_of
+from jax_npu.runtime.arrays.arranging import arranged
+from jax_npu.runtime.arrays.deriving import array_for
 from jax_npu.runtime.arrays.handles import Values, measure_of
+from jax_npu.runtime.arrays.paging import releasing_pages
 from jax_npu.runtime.bundle import Bundle, Region, Value, serves
 from jax_npu.runtime.device import refusals
 from jax_npu.runtime.device.messages import ran_out_of_time, reason_in, spoils_the_context
@@ -37,6 +39,7 @@ _WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outsid
 _MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
 # A first run on the host may be mostly start-up or noise, so it is repeated this often, while that takes this long.
 _MOST_TIMINGS, _SECONDS_OF_TIMING = 5, 0.1
+_BYTES_WORTH_A_TRIM = 50e6  # A check of weights this large leaves much freed memory in the heap.
 _DIFFERS = "its result differs from the host's"
 _TOO_LONG = (
     "the kernel ended its region's job after {:.1f} s, and reset the NPU. "
@@ -96,6 +99,16 @@ class Checker:
     ) -> bool:
         """Returns True to accept the device's results. Otherwise it overwrites them. Buffers come as addresses."""
         values = Values(dict(enumerate(arguments)), self.request.source.signature)
+        with releasing_pages(arguments):
+            is_accepted = self._answer(region, attempt, values, operands, results)
+        is_large = sum(op.nbytes for op in self.reference.weights) > _BYTES_WORTH_A_TRIM
+        if is_large and attempt.reason == CheckReason.UNCHECKED:
+            _plugin.trim_heap()
+        return is_accepted
+
+    def _answer(
+        self, region: _plugin.Region, attempt: Attempt, values: Values, operands: list[int], results: list[int]
+    ) -> bool:
         if attempt.reason == CheckReason.SLOW:
             times = f"{1e3 * attempt.seconds:.3g} ms against {1e3 * region.host_seconds:.3g} ms"
             reason = f"its region was slower on the NPU than on the host: {times}"
@@ -107,7 +120,7 @@ class Checker:
         if attempt.reason == CheckReason.UNCHECKED:
             self._time_the_host(region, answer)
             actual = [*map(_copy_from, results, self.stored.interface.results)]
-            region.note_comparison(attempt, agreed := self._accepts(actual, answer, values))
+            region.note_comparison(attempt, agreed := self._accepts(region, actual, answer, values))
             if agreed:
                 self._save(region)
                 return True
@@ -199,10 +212,10 @@ class Checker:
         self.findings[reason] = found
         return found
 
-    def _accepts(self, results: Arrays, answer: Answer, values: Values) -> bool:
+    def _accepts(self, region: _plugin.Region, results: Arrays, answer: Answer, values: Values) -> bool:
         tolerance, actual = self.tolerance, answer.samples(results)
         if self.stored.quantised:
-            draws, (target, allowed) = [actual], self._as_quantised(answer, values, tolerance)
+            draws, (target, allowed) = [actual], self._as_quantised(region, answer, values)
         elif any(map(miscounts, results, answer.results)):
             return False
         else:
@@ -220,11 +233,16 @@ class Checker:
         allowed = allowed if self.stored.quantised else answer.allowed(tolerance)
         return all_within(allowed) or all_within([*map(np.add, allowed, answer.leeway(tolerance))])
 
-    def _as_quantised(self, answer: Answer, values: Values, tolerance: float) -> tuple[Arrays, Arrays]:
+    def _as_quantised(self, region: _plugin.Region, answer: Answer, values: Values) -> tuple[Arrays, Arrays]:
         """The samples that a quantised region should give, and the error that each may have."""
         expected, interface, results = answer.expected, self.stored.interface, self.reference.results
         inputs = (np.transpose(x, port.order) for x, port in zip(answer.given, interface.inputs, strict=False))
-        weights = ports_of(interface.weights, self.reference.program, values)
+        # Floats are made anew, so that the check sees what f16 does to them, as to a tiny scale.
+        held, tolerance = region.held_integers([*values.handles.values()]), self.tolerance
+        weights = (
+            arranged(copy, array_for(copy, self.reference.program, values)) if x is None else x
+            for copy, x in zip(interface.weights, held, strict=True)
+        )
         outputs = run_in_f32(self._quantised, [*inputs, *weights], interface.weights)
         meant = answer.samples(
             [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, interface.units, results, strict=False)]

@@ -18,10 +18,11 @@ def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
         if port.partial_shape.is_dynamic:  # The port takes large weights, so the tensor shares their memory.
             x = np.require(x, x.dtype if x.itemsize == port.element_type.size else np.float32, ["C", "W"])
             inputs[port.any_name] = ov.Tensor(x.view(np.uint8), ov.Shape([x.size]), port.element_type)
-            continue
-        tensor = ov.Tensor(port.element_type, port.shape)
-        tensor.data.reshape(-1)[:] = x.reshape(-1)
-        inputs[port.any_name] = tensor if port.element_type.bitwidth == 4 else tensor.data
+        elif port.element_type.bitwidth == 4:
+            inputs[port.any_name] = ov.Tensor(np.require(x, None, ["C", "W"]), port.shape, port.element_type)
+        else:
+            inputs[port.any_name] = ov.Tensor(port.element_type, port.shape).data
+            inputs[port.any_name].reshape(-1)[:] = x.reshape(-1)
     return inputs
 
 
