@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
+from jax_npu.compiler.emit.openvino_groups import by_groups
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES, compress_constant, scaled_afterwards
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, constant, emit, operands_of
@@ -48,7 +49,8 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
         if isinstance(node, ops.Layer):
             if node in compressions:
                 compress_constant(values[node], node, compressions[node])
-            layers[node], values[node] = values[node], scaled_afterwards(values[node], region.target)
+            layers[node] = values[node]
+            values[node] = scaled_afterwards(by_groups(values[node], region.target), region.target)
 
     outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
     model = ov.Model([opset.result(output) for output in outputs], parameters, "region")

@@ -30,6 +30,11 @@ def bits_of(kind: str) -> int:
     return 4 if len(LEVELS[kind]) == 16 else 8
 
 
+def signed(kind: str) -> str:
+    """The type in which levels reach the device. uint4 goes as int4 from 8 lower, which the fast array multiplies."""
+    return "int4" if kind == "uint4" else kind
+
+
 def may_have(kind: str, groups: bool, zero_point: bool) -> bool:
     """Whether a dense layer's levels may come with these. Intel's compiler refuses fp8 with a scale for each group."""
     return kind in NARROW or not (zero_point or (groups and kind != "nf4"))

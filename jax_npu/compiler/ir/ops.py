@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from jax_npu.compiler.ir.integers import Integers
-from jax_npu.compiler.ir.levels import LEVELS
+from jax_npu.compiler.ir.levels import LEVELS, signed
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import (
     BOOL,
@@ -97,7 +97,7 @@ class Resident(Stored):
         """The name of its array's type."""
         if not self.derivation or self.derivation.part == "whole":
             return str(self.source.dtype.name)
-        return self.derivation.kind if self.derivation.part == "levels" else F32.name
+        return signed(self.derivation.kind) if self.derivation.part == "levels" else F32.name
 
     @property
     def has_floats(self) -> bool:

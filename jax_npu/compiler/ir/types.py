@@ -82,14 +82,14 @@ class Picks(bytes):
 class Derivation:
     """An array that the program computes from weights alone, or one part of it if it is `(levels - zero) * scale`.
 
-    Each part has the shape of the whole, so the same view applies to all.
+    Each part has the shape of the whole, so the same view applies to all. The offset is `-zero * scale`.
     """
 
     digest: str  # Of the expression, with its arguments numbered as they come in it.
     arguments: tuple[int, ...]
     steps: tuple[int, ...]  # The numbers of the ops from the levels to the whole, or else only of the whole.
     kind: str = ""  # The type of the levels, if there are any.
-    part: Literal["whole", "levels", "scale", "zero"] = "whole"
+    part: Literal["whole", "levels", "scale", "zero", "offset"] = "whole"
     has_scale: bool = False
     has_zero: bool = False
     # Pairs of a stride, and the length of the aligned runs at that stride which have one scale and one zero point.

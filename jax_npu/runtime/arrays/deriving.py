@@ -10,14 +10,15 @@ from jax_npu.compiler.hlo.groups import EXCERPTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.ir.copies import Copy
-from jax_npu.compiler.ir.types import Derivation
+from jax_npu.compiler.ir.types import Derivation, without_repeats
 from jax_npu.compiler.plan.weights.fold import fold
 from jax_npu.compiler.plan.weights.integers import Dequantisation, integers_of, operands_of
 from jax_npu.jax_bridge.host import HostExecutable, parse_module
 from jax_npu.runtime.arrays.arranging import arranged
 
 # For each part of `(levels - zero) * scale`, the steps that bear on it.
-_STEPS = {"levels": EXCERPTS, "scale": EXCERPTS | SCALINGS, "zero": EXCERPTS | SCALINGS | SUMS}
+_STEPS = {"levels": EXCERPTS, "scale": EXCERPTS | SCALINGS}
+_STEPS |= dict.fromkeys(("zero", "offset"), EXCERPTS | SCALINGS | SUMS)
 
 
 def ports_of(copies: Iterable[Copy], program: Program, arguments: Mapping[int, np.ndarray]) -> list[np.ndarray]:
@@ -41,6 +42,8 @@ def _derived(derivation: Derivation, program: Program, arguments: Mapping[int, n
     known = {levels: np.broadcast_to(np.float32(0), levels.shape)} | {op: values[op] for op in wanted}
     integers = integers_of(Dequantisation(derivation.kind, steps), known)
     assert integers
+    if derivation.part == "offset":
+        return np.broadcast_to(-without_repeats(integers.zero) * without_repeats(integers.scale), integers.zero.shape)
     return {"levels": integers.values, "scale": integers.scale, "zero": integers.zero}[derivation.part]
 
 

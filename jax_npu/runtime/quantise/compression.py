@@ -70,13 +70,14 @@ def compressions_of(layers: Mapping[Node, int], narrowest: str) -> dict[Node, Co
 
 def describe(model: Any, copies: Iterable[Copy]) -> tuple[str, int]:
     """The format of a model's weights, and their bytes as the NPU holds them, where floats are f16."""
-    from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES  # Loads OpenVINO.
+    from jax_npu.compiler.emit.openvino_groups import NO_WEIGHT  # These load OpenVINO.
+    from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES
 
     sizes: Counter[str] = Counter()
     for copy in copies:
         sizes[_format_of(copy.integers)] += copy.nbytes
     for node in model.get_ordered_ops():
-        if node.get_type_name() == "Constant":
+        if node.get_type_name() == "Constant" and NO_WEIGHT not in node.get_rt_info():
             kind = next((name for name, each in LEVEL_TYPES.items() if each == node.get_output_element_type(0)), None)
             sizes[_format_of(kind)] += int(np.prod(node.get_output_shape(0))) * (bits_of(kind) if kind else 16) // 8
     total = sizes.total()

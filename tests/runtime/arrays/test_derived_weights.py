@@ -222,7 +222,7 @@ def test_a_loop_and_another_shape_share_one_derivation(large, arranged_in_python
     function(params, X[:1])
     with counting() as grown:
         actual = jax.block_until_ready(function(params, X[:1]))
-    assert [copy.derivation.part for copy in arranged_in_python] == ["levels", "zero", "scale"]
+    assert [copy.derivation.part for copy in arranged_in_python] == ["levels", "scale", "offset"]
     assert grown["region_calls"] == 3 and grown["bytes_copied"] < K * N // 2
     assert not {"and", "gather"} & {op["op"] for op in jax_npu.explain(function, params, X[:1]).to_dict()["host_ops"]}
     assert_close(actual, on_cpu(generate, arrays(), X[:1]))

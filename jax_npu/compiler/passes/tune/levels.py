@@ -7,7 +7,7 @@ from typing import Literal
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import multiply, reshape
 from jax_npu.compiler.ir.copies import span_of_levels
-from jax_npu.compiler.ir.levels import bits_of, may_have
+from jax_npu.compiler.ir.levels import bits_of, may_have, signed
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import NARROW, Derivation
 
@@ -42,10 +42,12 @@ def _as_levels(weights: ops.Resident, axis: int, inputs: int, is_one_matrix: boo
     groups = [(length // group, step * group)] if group < length else []
     axes = list(zip(weights.dims, weights.strides, strict=True))
 
-    def part(name: Literal["levels", "scale", "zero"], count: int, scale: float = 1.0) -> Node:
+    def part(name: Literal["levels", "scale", "zero", "offset"], count: int, scale: float = 1.0) -> Node:
         dims, strides = zip(*axes[:axis], *groups, (count, step), *axes[axis + 1 :], strict=True)
         return replace(weights, dims=dims, strides=strides, scale=scale, derivation=replace(made, part=name))
 
+    if made.has_zero and signed(made.kind) == "int4" and is_one_matrix:  # emit/openvino_groups.py adds offsets apart.
+        return ops.Add(ops.Multiply(part("levels", group), part("scale", 1)), part("offset", 1))
     value = ops.Subtract(part("levels", group), part("zero", 1)) if made.has_zero else part("levels", group)
     # Intel's compiler widens fp8 unless a scale follows, so levels that have none get ones.
     if not made.has_scale and made.kind in NARROW:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_npu.compiler.hlo.groups import EXCERPTS, RECASTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Op, Program, combines_by, downstream, upstream, viewed
+from jax_npu.compiler.ir.levels import signed
 from jax_npu.compiler.ir.types import FLOATS, NARROW, Derivation
 from jax_npu.compiler.plan.weights.fold import decided_by
 from jax_npu.compiler.plan.weights.integers import dequantisation, is_coded, operands_of
@@ -43,15 +44,19 @@ def derived_weights(
     return [op for op in computed if not _is_scaled_view(op, folded, views)]
 
 
-def _is_scaled_view(op: Op, folded: set[Op], views: Collection[Op]) -> bool:
-    """Whether it is like `integers * scales[None, :]`, which the device computes at no cost from its arrays' copies."""
+def _is_scaled_view(op: Op, folded: set[Op], views: Collection[Op], is_shifted: bool = False) -> bool:
+    """Whether it is like `integers * scales[None, :]`, which the device computes at no cost from its arrays' copies.
+
+    It can do so for four bits only if they are signed and have no zero point.
+    """
     if op in views:
-        return viewed(op, EXCERPTS).dtype.name in NARROW
+        kind = viewed(op, EXCERPTS).dtype.name
+        return kind in ("int8", "uint8") or (kind == "int4" and not is_shifted)
     if op.name not in SUMS | SCALINGS | {"convert"} or op.dtype not in FLOATS:
         return False
     spread = [x for x in op.inputs if viewed(x, ["convert"]).name == "broadcast_in_dim" and (x in folded or x in views)]
     rest = [x for x in op.inputs if x not in spread]
-    return len(rest) == 1 and _is_scaled_view(rest[0], folded, views)
+    return len(rest) == 1 and _is_scaled_view(rest[0], folded, views, is_shifted or op.name in SUMS)
 
 
 def telling_constants(layers: Iterable[Op], derived: Iterable[Op], folded: set[Op]) -> list[Op]:
@@ -77,6 +82,7 @@ def derivation_of(
     if not found or not found.kind or found.steps[0] in upstream(operands_of(found.steps)):
         return Derivation(digest, arguments, (numbers[weight],))
     has_scale, has_zero = (bool(operands_of(found.steps, names)) for names in (SCALINGS, SUMS))
+    has_zero |= signed(found.kind) != found.kind
     part: Final = "whole" if has_scale or has_zero or found.kind not in NARROW else "levels"
     steps, runs = tuple(numbers[op] for op in found.steps), runs_of(weight.shape, blocks_of(found.steps, known))
     return Derivation(digest, arguments, steps, found.kind, part, has_scale, has_zero, runs)

@@ -9,7 +9,7 @@ import numpy as np
 from jax_npu.compiler.hlo.groups import CLIPS, EXCERPTS, SCALINGS, SLICES, SUMS, TO_NEAREST, VIEWS
 from jax_npu.compiler.hlo.program import Op, upstream
 from jax_npu.compiler.ir.integers import Integers
-from jax_npu.compiler.ir.levels import LEVELS, bits_of, encoded, holds
+from jax_npu.compiler.ir.levels import LEVELS, bits_of, encoded, holds, signed
 from jax_npu.compiler.ir.types import F32, FLOATS, without_repeats
 from jax_npu.compiler.plan.weights.fold import IN_NUMPY
 from jax_npu.compiler.plan.weights.levels import is_integer, possible_values, range_of
@@ -101,8 +101,11 @@ def integers_of(found: Dequantisation, known: Mapping[Op, np.ndarray]) -> Intege
         values = np.broadcast_to(encoded(without_repeats(levels), kind), levels.shape)
         if not found.kind and not np.array_equal(values, levels):
             return None
-        zero, scale = (np.broadcast_to(np.float32(n), values.shape) for n in (0, 1))
-        result = Integers(values, zero, scale, kind)
+        shift = 0 if signed(kind) == kind else -8
+        if shift:  # The code of `level - 8` differs in its highest bit.
+            values = np.broadcast_to((without_repeats(values).view(np.uint8) ^ 8).view(signed(kind)), levels.shape)
+        zero, scale = (np.broadcast_to(np.float32(n), values.shape) for n in (shift, 1))
+        result = Integers(values, zero, scale, signed(kind))
         for x, op in pairwise(found.steps):
             others = [y for y in op.inputs if y is not x]
             if op.name != "convert" and all(y in known for y in others):
