@@ -177,7 +177,7 @@ def converse(args: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=llama.NAME, help="a name on the hub, or a folder (default: %(default)s)")
-    parser.add_argument("--compress", metavar="int8|int4", help="the type that the device holds the weights in")
+    parser.add_argument("--compress", metavar="int8|int4|nf4", help="the type that the device holds the weights in")
     parser.add_argument("--float32", action="store_true", help="compute in f32, not in the checkpoint's type")
     parser.add_argument("--temperature", type=float, default=0.6, help="0 is greedy (default: %(default)s)")
     parser.add_argument("--top-k", type=int, default=40, help="how many tokens to sample from (default: %(default)s)")
@@ -190,8 +190,8 @@ def main(argv: list[str] | None = None) -> None:
     for name, least in {"temperature": 0, "top_k": 1, "seed": 0, "tokens": 1, "context": 2, "chunk": 1}.items():
         if (value := getattr(args, name)) is not None and not least <= value < np.inf:
             sys.exit(f"error: --{name.replace('_', '-')} must be {least} or more, not {value}")
-    if args.compress not in (None, "int8", "int4"):
-        sys.exit(f"error: --compress must be int8 or int4, not {args.compress!r}")
+    if args.compress not in (None, "int8", "int4", "nf4"):
+        sys.exit(f"error: --compress must be int8, int4 or nf4, not {args.compress!r}")
     args.model = os.path.expanduser(args.model)
     try:
         converse(args)

@@ -17,12 +17,12 @@ def freeze(tree: Tree, compress: str | None = None) -> Tree:
     """Puts a pytree on the NPU, and tags its arrays as weights, to be compiled into the functions that take them.
 
     The results are ordinary `jax.Array`s, and copies: the originals are not tagged. Other leaves pass unchanged.
-    With `compress` set to "int8" or "int4", regions hold the weights of their dots and convolutions in that type.
+    With `compress` set to "int8", "int4" or "nf4", regions hold the weights of their layers in that type.
     """
     if compress is None:
         return freeze_with(tree, FROZEN)
     if not isinstance(compress, str) or (tag := FORMAT_TAGS.get(compress.strip().lower())) is None:
-        raise ValueError(f"compress={compress!r} is not valid: use None, {' or '.join(map(repr, FORMAT_TAGS))}")
+        raise ValueError(f"compress={compress!r} is not valid: use None or one of {', '.join(map(repr, FORMAT_TAGS))}")
     return freeze_with(tree, tag)
 
 

@@ -7,7 +7,10 @@ import pytest
 from jax import lax
 
 import jax_npu
+from jax_npu.compiler.ir.compression import compressed
+from jax_npu.compiler.ir.copies import Compression
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.levels import LEVELS, encoded
 from jax_npu.runtime.device import compiling
 from jax_npu.runtime.quantise.activations import import_nncf
 from support import assert_close, check, counting, into_a_dot, normal, on_cpu, on_npu, run_python
@@ -37,7 +40,9 @@ def error(actual, expected):
 
 @pytest.mark.thinned
 @pytest.mark.parametrize("emulator", ["emulator", "emulator-fp16"])
-@pytest.mark.parametrize(("compress", "share", "largest"), [("int8", 0.55, 0.02), ("int4", 0.3, 0.2)])
+@pytest.mark.parametrize(
+    ("compress", "share", "largest"), [("int8", 0.55, 0.02), ("int4", 0.3, 0.2), ("nf4", 0.3, 0.2)]
+)
 def test_compressed_weights(compress, share, largest, emulator, monkeypatch, capsys):
     monkeypatch.setenv("JAX_NPU_DEVICE", emulator)
     params = jax_npu.freeze(PARAMS, compress=compress)
@@ -100,6 +105,34 @@ def test_a_refused_format_falls_back_to_the_next_wider(monkeypatch, caplog):
     assert "int4" in warning and "crashed" in warning
 
 
+@pytest.mark.parametrize("refused_by", ["the platform", "the compiler"])
+def test_nf4_falls_back_to_int4_with_one_warning(refused_by, monkeypatch, caplog):
+    compile_model = compiling.compile_model
+
+    def refusing_nf4(device, model, *rest):
+        if any(op.get_output_element_type(0).get_type_name() == "nf4" for op in model.get_ops()):
+            raise Unsupported("Intel's compiler refused its region")
+        return compile_model(device, model, *rest)
+
+    monkeypatch.setattr(compiling, "compile_model", refusing_nf4)
+    monkeypatch.setenv("JAX_NPU_PLATFORM", "3720" if refused_by == "the platform" else "4000")
+    function, params = jax.jit(mlp), jax_npu.freeze(PARAMS, compress="nf4")
+    assert_close(function(params, X), jax.jit(mlp)(jax_npu.freeze(PARAMS, compress="int4"), X), 0)
+    assert region_of(function, params, X)["weight_format"] == "int4"
+    function(params, X[:1])
+    (warning,) = caplog.messages
+    assert "cannot have nf4" in warning
+
+
+def test_nf4_chooses_the_scale_with_the_least_error():
+    rows = np.concatenate([normal(62, 512), np.zeros((1, 512), np.float32), np.tile(-3 * LEVELS["nf4"], (1, 32))])
+    codes, scales = (compressed(rows, Compression("nf4", 512), wants_scales) for wants_scales in (False, True))
+    ours, largest = LEVELS["nf4"][codes].reshape(rows.shape) * scales[:, None], np.abs(rows[:62]).max(1, keepdims=True)
+    by_largest = LEVELS["nf4"][encoded(rows[:62] / largest, "nf4").view(np.uint8)] * largest
+    assert error(ours[:62], rows[:62]) < 0.97 * error(by_largest, rows[:62])
+    assert_close(ours[62:], rows[62:], 1e-6)
+
+
 def test_calibrated_int8(cache_folder, capsys):
     quantized = jax_npu.quantize(cnn, CNN, iter(IMAGES))
     assert "Statistics collection" in capsys.readouterr().err
@@ -124,7 +157,10 @@ def test_inputs_far_outside_the_calibrated_range_fall_back():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: jax_npu.freeze(PARAMS, compress="int2"), "'int2' is not valid: use None, 'int8' or 'int4'"),
+        (
+            lambda: jax_npu.freeze(PARAMS, compress="int2"),
+            "'int2' is not valid: use None or one of 'int8', 'int4', 'nf4'",
+        ),
         (lambda: jax_npu.freeze({"w": X * np.nan}, compress="int8"), r"weights\['w'\] have NaN"),
         (lambda: jax_npu.quantize(cnn, CNN | {"w": CNN["w"] * np.nan}, IMAGES), "have NaN"),
         (lambda: jax_npu.quantize(cnn, CNN, IMAGES)({"x": X}), "calibrated on batches like"),

@@ -72,7 +72,7 @@ def quantised_programs(tests: dict[str, Any]) -> Iterator[Program]:
     def call(function: Callable[..., Any], params: Any, x: Any, compress: str | None = None) -> object:
         return jax.jit(function)(jax_npu.freeze(params, compress), x)
 
-    for compress in ("int8", "int4"):
+    for compress in ("int8", "int4", "nf4"):
         yield compress, partial(call, tests["mlp"], tests["PARAMS"], tests["X"], compress)
     yield "calibrated", partial(jax_npu.quantize, tests["cnn"], tests["CNN"], tests["IMAGES"])
     for name, (layer, dtype) in tests["DEQUANTISATIONS"].items():

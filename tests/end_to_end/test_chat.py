@@ -131,13 +131,14 @@ def test_any_of_the_models_end_tokens_ends_a_reply(folder, run):
     assert run(folder, "Hi\n", "--temperature 0")[0] == text.partition(text[-1])[0] + "\n"
 
 
-@pytest.mark.parametrize("compress", ["int8", "int4"])
+@pytest.mark.parametrize("compress", ["int8", "int4", "nf4"])
 def test_compressed_weights_reach_the_device(folder, run, compress, monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_NPU_DUMP_DIR", str(tmp_path / "dump"))
     out, _, grown = run(folder, "Hi\n", f"--compress {compress} --tokens 4 --chunk 16")
     assert (grown["region_calls"], grown["host_fallbacks"]) == (6, 0)
     regions = [path.read_text() for path in (tmp_path / "dump").rglob("*.xml")]
-    assert len(regions) == 2 and all(re.search(f'element_type="[iu]{compress[-1]}"', text) for text in regions)
+    kind = compress.replace("int", "i")
+    assert len(regions) == 2 and all(re.search(f'element_type="{kind}"', text) for text in regions)
     assert len(out.strip()) == 4
 
 
@@ -163,7 +164,7 @@ def test_sampling_follows_the_temperature_among_the_top_k():
     [
         ("--temperature -1", {}, "--temperature must be 0 or more"),
         ("--top-k 0", {}, "--top-k must be 1 or more"),
-        ("--compress int3", {}, "int8 or int4"),
+        ("--compress int3", {}, "int8, int4 or nf4"),
         ("--context 257", {}, "more than its 256 positions"),
         ("--model ./no/such/folder", {}, "neither a folder nor a model"),
         ("", {"config.json": None}, "config.json"),

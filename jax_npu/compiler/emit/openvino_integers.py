@@ -50,12 +50,12 @@ def compress_constant(layer: Any, node: ops.Layer, compression: Compression) -> 
     summed = 1 if isinstance(node, ops.Matmul) else node.rank - 1
     swap = (-node.rank, -summed) if isinstance(node, ops.TransposedConvolution) else (0, 0)
     weights = np.ascontiguousarray(layer.input_value(1).get_node().data.swapaxes(*swap))
-    shape = weights.shape if compression.bits == 8 else (*weights.shape[:-1], -1, compression.group)
+    shape = weights.shape if compression.is_by_channel else (*weights.shape[:-1], -1, compression.group)
     integers = compressed(weights, compression, False, _LEAST_SCALE).reshape(shape)
     scales = compressed(weights, compression, True, _LEAST_SCALE).reshape(*integers.shape[:-summed], *[1] * summed)
-    value = _converted(integers.swapaxes(*swap), f"int{compression.bits}", ov.Type.f16)
+    value = _converted(integers.swapaxes(*swap), compression.kind, ov.Type.f16)
     value = opset.multiply(value, ov.op.Constant(np.array(scales.swapaxes(*swap), np.float16, order="C")))
-    value = value if compression.bits == 8 else opset.reshape(value, np.array(weights.shape), False)
+    value = value if compression.is_by_channel else opset.reshape(value, np.array(weights.shape), False)
     layer.input(1).replace_source_output(opset.convert(value, ov.Type.f32).output(0))
 
 

@@ -80,7 +80,7 @@ def _resident(
         return as_type(port, node.shape, F32), [port]
     groups = node.size // compression.group
     outputs = math.gcd(groups, shape[0])
-    rows = (groups,) if compression.bits == 8 else (outputs, groups // outputs)
+    rows = (groups,) if compression.is_by_channel else (outputs, groups // outputs)
     integers, scales = opset.parameter([*rows, compression.group], kind), opset.parameter([*rows, 1], F32)
     factor = factor_of_scales(node, compression)
     steps = scales if factor == 1 else opset.multiply(scales, constant(1 / factor))

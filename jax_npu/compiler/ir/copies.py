@@ -10,10 +10,19 @@ from jax_npu.compiler.ir.types import Derivation, Picks, Shape
 
 @dataclass(frozen=True)
 class Compression:
-    """Symmetric integers, with a scale for each run of `group` weights."""
+    """Levels of one of LEVELS, with a scale for each run of `group` weights."""
 
-    bits: int
+    kind: str
     group: int
+
+    @property
+    def bits(self) -> int:
+        return bits_of(self.kind)
+
+    @property
+    def is_by_channel(self) -> bool:
+        """Whether the format has one scale for all the weights of an output."""
+        return self.kind != "int4"
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Copy:
     def integers(self) -> str | None:
         """The type of its port if that is one of LEVELS, which cross as bytes."""
         if self.compression:
-            return None if self.is_scales else f"int{self.compression.bits}"
+            return None if self.is_scales else self.compression.kind
         return self.stored if self.stored in LEVELS else None
 
     @property

@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_npu.compiler.request import Binding, Request
 from jax_npu.config import Options
+from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.handles import Handles
-from jax_npu.runtime.arrays.tags import is_calibration, tags_in
+from jax_npu.runtime.arrays.tags import FORMAT_TAGS, is_calibration, tags_in
 from jax_npu.runtime.bundle import Bundle, Refusal
 from jax_npu.runtime.execution import store
 from jax_npu.runtime.execution.offload import Offload
@@ -44,7 +45,10 @@ class PendingVariant:
 
     @cached_property
     def request(self) -> Request:
-        return Request(self.source, self.binding, self.device.target, self.options, self.excluded)
+        target, tags = self.device.target, tags_in(self.source.program, self.binding.tags)
+        if FORMAT_TAGS["nf4"] in tags.values() and "nf4" not in target.level_types:
+            warn_once(f"platform {target.platform} cannot have nf4 weights, so they fall back to int4")
+        return Request(self.source, self.binding, target, self.options, self.excluded)
 
     def request_of(self, bundle: Bundle) -> Request:
         """The request as the bundle was planned for it, from which a diagnosis or a report can make the same plan."""

@@ -64,6 +64,8 @@ def compressions_of(layers: Mapping[Node, int], narrowest: str) -> dict[Node, Co
         if is_dense:  # A constant is (inputs, outputs), and a resident weight is (outputs, inputs).
             inputs = weights.shape[-2 if isinstance(weights, ops.Constant) else -1]
         name = names.get(tag, narrowest) if may_be_narrow else WIDEST
+        if name == "nf4" and weights.rank > 2:  # Intel's compiler takes NF4 for one matrix, but not for a stack.
+            name = "int4"
         found[_resident_of(layer) or layer] = compression_of(inputs, name)
     return found
 

@@ -70,7 +70,8 @@ def formats_of(region: Region, plan: Plan, request: Request, weights: Mapping[in
                     f"the region at {source_line(region.dots[0])} is in or after a loop, so only its weights are int8"
                 )
         # A format is tried only if it differs from the next wider one.
-        choices = [("f16", {}), *((name, compressions_of(layers, name)) for name in FORMAT_TAGS)]
+        names = (name for name in FORMAT_TAGS if name in region.target.level_types)
+        choices = [("f16", {}), *((name, compressions_of(layers, name)) for name in names)]
         for (name, chosen), (_, wider) in pairwise(reversed(choices)):
             if chosen != wider:
                 yield Format(region, f"{name} weights", partial(build_model, region, chosen), compressions=chosen)

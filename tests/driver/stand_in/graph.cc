@@ -70,8 +70,8 @@ ov_core_t* Cpu() {
 
 // The driver's number for each type that a port may have. It has no boolean ports, so those are bytes.
 uint32_t Precision(ov_element_type_e type) {
-  const std::map<ov_element_type_e, uint32_t> numbers = {{F32, 1}, {F16, 2}, {U8, 4},  {BOOLEAN, 4},
-                                                         {I32, 5}, {I8, 7},  {U4, 11}, {I4, 12}};
+  const std::map<ov_element_type_e, uint32_t> numbers = {{F32, 1}, {F16, 2}, {U8, 4},  {BOOLEAN, 4}, {I32, 5},
+                                                         {I8, 7},  {U4, 11}, {I4, 12}, {NF4, 18}};
   if (!numbers.count(type)) throw Refusal{ZE_RESULT_ERROR_INVALID_ARGUMENT, "error: a port's type is unsupported"};
   return numbers.at(type);
 }
@@ -131,6 +131,9 @@ void PlayCompilerFaults(std::string_view model) {
   while (Plays("compiler hangs")) pause();
   if (model.find("MatMul") == model.npos) return;  // The other faults spare the simplest models, as real ones do.
   std::this_thread::sleep_for(std::chrono::milliseconds(std::stol(Setting("COMPILE_MS", "0"))));
+  if (Setting("PLATFORM") == "3720" && model.find("\"nf4\"") != model.npos) {
+    throw Refusal{ZE_RESULT_ERROR_INVALID_ARGUMENT, "error: this platform has no NF4"};
+  }
   if (Plays("compiler out of memory")) throw Refusal{ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY, ""};
   if (Plays("refusal")) {
     std::string chatter;
