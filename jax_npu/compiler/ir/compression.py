@@ -75,10 +75,10 @@ def _nf4_codes(steps: int) -> np.ndarray:
 
 @cache
 def _nf4_errors() -> np.ndarray:
-    """The squared error of each coarse step with each share. They are whole numbers, so any sum of them is exact.
+    """The cubed error of each coarse step with each share. Squares would clip the large weights that a model needs.
 
-    That matters since the levels and the scales are computed apart, and must come from the same choice.
+    They are whole numbers, so any sum of them is exact: levels and scales are computed apart, and must agree.
     """
     values = np.linspace(-1, 1, 2 * _COARSE + 1)[:, None]
     rounded = _SHARES * LEVELS["nf4"][encoded(values / _SHARES, "nf4").view(np.uint8)]
-    return np.rint(2.0**30 * (rounded - values) ** 2)
+    return np.rint(2.0**36 * np.abs(rounded - values) ** 3)

@@ -77,10 +77,10 @@ def test_a_token_and_a_prompt_get_the_same_weights(compress, place, cache_folder
 def test_four_bits_pay_in_intels_estimate(intel_compiler, monkeypatch):
     monkeypatch.setenv("JAX_NPU_COMPILER", intel_compiler)
     monkeypatch.setattr(binding, "LARGE_MODEL_BYTES", 0)
-    weights = normal(2048, 4096, scale=0.02)
+    weights = normal(8192, 2048, scale=0.02)
 
     def estimate(compress):
-        report = jax_npu.explain(lambda w, x: x @ w, jax_npu.freeze(weights, compress), normal(1, 2048))
+        report = jax_npu.explain(lambda w, x: x @ w.T, jax_npu.freeze(weights, compress), normal(1, 2048))
         return sum(report.estimate("5010").values())
 
     int8, int4, nf4 = map(estimate, ("int8", "int4", "nf4"))
