@@ -27,9 +27,9 @@ def held() -> int:
     return count(b"bytes")
 
 
-def memory() -> harness.Row:
+def memory(compress: str | None) -> harness.Row:
     npu, step, before = jax.devices("npu")[0], jax.jit(llama.step, donate_argnums=1), held()
-    params = jax.device_put(llama.load(), npu)
+    params = jax_npu.freeze(llama.load(), compress) if compress else jax.device_put(llama.load(), npu)
     cache, sizes = jax.device_put(llama.empty_cache(params, 1024), npu), []
     for tokens in (1, 32, 64, 96):
         _, cache = step(params, cache, np.ones((1, tokens), np.int32), 0)
@@ -63,7 +63,8 @@ def warm_start() -> harness.Row:
 
 
 TABLES = {
-    "memory": ("Memory held, over the checkpoint's size, at 1024 positions.", lambda: harness.in_new_process(memory)),
+    "memory": ("Memory held at 1024 positions, over the checkpoint.", lambda: harness.in_new_process(memory, None)),
+    "int8": ("The same with weights in int8.", lambda: harness.in_new_process(memory, "int8")),
     "copies": ("Copies at 4096 positions.", lambda: harness.in_new_process(copies)),
     "start": ("CPU time to the first token in a second process: the median of three interleaved runs.", warm_start),
 }

@@ -1,6 +1,8 @@
 """Fits the ports of large weights to OpenVINO's CPU device, so that the emulator holds no more memory than it must."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ def fit_weight_ports(model: Any, copies: Sequence[Copy]) -> None:
     for port, copy in zip(reversed(model.get_parameters()), reversed(copies), strict=False):
         if copy.size < _LARGE or port.get_element_type().bitwidth < 8:
             continue
-        if copy.compression and not copy.is_scales and copy.size >= _HUGE:
+        if copy.size >= _HUGE:
             _multiply_in_blocks(port)
         users, shape, kind = port.output(0).get_target_inputs(), list(port.shape), port.get_element_type()
         port.set_partial_shape(ov.PartialShape([-1]))
@@ -35,20 +37,26 @@ def fit_weight_ports(model: Any, copies: Sequence[Copy]) -> None:
 
 
 def _multiply_in_blocks(port: Any) -> None:
-    """Splits a matmul with int8 weights by its outputs, since the device widens all the weights of one op at once."""
-    chain = [port]
-    for kind in ("Convert", "Multiply", "MatMul"):
-        users = [user.get_node() for user in chain[-1].output(0).get_target_inputs()]
-        if [user.get_type_name() for user in users] != [kind]:
-            return
-        chain.append(users[0])
-    _, _, weights, matmul = chain
-    attributes = matmul.get_attributes()
-    if not attributes["transpose_b"] or matmul.input_value(1).get_node() != weights:
+    """Splits a matmul with int8 or f16 weights by its outputs, since the device widens an op's weights all at once."""
+    if not (weights := _only_user(port, "Convert")) or len(port.shape) != 2:
+        return
+    factors = []
+    if scaled := _only_user(weights, "Multiply"):
+        weights, factors = scaled, [scaled.input_value(1)]
+    matmul = _only_user(weights, "MatMul")
+    if not matmul or not (attributes := matmul.get_attributes())["transpose_b"]:
+        return
+    if matmul.input_value(1).get_node() != weights or any(math.prod(x.shape) > 1 for x in factors):
         return
     rows, columns = port.shape
     lengths = [len(block) for block in np.array_split(range(rows), min(rows, rows * columns // _HUGE))]
-    integers = opset.variadic_split(port, 0, lengths).outputs()
-    blocks = (opset.multiply(opset.convert(x, ov.Type.f32), weights.input_value(1)) for x in integers)
+    narrow = opset.variadic_split(port, 0, lengths).outputs()
+    blocks = (reduce(opset.multiply, factors, opset.convert(x, ov.Type.f32)) for x in narrow)
     products = [opset.matmul(matmul.input_value(0), block, attributes["transpose_a"], True) for block in blocks]
     matmul.output(0).replace(opset.concat(products, -1).output(0))
+
+
+def _only_user(node: Any, kind: str) -> Any:
+    """The one node that reads this one, if it is of that kind. Otherwise None."""
+    users = [user.get_node() for user in node.output(0).get_target_inputs()]
+    return users[0] if [user.get_type_name() for user in users] == [kind] else None

@@ -14,6 +14,7 @@ from jax_npu.compiler.emit.openvino_ops import constant
 from jax_npu.compiler.ir.types import HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
 
 _EXACT = {"Broadcast", "Concat", "Convert", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
+_INTEGERS = (ov.Type.i4, ov.Type.u4, ov.Type.i8, ov.Type.u8)
 _LEAST_EPSILONS = {"MVN": LEAST_LAYER_EPSILON, "NormalizeL2": LEAST_RMS_EPSILON}
 _OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
 
@@ -51,6 +52,8 @@ def round_to_half(model: Any, saturate: bool) -> None:
         kind = node.get_type_name()
         if kind == "Result" or kind in _EXACT or node.get_output_element_type(0) != ov.Type.f32:
             continue
+        if _scales_levels_exactly(node):  # Rounding it would take several buffers of the weights' size in f32.
+            continue
         users = node.output(0).get_target_inputs()
         if kind in _LEAST_EPSILONS:
             node.set_attribute("eps", max(node.get_attributes()["eps"], _LEAST_EPSILONS[kind]))
@@ -66,6 +69,17 @@ def round_to_half(model: Any, saturate: bool) -> None:
         if result.get_input_element_type(0) == ov.Type.f32:
             result.input(0).replace_source_output(opset.convert(result.input_value(0), ov.Type.f16).output(0))
     model.validate_nodes_and_infer_types()
+
+
+def _scales_levels_exactly(node: Any) -> bool:
+    """Whether it is like `q / 256`: integers of up to 8 bits, times a power of two that leaves them normal in f16."""
+    if node.get_type_name() != "Multiply":
+        return False
+    levels, factor = (x.get_node() for x in node.input_values())
+    if levels.get_type_name() != "Convert" or factor.get_type_name() != "Constant":
+        return False
+    kind = levels.get_input_element_type(0)
+    return kind in _INTEGERS and bool(np.isin(factor.data, 0.5 ** np.arange(15)).all())
 
 
 def _rounded_to_half(x: Any, saturate: bool, scalar: Callable[[float], Any]) -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 
 import jax_npu
 from jax_npu import _plugin
+from jax_npu.compiler.emit import emulator_ports
 from jax_npu.runtime.execution import binding
 from jax_npu.runtime.guard.comparison import relative_error
 from support import PORT_BYTES, TOLERANCE, assert_close, counting, into_a_dot, normal, on_cpu, on_npu, places
@@ -218,3 +219,23 @@ def test_an_input_that_has_not_changed_is_not_copied_again():
         actual = function(x, w)
     assert grown["bytes_copied"] == PORT_BYTES * actual.size
     assert_close(function(2 * x, w), 2 * np.asarray(actual))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("compress", [None, "int8"])
+def test_the_fp16_emulator_widens_a_huge_weight_in_blocks(compress, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    monkeypatch.setattr("jax_npu.runtime.execution.binding.LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(emulator_ports, "_HUGE", 1 << 16)
+    sizes, w, x = [], normal(1000, 256, scale=0.05), normal(4, 256)
+
+    def fit(model, copies):
+        emulator_ports.fit_weight_ports(model, copies)
+        floats = (node.output(0) for node in model.get_ops() if node.get_output_element_type(0).to_string() == "f32")
+        sizes.extend(np.prod(value.shape) for value in floats)
+
+    monkeypatch.setattr("jax_npu.runtime.device.compiling.fit_weight_ports", fit)
+    with counting() as grown:
+        actual = jax.jit(lambda w, x: x @ w.T)(jax_npu.freeze(w, compress), x)
+    assert (grown["region_calls"], grown["host_fallbacks"], max(sizes)) == (1, 0, 334 * 256)
+    assert_close(actual, x @ w.T, 0.02 if compress else 2e-3)
