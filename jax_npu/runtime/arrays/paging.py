@@ -40,10 +40,13 @@ def releasing_pages(handles: Iterable[_plugin.Array]) -> Iterator[None]:
     if not in_files:
         yield
         return
-    (thread := threading.Thread(target=keep_releasing, name="jax-npu pages", daemon=True)).start()
+    thread = threading.Thread(target=keep_releasing, name="jax-npu pages", daemon=True)
+    with suppress(RuntimeError):  # No thread starts while the interpreter exits, and the call must still be answered.
+        thread.start()
     try:
         yield
     finally:
         is_done.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()
         release()
