@@ -19,6 +19,7 @@ from jax_npu.target import Target
 NO_WEIGHT = "no_weight"  # Marks a constant that a report does not count among the weights.
 _MOST_ROWS = 8  # The work of the pixel form grows with the rows, and from about twelve it is the slower one.
 _PIXELS = 16  # The array multiplies 4 x 4 pixels at once, so this many cost no more than one.
+_MOST_WIDENED_IN_PLACE = 1 << 22
 _HEADROOM = 16.0  # The integers are divided by this, so that a group's sum stays in f16's range before its scale.
 
 
@@ -82,10 +83,15 @@ def _by_pixels(x: Value, weights: _Weights, outputs: int, group: int, target: Ta
 
 
 def _widened(x: Value, weights: _Weights, outputs: int, group: int) -> Value:
-    """One matmul. The slow cores widen its weights, in fewer and larger pieces if each group is a row of its own."""
-    levels = opset.convert(opset.reshape(weights.levels, [-1, group], False), F32)
-    floats = opset.multiply(levels, opset.reshape(weights.scales, [-1, 1], False))
-    return opset.matmul(x, as_type(floats, (outputs, x.shape[1]), F32), False, True)
+    """One matmul, whose weights the slow cores widen.
+
+    A large matrix then passes through main memory, in fewer and larger pieces if each group is a row of its own.
+    """
+    inputs = x.shape[1]
+    leading = [-1] if group == inputs or outputs * inputs > _MOST_WIDENED_IN_PLACE else [outputs, -1]
+    levels = opset.convert(opset.reshape(weights.levels, [*leading, group], False), F32)
+    floats = opset.multiply(levels, opset.reshape(weights.scales, [*leading, 1], False))
+    return opset.matmul(x, as_type(floats, (outputs, inputs), F32), False, True)
 
 
 def _weights_of(y: Value) -> _Weights | None:
