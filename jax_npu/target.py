@@ -43,6 +43,11 @@ class Target:
         return self.platform not in ("3720", "4000")
 
     @property
+    def fuses_attention(self) -> bool:
+        """Whether one kernel computes a whole attention, which is quicker than its matmuls and its softmax apart."""
+        return self.platform not in ("3720", "4000")
+
+    @property
     def gathers_in_place(self) -> bool:
         """Whether a Gather can read just the chosen rows of a table in main memory."""
         return self.platform != "3720"

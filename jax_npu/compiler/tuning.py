@@ -9,8 +9,10 @@ from collections.abc import Collection, Sequence
 from statistics import mean
 
 from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.passes.recognise.attention import steps_to
 from jax_npu.compiler.plan.region import Region
 from jax_npu.target import TILES, Target
 
@@ -39,13 +41,25 @@ def choices_of(target: Target) -> list[int]:
 
 def _tiles_for(region: Region, bytes_per_weight: int) -> int | None:
     """The number of tiles, by the size of the region's average layer. None leaves it to the compiler."""
-    target, layers = region.target, {node: results for node in region.nodes if (results := _results_of(node))}
+    target, layers = region.target, _layers_of(region)
     if not layers or not (choices := choices_of(target)):
         return None
     (few, some, many), average = choices, mean(layers.values())
     is_small = average <= _FEW_RESULTS and _has_few_weights([*layers], bytes_per_weight)
     tiles = few if is_small else many if average >= _MANY_RESULTS else some
     return None if tiles == min(TILES[target.platform].default, target.tiles) else tiles
+
+
+def _layers_of(region: Region) -> dict[Node, int]:
+    """The results of each layer. Attention that is computed group by group is one layer, with all their scores."""
+    layers = {node: results for node in region.nodes if (results := _results_of(node))}
+    for node in region.nodes:
+        if isinstance(node, ops.Concat) and all(isinstance(part, ops.Matmul) for part in node.parts):
+            scores = [found[0] for part in node.parts if (found := steps_to(unviewed(part.inputs[0])))]
+            if len(scores) == len(node.parts):
+                layers = {x: results for x, results in layers.items() if x not in (*scores, *node.parts)}
+                layers[node] = sum(x.size for x in scores)
+    return layers
 
 
 def _has_few_weights(layers: list[Node], bytes_per_weight: int) -> bool:

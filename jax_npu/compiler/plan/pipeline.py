@@ -12,7 +12,7 @@ from jax_npu.compiler.ir.printer import printed
 from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.fit import experts, long_attention, long_norms, shapes, wide_windows
-from jax_npu.compiler.passes.fold import affine, weights
+from jax_npu.compiler.passes.fold import affine, tables, weights
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import (
     cross_entropy,
@@ -27,7 +27,7 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, residents, vectors, windows
+from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, prompts, residents, vectors, windows
 from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
@@ -74,6 +74,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("read-old-caches", _with_simplify(updates.out_of_dot)),
         ("blend-other-updates", _alone(updates.as_blend)),
         ("find-rotary", _with_simplify(*rotary.RULES)),
+        ("fold-into-rotary-tables", _with_simplify(tables.scale_tables)),
         ("move-row-masks-to-host", _alone(move_to_host)),
         # Scales are gathered before they fold, so that each weight is copied once.
         ("gather-scales", _with_simplify(*affine.RULES)),
@@ -100,6 +101,8 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("tune-residents", _alone(levels.of_dense_layer, *residents.rules(target))),
         ("tune-vectors", _alone(*map(for_target, vectors.RULES))),
         ("lay-out-caches", caches.lay_out),
+        ("skip-hidden-keys", _alone(for_target(prompts.skip_hidden_keys))),
+        ("attend-group-by-group", _alone(for_target(prompts.group_by_group))),
         ("keep-heads-together", _alone(masks_and_projections.fence_queries)),
         # No pass may simplify after this one, since that would merge its reshapes away.
         ("fit-shapes", _alone(*shapes.RULES)),

@@ -12,10 +12,8 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import array_of, norm_of_rows
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape, long_axes
-from jax_npu.compiler.passes.recognise.appending import are_appended
 
 _PLAIN_RANK = 4  # A transpose up to this rank stays as it is.
-_LONG_PROMPT, _LONG_CACHE = 64, 512  # In tokens.
 
 
 def _reshaped(x: Node, shape: Sequence[int]) -> Node:
@@ -39,11 +37,11 @@ def keys_for_each_head(node: Node) -> Node | None:
     """Repeats the keys and values that a group of heads shares, and then makes one axis of the groups and the heads.
 
     Intel's compiler refuses shared keys on 3720, and release 2026.0 does on any platform. It also refuses many shapes
-    with the groups as the batch. But a long prompt over a long cache stays so, since that is a tenth faster.
+    with the groups as the batch.
     """
     if not isinstance(node, ops.Attention) or node.keys.shape[1] >= node.shape[1]:
         return None
-    groups, heads, tokens, _ = node.shape
+    groups, heads, _, _ = node.shape
 
     def for_each_head(x: Node) -> Node:
         return _repeated(x, (groups, heads, *x.shape[2:]))
@@ -52,8 +50,6 @@ def keys_for_each_head(node: Node) -> Node | None:
         return x if x.shape[:2] == (1, 1) else _reshaped(for_each_head(x), (1, groups * heads, *x.shape[2:]))
 
     repeated = node.on(node.queries, for_each_head(node.keys), for_each_head(node.values), *node.inputs[3:])
-    if are_appended(node.values) and tokens >= _LONG_PROMPT and node.keys.shape[2] >= _LONG_CACHE:
-        return repeated
     return _reshaped(node.on(*map(merged, repeated.inputs)), node.shape)
 
 

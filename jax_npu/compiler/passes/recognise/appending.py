@@ -44,11 +44,6 @@ def append_new_rows(node: Node, lowest: float) -> Node | None:
     return ops.Matmul(x, swap_last_axes(concat([*map(_rows_last, values.parts)], values.axis + 1)))
 
 
-def are_appended(values: Node) -> bool:
-    """Whether attention's values have the form that `append_new_rows` gives them."""
-    return isinstance(values, ops.Transpose) and isinstance(values.x, ops.Concat)
-
-
 def _treats_keys_alike(step: Node) -> bool:
     """Whether an elementwise op on the scores does the same for each key, as a scale or a soft cap does."""
     return not (isinstance(step, ops.Add) and step.is_mask) and all(y.shape[-1:] == (1,) for y in step.inputs[1:])

@@ -3,7 +3,6 @@ import pytest
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import constant
-from jax_npu.compiler.ir.graph import nodes_of
 from small_graphs import after, assert_prints, assert_unchanged, given, leaves_of, values_of
 
 
@@ -26,13 +25,6 @@ def test_an_op_is_computed_in_another_shape_and_keeps_its_values(name):
     assert isinstance(fitted[0], ops.Reshape)
     expected, actual = (values_of(outputs, leaves_of([graph])) for outputs in ([graph], fitted))
     np.testing.assert_allclose(actual, expected, atol=1e-5)
-
-
-@pytest.mark.parametrize(("tokens", "batch"), [(64, (2, 3)), (63, (1, 6))])
-def test_only_a_long_prompt_over_a_cache_keeps_its_groups_as_the_batch(tokens, batch):
-    cache = ops.Transpose(ops.Concat((given(2, 1, 4, 512), given(2, 1, 4, tokens)), 3), (0, 1, 3, 2))
-    (node,) = (x for x in nodes_of(after("fit-shapes", attention(tokens, cache))) if isinstance(x, ops.Attention))
-    assert {x.shape[:2] for x in (node.queries, node.keys, node.values)} == {batch}
 
 
 def test_the_ranges_of_a_quantiser_move_to_axis_1():
