@@ -1,6 +1,7 @@
 """Finds where a device graph is narrow, as it is between two layers of a model, and cuts it there into segments."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from itertools import accumulate
 
 from jax_npu.compiler.ir import ops
@@ -8,8 +9,9 @@ from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32
 
-# A value that is kept for over this share of the dots, such as a mask or an encoder's output, widens no cut.
-_LONG_LIFE = 1 / 3
+# A value that layers share, such as a mask or an encoder's output, widens no cut. It is read at this many depths or
+# more, or kept for over this share of the dots.
+_MANY_DEPTHS, _LONG_LIFE = 3, 1 / 3
 
 
 def segments_of(outputs: list[Node]) -> list[list[Node]]:
@@ -32,7 +34,7 @@ def segments_of(outputs: list[Node]) -> list[list[Node]]:
         if depths.get(node) and node not in places:
             places[node] = max((places.get(x, 0) for x in node.inputs), default=0)
 
-    cuts = _narrow_places(trunk, places)
+    cuts = _narrow_places(trunk, places, depths)
     segments: list[list[Node]] = [[] for _ in range(len(cuts) + 1)]
     at_cuts = {trunk[place] for place in cuts}
     for node in order:
@@ -41,15 +43,18 @@ def segments_of(outputs: list[Node]) -> list[list[Node]]:
     return [segment for segment in segments if segment]
 
 
-def _narrow_places(trunk: list[Node], places: dict[Node, int]) -> list[int]:
+def _narrow_places(trunk: list[Node], places: dict[Node, int], depths: dict[Node, int]) -> list[int]:
     """Between each two dots, the first and the last place at which only that place's value is passed on."""
     dots, last_reads = list(accumulate(map(_is_dot, trunk))), dict(places)
+    read_at: dict[Node, set[int]] = defaultdict(set)
     for node, place in places.items():
         for x in places.keys() & node.inputs:
             last_reads[x] = max(last_reads[x], place)
+            read_at[x].add(depths[node])
     passing = [0] * (len(trunk) + 1)  # Its running sum is the number of earlier values that pass each place.
     for node, place in places.items():
-        if (last := last_reads[node]) > place and dots[last] - dots[place] <= _LONG_LIFE * dots[-1]:
+        last = last_reads[node]
+        if last > place and len(read_at[node]) < _MANY_DEPTHS and dots[last] - dots[place] <= _LONG_LIFE * dots[-1]:
             passing[place + (node is trunk[place])] += 1
             passing[last] -= 1
     counts = zip(trunk, accumulate(passing), strict=False)
