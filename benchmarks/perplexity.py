@@ -17,6 +17,7 @@ from jax_npu.runtime.quantise.exact import run_in_f32
 from workloads import Twin, in_f32, llama
 
 TOKENS = 1024
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"  # It has the same tokenizer.
 
 
 def english() -> np.ndarray:
@@ -32,8 +33,8 @@ def perplexity_of(logits: np.ndarray, ids: np.ndarray) -> float:
     return float(np.exp(-np.take_along_axis(chances, ids[0, 1:, None], 1).mean()))
 
 
-def ours(compress: str | None, ids: np.ndarray) -> float:
-    params = jax_npu.freeze(in_f32(llama.load()), compress)
+def ours(compress: str | None, ids: np.ndarray, model: str = llama.NAME) -> float:
+    params = jax_npu.freeze(in_f32(llama.load(model)), compress)
     return perplexity_of(np.asarray(jax.jit(llama.logits)(params, ids)), ids)
 
 
@@ -57,13 +58,18 @@ def by_intels_route(ids: np.ndarray) -> tuple[float, float]:
 
 def table() -> list[harness.Row]:
     ids = english()
-    f32, int8, int4 = (harness.in_new_process(ours, compress, ids) for compress in (None, "int8", "int4"))
+    f32, int8, int4, nf4 = (harness.in_new_process(ours, each, ids) for each in (None, "int8", "int4", "nf4"))
+    larger = {each: harness.in_new_process(ours, each, ids, LARGER) for each in (None, "int4", "nf4")}
     their_f32, their_int4 = harness.in_new_process(by_intels_route, ids)
     pairs = {
         "f32 over Intel's route in f32": (f32, their_f32),
         "int8 over f32": (int8, f32),
         "int4 over f32": (int4, f32),
         "int4 over NNCF's own int4": (int4, their_int4),
+        "nf4 over f32": (nf4, f32),
+        "360M: int4 over f32": (larger["int4"], larger[None]),
+        "360M: nf4 over f32": (larger["nf4"], larger[None]),
+        "360M: nf4 over int4": (larger["nf4"], larger["int4"]),
     }
     return [
         {"Weights": name, "Perplexity": f"{a:.2f}", "Over": f"{b:.2f}", "Ratio": f"{a / b:.3f}"}

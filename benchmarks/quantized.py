@@ -1,9 +1,10 @@
-"""What quantisation gains by Intel's estimate on platform 4000, and what it costs in accuracy on the emulator."""
+"""What quantisation gains by Intel's estimate, and what it costs in accuracy on the emulator."""
 
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ import jax_npu
 import workloads
 from classify_image import preprocess
 from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.runtime.execution import binding
 from jax_npu.runtime.quantise.activations import import_nncf
 from jax_npu.runtime.quantise.exact import run_in_f32
 from models import gpt2, minilm
@@ -74,6 +76,24 @@ def language_model() -> None:
             row(f"distilgpt2, {compress}: perplexity over f32", f"{perplexity:.3f}")
 
 
+@mock.patch.object(binding, "LARGE_MODEL_BYTES", 0)  # The weights are resident, as those of the whole model are.
+def billion_mlp() -> None:
+    """One MLP of Llama 3.2 1B's shape, on 5010: the earlier platforms' estimates misprice four bits."""
+
+    def mlp(p: list[jax.Array], x: jax.Array) -> jax.Array:
+        return x + (jax.nn.silu(x @ p[0]) * (x @ p[1])) @ p[2]
+
+    random, shapes = np.random.default_rng(0), ((2048, 8192), (2048, 8192), (8192, 2048))
+    weights = [0.02 * random.standard_normal(shape, np.float32) for shape in shapes]
+    for name, tokens in ("a token", 1), ("128 tokens", 128):
+        x, figures = jax.ShapeDtypeStruct((1, tokens, 2048), np.float32), {}
+        for compress in "int8", "int4", "nf4":
+            report = jax_npu.explain(mlp, jax_npu.freeze(weights, compress), x)
+            figures[compress] = sum(report.estimate("5010").values())
+            ratio = figures[compress] / figures["int8"]
+            row(f"a 1B model's MLP on 5010, {name}, {compress}: over int8", f"{ratio:.2f} ({figures[compress]:.0f} µs)")
+
+
 def crops(names: tuple[str, ...]) -> list[tuple[np.ndarray]]:
     """Each photo whole, and its four corners."""
     photos = [Image.fromarray(getattr(skimage.data, name)()) for name in names]
@@ -114,7 +134,9 @@ def sentence_encoder() -> None:
 
 
 if __name__ == "__main__":
-    print("Estimates are those of Intel's compiler for platform 4000, not timings.\n\n| Figure | Value |\n|---|---|")
+    print("Estimates are those of Intel's compiler, for platform 4000 unless stated. They are not timings.\n")
+    print("| Figure | Value |\n|---|---|")
+    billion_mlp()
     language_model()
     image_classifier()
     sentence_encoder()

@@ -51,6 +51,21 @@ def test_each_platform_with_one_context(platform, extensions):
     assert (result.stdout, warnings_of(result)) == (expected, [])
 
 
+@pytest.mark.parametrize(("platform", "warnings"), [("4000", 0), ("3720", 1)])
+def test_nf4_where_the_platform_has_it_and_else_int4(platform, warnings):
+    code = """
+    import jax, jax_npu, numpy as np, stand_in
+    w, x = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
+    frozen, layer = jax_npu.freeze(w, "nf4"), jax.jit(lambda w, x: x @ w)
+    for rows in x[:16], x[:1]:  # The weights are a constant, and then resident.
+        print(0.05 < np.std(np.asarray(layer(frozen, rows)) - rows @ w) / np.std(rows @ w) < 0.15)
+    print(stand_in.count("launches"), jax_npu.explain(layer, frozen, x).to_dict()["regions"][0]["weight_format"])
+    """
+    result = run_python(code, STAND_IN_PLATFORM=platform, PYTHONPATH=IMPORT_PATH)
+    assert result.stdout == f"True\nTrue\n2 {'int4' if warnings else 'nf4'}\n", result.stderr
+    assert ["cannot have nf4" in line for line in warnings_of(result)] == [True] * warnings
+
+
 def test_auto_finds_an_npu_that_the_pci_bus_does_not_show_and_only_when_it_is_used():
     bystander = """
     import jax, stand_in
