@@ -58,7 +58,7 @@ def token_estimates(compress: str, platforms: tuple[str, ...]) -> tuple[int, lis
     cache = jax.device_put(llama.empty_cache(params, POSITIONS), jax.devices("npu")[0])
     # With an abstract token, the report does not run the whole model in f32 to find the error of compression.
     token = jax.ShapeDtypeStruct((1, 1), np.int32)
-    report = jax_npu.explain(jax.jit(llama.step, donate_argnums=1), params, cache, token, 0)
+    report = jax_npu.explain(jax.jit(llama.step, donate_argnums=1), params, cache, token, POSITIONS - 1)
     weights = sum(region["weight_bytes"] for region in report.to_dict()["regions"])
     cache_in_f16 = sum(2 * leaf.size for leaf in jax.tree.leaves(cache))
     return weights + cache_in_f16, [sum(report.estimate(platform).values()) for platform in platforms]

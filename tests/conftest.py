@@ -110,11 +110,14 @@ def fresh_programs(monkeypatch):
     import jax
 
     from jax_npu.log import warn_once
+    from jax_npu.runtime.background import wait_for_compiles
 
     # A compile may be slow, and tests count warnings. The test of the progress line sets its own time.
     monkeypatch.setattr("jax_npu.profiler.progress.QUIET_SECONDS", 3600)
     jax.clear_caches()
     warn_once.cache_clear()
+    yield
+    wait_for_compiles()  # Or the next test would count those of a busy function's shorter models.
 
 
 @pytest.fixture(autouse=True)

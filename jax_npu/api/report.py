@@ -126,6 +126,11 @@ class Report:
         )
         lines = [headline + (", if each loop of unknown length makes one trip" if self._loops else "")]
         lines += [
+            f"Once it is busy, {region['name']} reads only the first {rows} rows of its cache for such a call."
+            for region in report["regions"]
+            if (rows := region["cache_rows"]) is not None
+        ]
+        lines += [
             f"The loop at {loop['source']} has an unknown length. Each trip has {loop['offloaded_flops_fraction']:.1%} "
             f"of {amount(loop['flops'], 'FLOP')} on the NPU."
             for loop in self._loops[:_MAX_LOOP_LINES]
