@@ -122,8 +122,8 @@ def _row(name: str, functions: list[dict[str, Any]], reason: str) -> tuple[objec
     times = (f"{1e3 * total(f'{place}_seconds'):.1f}" for place in _PLACES)
     meanwhile, background = total("calls_while_compiling"), total("background_seconds")
     if meanwhile or background:
-        answered = f"{meanwhile:,} call{'' if meanwhile == 1 else 's'} came while it compiled in the background"
-        answered += f", for {1e3 * background:.1f} ms"
+        answered = f"{meanwhile:,} call{'' if meanwhile == 1 else 's'} came while " if meanwhile else ""
+        answered += f"it compiled in the background, for {1e3 * background:.1f} ms"
         reason = answered if reason in ("", variants.COMPILING) else f"{answered}; {reason}"
     return name, total("calls"), launches, *work, copied, *times, f"{1e3 * instead:.1f}" if instead else "", reason
 
