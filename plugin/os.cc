@@ -95,7 +95,7 @@ std::shared_ptr<std::byte> jax_npu::CopyToFile(const std::string& folder, const 
   if (disk.f_bavail * disk.f_bsize < size + kSpareBytes) return nullptr;
   // A full or failing disk gives an error here. A write through the mapping would give SIGBUS, or lose the bytes later.
   for (size_t done = 0; done < size;) {
-    const ssize_t written = write(descriptor, data + done, size - done);
+    const auto written = write(descriptor, data + done, size - done);
     if (written <= 0) return nullptr;
     done += written;
   }
