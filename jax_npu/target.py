@@ -72,6 +72,11 @@ class Target:
     @property
     def is_slow_at_channel_scales(self) -> bool:
         """Whether the slow cores multiply one vector by scales that are an input sooner than the array does."""
+        return self.platform != "5010"
+
+    @property
+    def is_slow_at_gates(self) -> bool:
+        """Whether the slow cores multiply two computed vectors, as in a gated MLP, sooner than the array does."""
         return self.platform in ("3720", "4000", "5020")
 
     @property

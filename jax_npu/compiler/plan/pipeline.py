@@ -27,7 +27,15 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, prompts, residents, vectors, windows
+from jax_npu.compiler.passes.tune import (
+    images,
+    levels,
+    masks_and_projections,
+    prompts,
+    residents,
+    vectors,
+    windows,
+)
 from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
@@ -98,7 +106,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         ("pick-experts-in-pieces", _alone(levels.of_experts, for_target(experts.in_pieces))),
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
-        ("tune-residents", _alone(levels.of_dense_layer, *residents.rules(target))),
+        ("tune-residents", _alone(levels.of_dense_layer, levels.scales_for_the_result, *residents.rules(target))),
         ("tune-vectors", _alone(*map(for_target, vectors.RULES))),
         ("lay-out-caches", caches.lay_out),
         ("skip-hidden-keys", _alone(for_target(prompts.skip_hidden_keys))),

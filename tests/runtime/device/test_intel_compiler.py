@@ -105,6 +105,23 @@ def test_the_estimate_for_lunar_lake_is_under_its_ceiling(model, ceiling, real_c
     assert 0 < microseconds <= ceiling
 
 
+def test_the_estimate_of_a_token_through_resident_int8_layers(real_compiler, monkeypatch):
+    """In microseconds, for Lunar Lake. The weights' bytes alone take 78."""
+
+    def mlps(layers, x):
+        for gate, up, down in layers:
+            x += (jax.nn.silu(x @ gate) * (x @ up)) @ down
+        return into_a_dot(x)
+
+    monkeypatch.setattr("jax_npu.runtime.execution.binding.LARGE_MODEL_BYTES", 0)
+    shapes = (576, 1536), (576, 1536), (1536, 576)
+    layers = jax_npu.freeze([[normal(*shape, scale=0.02) for shape in shapes] for _ in range(2)], "int8")
+    report = jax_npu.explain(mlps, layers, normal(1, 1, 576))
+    assert report.to_dict()["offloaded_flops_fraction"] == 1
+    (microseconds,) = report.estimate("4000").values()
+    assert 78 < microseconds <= 127
+
+
 def test_an_estimate_is_of_the_graph_that_its_platform_would_get(monkeypatch):
     def count_means(model, platform, properties):
         return sum(op.get_type_name() == "ReduceMean" for op in model.get_ops())

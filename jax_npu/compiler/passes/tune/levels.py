@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import permutations
 from typing import Literal
 
 from jax_npu.compiler.ir import ops
@@ -19,6 +20,20 @@ def of_dense_layer(node: Node) -> Node | None:
         case ops.Matmul(x, (ops.Resident() as weights) | ops.Reshape(ops.Resident() as weights) as y, (_, True)):
             levels = _as_levels(weights, weights.rank - 1, y.shape[-1], is_one_matrix=y.rank == 2)
             return levels and node.on(x, reshape(levels, y.shape))
+    return None
+
+
+def scales_for_the_result(node: Node) -> Node | None:
+    """Has the device copy of a layer's scales hold what its result is multiplied by, so that no call computes that."""
+    match node:
+        case ops.Matmul(x, ops.Multiply(rank=2) as weights, (_, True)):
+            for levels, scales in permutations(weights.inputs):
+                if not isinstance(levels, ops.Resident) or not isinstance(scales, ops.Resident):
+                    break
+                if scales.has_floats and scales.shape[1] == 1 and not levels.has_floats:
+                    span = span_of_levels(bits_of(levels.stored))
+                    held = replace(scales, scale=scales.scale * span)
+                    return node.on(x, ops.Multiply(levels, multiply(held, 1 / span)))
     return None
 
 
@@ -42,20 +57,15 @@ def _as_levels(weights: ops.Resident, axis: int, inputs: int, is_one_matrix: boo
     groups = [(length // group, step * group)] if group < length else []
     axes = list(zip(weights.dims, weights.strides, strict=True))
 
-    def part(name: Literal["levels", "scale", "zero", "offset"], count: int, scale: float = 1.0) -> Node:
+    def part(name: Literal["levels", "scale", "zero", "offset"], count: int) -> Node:
         dims, strides = zip(*axes[:axis], *groups, (count, step), *axes[axis + 1 :], strict=True)
-        return replace(weights, dims=dims, strides=strides, scale=scale, derivation=replace(made, part=name))
+        return replace(weights, dims=dims, strides=strides, derivation=replace(made, part=name))
 
     if made.has_zero and signed(made.kind) == "int4" and is_one_matrix:  # emit/openvino_groups.py adds offsets apart.
         return ops.Add(ops.Multiply(part("levels", group), part("scale", 1)), part("offset", 1))
     value = ops.Subtract(part("levels", group), part("zero", 1)) if made.has_zero else part("levels", group)
     # Intel's compiler widens fp8 unless a scale follows, so levels that have none get ones.
-    if not made.has_scale and made.kind in NARROW:
-        return value
-    if weights.rank > 2 or groups or made.has_zero or not is_one_matrix:
-        return ops.Multiply(value, part("scale", 1))
-    span = span_of_levels(bits_of(made.kind))  # The layer's result is multiplied by the copy as it is.
-    return ops.Multiply(value, multiply(part("scale", 1, span), 1 / span))
+    return ops.Multiply(value, part("scale", 1)) if made.has_scale or made.kind not in NARROW else value
 
 
 def _group_of(weights: ops.Resident, made: Derivation, axis: int) -> int:

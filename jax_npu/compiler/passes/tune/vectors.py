@@ -23,8 +23,8 @@ def product_in_halves(node: Node, target: Target) -> Node | None:
         return None
     if any(isinstance(unviewed(x), ops.Constant | ops.Input) for x in node.inputs):
         return None  # A constant folds into the layer, and an input may be the cosines of a fused rotary embedding.
-    is_scaling = any(map(is_made_of_weights, node.inputs))
-    return _in_shape(node, shape_for_scales(node.shape, target) if is_scaling else _in_halves(node.shape))
+    is_slow = target.is_slow_at_channel_scales if any(map(is_made_of_weights, node.inputs)) else target.is_slow_at_gates
+    return _in_shape(node, _in_halves(node.shape)) if is_slow else None
 
 
 def sum_as_channels(node: Node, target: Target) -> Node | None:
