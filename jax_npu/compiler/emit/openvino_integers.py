@@ -11,7 +11,7 @@ from jax_npu.compiler.ir.compression import compressed
 from jax_npu.compiler.ir.copies import Compression, span_of_levels
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.levels import LEVELS, may_have
-from jax_npu.compiler.ir.types import F32, NARROW, long_axes, packed, with_repeats_shared, without_repeats
+from jax_npu.compiler.ir.types import F32, NARROW, Shape, long_axes, packed, with_repeats_shared, without_repeats
 from jax_npu.compiler.passes.tune.vectors import shape_for_scales
 from jax_npu.target import Target
 
@@ -59,7 +59,7 @@ def compress_constant(layer: Any, node: ops.Layer, compression: Compression) -> 
     layer.input(1).replace_source_output(opset.convert(value, ov.Type.f32).output(0))
 
 
-def scaled_afterwards(matmul: Any, target: Target) -> Any:
+def scaled_afterwards(matmul: Any, target: Target, has_bias: bool = False) -> Any:
     """Writes `x @ (q * s)` as `(x @ (q / 256)) * (256 * s)` where the integers q and their scales s are both inputs.
 
     Intel's compiler also applies such scales after the product, but holds `x @ (q * 7 / 127)` in f16. That is 14 times
@@ -74,7 +74,7 @@ def scaled_afterwards(matmul: Any, target: Target) -> Any:
             if is_by_row and (bits := _bits_of(integers)):
                 span = span_of_levels(bits)
                 matmul.input(1).replace_source_output(opset.multiply(integers, _floats(np.array(1 / span))).output(0))
-                return _times_row(matmul, _times(scales, span), target)
+                return _times_row(matmul, _times(scales, span), shape_for_scales(tuple(matmul.shape), target, has_bias))
     return matmul
 
 
@@ -87,10 +87,10 @@ def _times(value: Any, factor: float) -> Any:
     return opset.multiply(value, _floats(np.array(factor)))
 
 
-def _times_row(result: Any, scales: Any, target: Target) -> Any:
-    """A layer's result times one scale, or one for each output."""
+def _times_row(result: Any, scales: Any, shape: Shape) -> Any:
+    """A layer's result times one scale, or one for each output. The latter product is taken in `shape`."""
     own = tuple(result.shape)
-    if scales.shape[0] == 1 or (shape := shape_for_scales(own, target)) == own:
+    if scales.shape[0] == 1 or shape == own:
         return opset.multiply(result, opset.reshape(scales, [*[1] * (len(own) - 1), -1], False))
     return opset.reshape(opset.multiply(*(opset.reshape(x, shape, False) for x in (result, scales))), own, False)
 

@@ -15,6 +15,7 @@ from jax_npu.compiler.ir.copies import Compression, copies_of, factor_of_scales
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, Shape
+from jax_npu.compiler.passes.tune.vectors import before_biases
 from jax_npu.compiler.plan.region import Region
 
 Compressions = Mapping[Node, Compression]  # A key is a resident weight, or a layer whose weights are constant.
@@ -35,7 +36,7 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
         op: _data_port(tuple(op.shape[axis] for axis in order), op.dtype, rank) for op, order in region.orders.items()
     }
     parameters, values, layers = list(ports.values()), dict[Node, Value](), dict[Node, Value]()
-    rows = rows_of_tables(region.nodes)
+    rows, biased = rows_of_tables(region.nodes), before_biases(region.nodes)
     for weights in region.residents:
         # Intel's compiler keeps gathered integers narrow only if the first axis of their port numbers the rows.
         shape = in_rows(weights.shape, rows.get(weights, 0))
@@ -50,7 +51,7 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
             if node in compressions:
                 compress_constant(values[node], node, compressions[node])
             layers[node] = values[node]
-            values[node] = scaled_afterwards(by_groups(values[node], region.target), region.target)
+            values[node] = scaled_afterwards(by_groups(values[node], region.target), region.target, node in biased)
 
     outputs = [as_type(values[x], _port_shape(x.shape, rank), x.dtype) for x in region.outputs]
     model = ov.Model([opset.result(output) for output in outputs], parameters, "region")

@@ -27,15 +27,7 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import (
-    images,
-    levels,
-    masks_and_projections,
-    prompts,
-    residents,
-    vectors,
-    windows,
-)
+from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, prompts, residents, vectors, windows
 from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 

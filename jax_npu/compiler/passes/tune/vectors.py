@@ -3,6 +3,8 @@
 Each transfer costs about 0.9 µs however small it is, which is more than the arithmetic on such a vector.
 """
 
+from collections.abc import Iterable
+
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import is_made_of_weights, reshape, unviewed
 from jax_npu.compiler.ir.node import Node
@@ -12,9 +14,19 @@ from jax_npu.target import Target
 _SHORTEST = 64
 
 
-def shape_for_scales(shape: Shape, target: Target) -> Shape:
-    """The shape in which to multiply a dense layer's result by scales that are an input."""
-    return _in_halves(shape) if target.is_slow_at_channel_scales and _is_vector(shape, target) else shape
+def shape_for_scales(shape: Shape, target: Target, has_bias: bool) -> Shape:
+    """The shape in which to multiply a dense layer's result by scales that are an input.
+
+    It stays if a constant bias follows, since the array then applies both in one pass.
+    """
+    return (
+        _in_halves(shape) if target.is_slow_at_channel_scales and _is_vector(shape, target) and not has_bias else shape
+    )
+
+
+def before_biases(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes to which a constant is added."""
+    return {unviewed(node.x) for node in nodes if isinstance(node, ops.Add) and isinstance(node.y, ops.Constant)}
 
 
 def product_in_halves(node: Node, target: Target) -> Node | None:

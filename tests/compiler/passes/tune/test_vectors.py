@@ -89,14 +89,27 @@ def test_one_model_serves_any_scales_in_half_precision(quantised_by, resident, m
         assert_close(actual, on_cpu(block, weights, x), 5e-3)
 
 
+def readers_of_scales(function, weights, monkeypatch):
+    """The type and the rank of each op in the model that reads a port of scales."""
+
+    def readers(model, platform, properties):
+        scales = [port for port in model.get_parameters() if list(port.shape)[1:] == [1]]
+        users = [user.get_node() for port in scales for user in port.output(0).get_target_inputs()]
+        return [(user.get_type_name(), len(user.shape)) for user in users if user in model.get_ops()]
+
+    monkeypatch.setattr("jax_npu.runtime.device.intel_compiler.estimate", readers)
+    (found,) = jax_npu.explain(function, weights, normal(1, 128)).estimate("4000").values()
+    return found
+
+
 @pytest.mark.parametrize("quantised_by", ["freeze", "the program"])
 def test_a_call_computes_nothing_from_the_scales_alone(quantised_by, resident, monkeypatch):
-    def scale_readers(model, platform, properties):
-        scales = [port for port in model.get_parameters() if list(port.shape)[1:] == [1]]
-        views = [user.get_node() for port in scales for user in port.output(0).get_target_inputs()]
-        live = set(model.get_ops())
-        return [(view.get_type_name(), len(view.shape)) for view in views if view in live]
+    weights = frozen(integers_and_scales(0), quantised_by)
+    assert readers_of_scales(block, weights, monkeypatch) == [("Reshape", 4)] * 3
 
-    monkeypatch.setattr("jax_npu.runtime.device.intel_compiler.estimate", scale_readers)
-    report = jax_npu.explain(block, frozen(integers_and_scales(0), quantised_by), normal(1, 128))
-    assert list(report.estimate("4000").values()) == [[("Reshape", 4)] * 3]
+
+def test_scales_before_a_constant_bias_stay_a_row(resident, monkeypatch):
+    def layer(weights, x):
+        return into_a_dot(x @ weights + normal(256))
+
+    assert readers_of_scales(layer, frozen(integers_and_scales(0), "freeze")[0], monkeypatch) == [("Reshape", 2)]
