@@ -143,7 +143,7 @@ def _plan(
     def as_launched(form: Format) -> Format:
         with suppress(Unsupported):
             if arguments and (rows := length_in_use(form, plan.program, arguments)) is not None:
-                return shorter_format(form.region, rows, form.name, plan, request, constants)
+                return shorter_format(form.region, rows, form.name, form.copies, plan, request, constants)
         return form
 
     return plan, {region: as_launched(format_of(region)) for region in plan.regions}

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_npu import _plugin
 from jax_npu.compiler.hlo.program import Program, upstream
+from jax_npu.compiler.ir.copies import Copy
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
@@ -30,12 +31,8 @@ def build(
     region = next((each for each in plan.regions if each.results == results), None)
     if not region or not (region.fork or rows == bundle.WHOLE):
         raise Unsupported("a second plan has other regions than the first")
-    form, weights = (
-        shorter_format(region, rows, stored.lengths.format, plan, request, constants),
-        stored.interface.weights,
-    )
-    if not set(form.copies) <= set(weights):
-        raise Unsupported("it would need device copies of its own")
+    weights = stored.interface.weights
+    form = shorter_format(region, rows, stored.lengths.format, weights, plan, request, constants)
     takes = [
         *map(region.inputs.index, form.region.orders),
         *(len(region.inputs) + weights.index(x) for x in form.copies),
@@ -46,13 +43,19 @@ def build(
 
 
 def shorter_format(
-    region: Region, rows: int, name: str, plan: Plan, request: Request, constants: Mapping[int, np.ndarray]
+    region: Region,
+    rows: int,
+    name: str,
+    copies: list[Copy],
+    plan: Plan,
+    request: Request,
+    constants: Mapping[int, np.ndarray],
 ) -> Format:
-    """The region for so many rows, in the format of this name. Raises Unsupported if there is none."""
+    """The region for so many rows, in the format of this name and on these device copies, or raises Unsupported."""
     for form in formats_of(region if rows == bundle.WHOLE else shortened(region, rows), plan, request, constants):
-        if form.name == name:
+        if form.name == name and set(form.copies) <= set(copies):
             return form
-    raise Unsupported(f"it cannot have {name}")
+    raise Unsupported(f"it cannot have {name} on the same device copies")
 
 
 def length_in_use(form: Format, program: Program, arguments: Mapping[int, np.ndarray]) -> int | None:
