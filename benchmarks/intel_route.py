@@ -1,7 +1,10 @@
 """Intel's own route to OpenVINO, which we measure ourselves against: PyTorch, `convert_model`, static shapes."""
 
+import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,25 @@ def on_cpu(model: ov.Model, inputs: Sequence[np.ndarray]) -> Callable[[], list[n
     for index, array in enumerate(inputs):
         request.get_input_tensor(index).data[...] = array
     return lambda: list(request.infer(share_outputs=True).values())
+
+
+def compressed(model: ov.Model, compress: str) -> ov.Model:
+    """By NNCF, in the format that `jax_npu.freeze` calls "int8" or "int4". The head is int8 in either."""
+    import nncf
+
+    nncf.set_log_level(logging.WARNING)
+    smaller_groups = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)
+    settings = {
+        "int8": {"mode": nncf.CompressWeightsMode.INT8_SYM},
+        "int4": {
+            "mode": nncf.CompressWeightsMode.INT4_SYM,
+            "group_size": 128,
+            "backup_mode": nncf.BackupMode.INT8_SYM,
+            "advanced_parameters": smaller_groups,
+        },
+    }
+    with redirect_stdout(sys.stderr):  # NNCF prints its progress.
+        return nncf.compress_weights(model, **settings[compress])
 
 
 def save_for_estimates(model: ov.Model, path: Path) -> None:

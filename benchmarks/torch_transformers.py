@@ -112,3 +112,35 @@ class SpeechEncoder(nn.Module):
 
     def forward(self, mel: torch.Tensor) -> torch.Tensor:
         return self.model(mel).last_hidden_state
+
+
+class GrowingCache(AppendingCache):
+    """Keeps each layer's keys and values with the new rows after them."""
+
+    def update(self, k: torch.Tensor, v: torch.Tensor, layer: int, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
+        self.new += [torch.cat([self.past[2 * layer], k], dim=2), torch.cat([self.past[2 * layer + 1], v], dim=2)]
+        return tuple(self.new[-2:])
+
+
+class LlamaOfAnyLength(nn.Module):
+    """A Llama as optimum-intel exports it: any number of tokens, after a cache that grows. Returns logits and cache.
+
+    It takes the tokens' embeddings, since Intel's estimate would charge a look-up for its whole table.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, x: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, *past: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        body, cache = self.model.model, GrowingCache(past)
+        new, old = x.shape[1], past[0].shape[2]
+        rows = torch.arange(old + new)[None, None, None]
+        is_earlier = rows <= (torch.arange(new) + old)[None, None, :, None]
+        bias = torch.where(is_earlier & mask.bool()[:, None, None], 0.0, torch.finfo(torch.float16).min)
+        rotation = body.rotary_emb(x, positions)
+        for layer in body.layers:
+            x = layer(x, bias, None, cache, position_embeddings=rotation)
+        return self.model.lm_head(body.norm(x)), *cache.new
