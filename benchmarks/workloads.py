@@ -105,11 +105,14 @@ def gpt2_decode_step() -> Workload:
     return Workload(gpt2.decode_step, gpt2.load(), inputs, twin, donated=1, compared=compared)
 
 
-def llama_step(params: Any, positions: int, tokens: int = 1) -> Workload:
-    """A step in the middle of a cache of random rows. Only a step of one token has a twin."""
+def llama_step(params: Any, positions: int, tokens: int = 1, start: int | None = None) -> Workload:
+    """A step on a cache of random rows, by default at its end. Only a step of one token has a twin."""
     seeds, shapes = itertools.count(), jax.eval_shape(lambda: llama.empty_cache(params, positions))
     cache = jax.tree.map(lambda leaf: normal(*leaf.shape, seed=next(seeds)).astype(leaf.dtype), shapes)
-    ids, position = np.full((1, tokens), 464, np.int32), np.array(positions // 2, np.int32)
+    ids, position = (
+        np.full((1, tokens), 464, np.int32),
+        np.array(positions - tokens if start is None else start, np.int32),
+    )
     twin = Twin("torch_transformers:LlamaStep", (llama.NAME,), (ids[0], position[None], *past_of(cache)))
     inputs, compared = (cache, ids, position), partial(logits_and_new_rows, position)
     return Workload(llama.step, params, inputs, twin if tokens == 1 else None, donated=1, compared=compared)
