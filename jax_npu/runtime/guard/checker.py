@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -243,7 +243,7 @@ class Checker:
             arranged(copy, array_for(copy, self.reference.program, values)) if x is None else x
             for copy, x in zip(interface.weights, held, strict=True)
         )
-        outputs = run_in_f32(self._quantised, [*inputs, *weights], interface.weights)
+        outputs = run_in_f32(self._read_quantised(), [*inputs, *weights], interface.weights)
         meant = answer.samples(
             [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, interface.units, results, strict=False)]
         )
@@ -257,8 +257,8 @@ class Checker:
             for size, more in zip(answer.expected_sizes, asked, strict=True)
         ]
 
-    @cached_property
-    def _quantised(self) -> Any:
+    def _read_quantised(self) -> Any:
+        """It is read for each check, since it takes far less time than its compile, and kilobytes for each op."""
         return (files := self.stored.quantised) and ov.Core().read_model(files.xml, files.weights)
 
     def _tell_of_compression(self, error: float) -> None:
