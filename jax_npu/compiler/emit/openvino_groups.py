@@ -76,10 +76,10 @@ def _by_pixels(x: Value, weights: _Weights, outputs: int, group: int, target: Ta
         window = as_type(_columns(scales, first, first + pixels), (outputs, 1, 1, height, width), F32)
         parts.append(opset.group_convolution(sums, window, [height if rows > 1 else 1, 1], [0, 0], [0, 0], [1, 1]))
         first += pixels
-    # A factor costs nothing after a sum. After a convolution, Intel's compiler would multiply the scales by it instead.
-    parts, factor = (parts, _HEADROOM) if len(parts) > 1 else (parts * 2, _HEADROOM / 2)
-    total = opset.multiply(reduce(opset.add, parts), constant(factor))
-    return as_type(opset.transpose(total, [0, 2, 3, 1]), (rows, outputs), F32)
+    # A pool of one pixel changes nothing, and applies the factor for free. Without it, Intel's compiler would multiply
+    # the scales by the factor in each call.
+    total = opset.avg_pool(reduce(opset.add, parts), [1, 1], [0, 0], [0, 0], [1, 1], False)
+    return as_type(opset.transpose(opset.multiply(total, constant(_HEADROOM)), [0, 2, 3, 1]), (rows, outputs), F32)
 
 
 def _widened(x: Value, weights: _Weights, outputs: int, group: int) -> Value:

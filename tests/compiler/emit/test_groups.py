@@ -46,7 +46,9 @@ def test_few_rows_take_the_pixel_form(layer, dtype, groups, rows, outputs, image
     (model,) = (path.read_text() for path in tmp_path.glob("*.xml"))
     assert model.count('type="GroupConvolution"') == images
     assert 'element_type="i4"' in model
-    assert place == "constant" or 'type="Subtract"' not in model  # Intel's compiler may never finish with one.
+    if place == "resident":  # Intel's compiler may never finish with a zero point, and is slow with constant scales.
+        assert 'type="Subtract"' not in model
+        assert f'shape="{outputs},{groups},1" element_type="f16"' in model
 
 
 @pytest.mark.parametrize("rows", [1, 16])

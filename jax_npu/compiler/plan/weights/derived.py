@@ -12,7 +12,7 @@ import numpy as np
 from jax_npu.compiler.hlo.groups import EXCERPTS, RECASTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Op, Program, combines_by, downstream, upstream, viewed
 from jax_npu.compiler.ir.levels import signed
-from jax_npu.compiler.ir.types import FLOATS, NARROW, Derivation
+from jax_npu.compiler.ir.types import FLOATS, NARROW, Derivation, long_axes
 from jax_npu.compiler.plan.weights.fold import decided_by
 from jax_npu.compiler.plan.weights.integers import dequantisation, is_coded, operands_of
 from jax_npu.compiler.plan.weights.levels import MOST_LEVELS
@@ -41,7 +41,14 @@ def derived_weights(
                     x = x.inputs[0]
                 found[x] = None
     computed = (op for op in found if op.inputs and op not in folded and op not in views)
-    return [op for op in computed if not _is_scaled_view(op, folded, views)]
+    return [op for op in computed if not _is_scaled_view(op, folded, views) or _is_int4_in_groups(op, steady)]
+
+
+def _is_int4_in_groups(weight: Op, steady: set[Op]) -> bool:
+    """Such scales must be a device copy. As a constant beside resident levels they are slow, and 3720 refuses them."""
+    before = upstream([weight])
+    has_groups = any(op.name == "broadcast_in_dim" and len(long_axes(op.inputs[0].shape)) > 1 for op in before)
+    return has_groups and any(op in steady and op.dtype.name == "int4" for op in before)
 
 
 def _is_scaled_view(op: Op, folded: set[Op], views: Collection[Op], is_shifted: bool = False) -> bool:
