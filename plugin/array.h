@@ -53,10 +53,10 @@ class Array : Census<Array> {
   // Measures a sample, once. Like Data, it may take the GIL.
   const Magnitudes& Measure();
 
-  // Trades the memory of a new array, which nothing reads yet, for a file in `folder`, if CopyToFile gives one.
+  // Moves the contents to a mapped file in `folder`, unless CopyToFile fails. Nothing may be reading the array yet.
   void MoveToFile(const std::string& folder);
   bool IsInFile() const { return is_in_file_; }  // Then its memory is read-only.
-  // Takes what has been read of its file, if it has one, out of the process's memory.
+  // If the array is in a file, frees the pages that reading it has brought into memory.
   void ReleasePages();
 
   // Notes that `function` has compiled these contents in, so that it is told when they are freed.

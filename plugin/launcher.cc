@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "lengths.h"
 #include "staging.h"
+#include "upgrades.h"
 
 namespace jax_npu {
 namespace {
@@ -51,7 +51,7 @@ Launcher::Launcher(openvino::CompiledModel model, Ports ports, Arrange arrange)
   for (const Weight& weight : this->ports.weights) layouts_.push_back(Layout::Named(weight.layout));
   std::vector<size_t> all(this->ports.inputs.size() + this->ports.weights.size());
   std::iota(all.begin(), all.end(), 0);
-  models_[kAllRows] = std::make_shared<Model>(Model{std::move(model), kAllRows, std::move(all)});
+  models_[kFirstModel] = std::make_shared<Model>(Model{std::move(model), kFirstModel, std::move(all)});
 }
 
 void Launcher::Add(Model model) {
@@ -271,7 +271,7 @@ void Launcher::Forget(uint64_t copy) {
 
 bool Launcher::Unload(const openvino::Core& core) {
   std::unique_lock lock(mutex_);
-  if (models_.empty() || models_.at(kAllRows)->compiled.core != core) return false;
+  if (models_.empty() || models_.at(kFirstModel)->compiled.core != core) return false;
   idle_.clear();
   models_.clear();
   lock.unlock();  // The destructors of copies take it.

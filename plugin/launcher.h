@@ -58,16 +58,17 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
     // For each input and result, whether it crosses times the loss scale: the seeds and gradients of a backward pass.
     std::vector<bool> seeds, gradients;
     std::vector<float> units;  // Each result is its output times its unit.
-    bool is_chain;          // Whether the region starts in pieces. They share its ports' memory, which so cannot move.
+    // Whether the first model is a chain. Its pieces keep the ports' addresses, so no value is used in place.
+    bool is_chain;
     PJRT_Buffer_Type real;  // The type of the floating-point inputs and results.
     float floor, limit;     // A magnitude is safe if it is 0, or from the floor to below the limit.
   };
 
-  // The region's first model reads all rows of its caches. Each further one reads only the first `rows`.
+  // The region's first model, or one of its upgrades.
   struct Model {
     openvino::CompiledModel compiled;
-    size_t rows;
-    std::vector<size_t> takes;  // For each of its input ports, the number of the input or weight. It may omit some.
+    size_t rows;                // It serves the launches that use at most this many rows of the KV caches.
+    std::vector<size_t> takes;  // Each input port's index among the region's inputs and weights. Some may be unused.
   };
 
   enum class Outcome { kDone, kUnsafeInput, kUnsafeResult };
@@ -76,7 +77,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
 
   void Add(Model model);
   void Drop(size_t rows);
-  // The shortest model that reads so many rows. Throws if the device was lost.
+  // The model with the fewest rows that has at least this many. Throws if the device was lost.
   std::shared_ptr<const Model> ModelFor(size_t rows);
   // Appends the largest magnitude that each input, weight and result has on the device to `magnitudes`. Throws if the
   // device fails.

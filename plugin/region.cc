@@ -99,8 +99,8 @@ void Region::UnloadAll(const openvino::Core& core) {
   DropCopiesIn(core.get());
 }
 
-void Region::OfferLengths(std::vector<Mask> masks, std::map<size_t, uint64_t> waits, Ask ask) {
-  lengths_.Offer(std::move(masks), std::move(waits));
+void Region::OfferUpgrades(std::vector<Mask> masks, std::map<size_t, uint64_t> waits, Ask ask) {
+  upgrades_.Offer(std::move(masks), std::move(waits));
   ask_ = std::move(ask);
 }
 
@@ -163,11 +163,8 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, Attempt& 
     if (std::memchr(buffers.operands[inputs.size() + i], 0, guards_.conditions[i].Bytes()))
       return CheckReason::kBrokenCondition;
   }
-  size_t rows_in_use = kAllRows;
-  if (ask_) {
-    rows_in_use = lengths_.RowsInUse(buffers);
-    for (const size_t rows : lengths_.Due(rows_in_use)) ask_(*this, rows);
-  }
+  const size_t rows_in_use = upgrades_.RowsInUse(buffers);
+  for (const size_t rows : upgrades_.Due(rows_in_use)) ask_(*this, rows);
   const auto model = launcher_->ModelFor(rows_in_use);
   attempt.rows = model->rows;
   const Launcher::Outcome outcome = has_gradients_ ? LaunchScaled(model, call, buffers, attempt)
@@ -219,7 +216,7 @@ void Region::NoteComparison(const Attempt& attempt, bool agreed) {
   std::lock_guard lock(mutex_);
   passes_owed_ = agreed ? std::max(passes_owed_ - 1, 0) : kPassesOwedAfterAFailure + 1;
   for (size_t i = 0; passes_owed_ == 0 && i < magnitudes.size(); ++i) checked_[i].Widen(magnitudes[i]);
-  if (agreed) passed_lengths_.insert(attempt.rows);
+  if (agreed) passed_models_.insert(attempt.rows);
 }
 
 std::vector<Region::Passed> Region::passed() {
@@ -236,27 +233,29 @@ void Region::Restore(const std::vector<Passed>& ranges) {
   }
 }
 
-std::set<size_t> Region::passed_lengths() {
+std::set<size_t> Region::passed_models() {
   std::lock_guard lock(mutex_);
-  return passed_lengths_;
+  return passed_models_;
 }
 
-void Region::RestoreLengths(std::set<size_t> lengths) {
+void Region::RestorePassedModels(std::set<size_t> rows) {
   std::lock_guard lock(mutex_);
-  passed_lengths_ = std::move(lengths);
+  passed_models_ = std::move(rows);
 }
 
 bool Region::WasChecked(const Attempt& attempt) {
   std::lock_guard lock(mutex_);
-  return passed_lengths_.count(attempt.rows) &&
+  return passed_models_.count(attempt.rows) &&
          std::equal(checked_.begin(), checked_.end(), attempt.magnitudes.begin(),
                     [](const CheckedRange& range, float magnitude) { return range.Holds(magnitude); });
 }
 
-// A shorter model that fails on the device, or before it has ever passed, leaves its calls to a longer one.
+// Drops an upgrade if the device failed, or if its results are wrong or not finite and it has never passed a
+// comparison. A model with more rows then takes its calls.
 void Region::DropIfAtFault(const Attempt& attempt) {
-  const bool is_suspect = attempt.reason == CheckReason::kUnchecked && !passed_lengths().count(attempt.rows);
-  if (attempt.rows != kAllRows && (is_suspect || attempt.reason == CheckReason::kDeviceError))
+  const bool is_wrong = attempt.reason == CheckReason::kUnchecked || attempt.reason == CheckReason::kUnsafeResult;
+  const bool is_suspect = is_wrong && !passed_models().count(attempt.rows);
+  if (attempt.rows != kFirstModel && (is_suspect || attempt.reason == CheckReason::kDeviceError))
     launcher_->Drop(attempt.rows);
 }
 

@@ -17,11 +17,11 @@
 #include "call.h"
 #include "census.h"
 #include "launcher.h"
-#include "lengths.h"
 #include "loss_scale.h"
 #include "openvino.h"
 #include "pace.h"
 #include "shape.h"
+#include "upgrades.h"
 
 namespace jax_npu {
 
@@ -57,7 +57,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
     CheckReason reason = CheckReason::kNone;
     std::string error;
     float loss_scale = 1;
-    size_t rows = kAllRows;         // Those of its model.
+    size_t rows = kFirstModel;      // Says which model ran: see Launcher::Model.
     double seconds = 0;             // Of its last launch, without copies, or 0 if they are unknown.
     std::vector<float> magnitudes;  // One for each of `checked_`.
   };
@@ -65,7 +65,7 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   // Computes the call on the host. Returns true to accept the device's results, else overwrites them.
   using Checker = std::function<bool(Region&, const Call&, const Buffers&, const Attempt&)>;
 
-  // Has the model for so many rows made in the background, and given to `AddModel`. It returns at once.
+  // Returns at once, and has the upgrade for this many rows made in the background and given to `AddModel`.
   using Ask = std::function<void(Region&, size_t rows)>;
 
   static std::shared_ptr<Region> Create(std::shared_ptr<Launcher> launcher, Guards guards, uint64_t flops,
@@ -78,8 +78,8 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   // Many threads may call this at once, without the GIL.
   void Run(Call& call, const Buffers& buffers);
 
-  // Lets the region ask for shorter models, as lengths.h explains. This is called before the first call.
-  void OfferLengths(std::vector<Mask> masks, std::map<size_t, uint64_t> waits, Ask ask);
+  // Lets the region ask for the faster models of upgrades.h. This is called before the first call.
+  void OfferUpgrades(std::vector<Mask> masks, std::map<size_t, uint64_t> waits, Ask ask);
   void AddModel(Launcher::Model model) { launcher_->Add(std::move(model)); }
 
   // The checker reports each comparison. One that agreed spares later calls of similar magnitudes theirs.
@@ -90,8 +90,8 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   // Takes over what `passed` gave in an earlier process. A list of another length is ignored.
   void Restore(const std::vector<Passed>& ranges);
   // The rows of each model that has passed a comparison. Any other model is compared, whatever its magnitudes.
-  std::set<size_t> passed_lengths();
-  void RestoreLengths(std::set<size_t> lengths);
+  std::set<size_t> passed_models();
+  void RestorePassedModels(std::set<size_t> rows);
 
   Launcher& launcher() { return *launcher_; }
 
@@ -126,14 +126,14 @@ class Region : public std::enable_shared_from_this<Region>, Census<Region> {
   const uint64_t flops_;
   const Checker checker_;
   const bool has_gradients_;
-  Lengths lengths_;
-  Ask ask_;                              // It is null if the region has only one length.
+  Upgrades upgrades_;
+  Ask ask_;                              // It is null if the region can have no upgrade.
   std::atomic<float> gain_{kFirstGain};  // See loss_scale.h.
   std::mutex mutex_;
   // The magnitude of each input, weight and result. Then, if there are gradients, the largest of them over the gain.
   // Then the offset of each input, and the underflows of each magnified result.
   std::vector<CheckedRange> checked_;
-  std::set<size_t> passed_lengths_;
+  std::set<size_t> passed_models_;
   int passes_owed_ = 0;  // Comparisons that must pass before the ranges grow again.
 };
 

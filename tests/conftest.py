@@ -117,7 +117,7 @@ def fresh_programs(monkeypatch):
     jax.clear_caches()
     warn_once.cache_clear()
     yield
-    wait_for_compiles()  # Or the next test would count those of a busy function's shorter models.
+    wait_for_compiles()  # Or the next test would count those of a busy function's upgrades.
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ from jax_npu.config import Options
 from jax_npu.jax_bridge import host, tracing
 from jax_npu.runtime.arrays.deriving import ports_of
 from jax_npu.runtime.arrays.handles import handle_of, value_of
-from jax_npu.runtime.building.shortening import length_in_use, shorter_format
+from jax_npu.runtime.building.upgrades import format_for_rows, rows_for_call
 from jax_npu.runtime.bundle import Refusal
 from jax_npu.runtime.evaluation import evaluate, evaluator
 from jax_npu.runtime.execution.offload import Offload
@@ -126,7 +126,7 @@ def _plan(
     target: Target,
     arguments: Mapping[int, np.ndarray] | None = None,
 ) -> tuple[Plan, dict[Region, Format]]:
-    """If `arguments` tell the rows in use, a region's format is that of its shorter form."""
+    """If `arguments` decide how many rows of its KV caches a region uses, its format is that of its shorter model."""
     request = replace(request, target=target)
     plan = Planner(request, constants, evaluate).plan(request.excluded)
 
@@ -142,8 +142,8 @@ def _plan(
 
     def as_launched(form: Format) -> Format:
         with suppress(Unsupported):
-            if arguments and (rows := length_in_use(form, plan.program, arguments)) is not None:
-                return shorter_format(form.region, rows, form.name, form.copies, plan, request, constants)
+            if arguments and (rows := rows_for_call(form, plan.program, arguments)) is not None:
+                return format_for_rows(form.region, rows, form.name, form.copies, plan, request, constants)
         return form
 
     return plan, {region: as_launched(format_of(region)) for region in plan.regions}

@@ -51,7 +51,7 @@ def _tiles_for(region: Region, bytes_per_weight: int) -> int | None:
 
 
 def _layers_of(region: Region) -> dict[Node, int]:
-    """The results of each layer. Attention that is computed group by group is one layer, with all their scores."""
+    """The number of results of each layer. Attention that goes group by group counts as one, with all its scores."""
     layers = {node: results for node in region.nodes if (results := _results_of(node))}
     for node in region.nodes:
         if isinstance(node, ops.Concat) and all(isinstance(part, ops.Matmul) for part in node.parts):

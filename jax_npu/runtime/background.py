@@ -21,7 +21,7 @@ _starting, _stopped = threading.Lock(), threading.Event()
 
 
 def submit(job: Callable[[], object], gives_way: bool = False) -> None:
-    """Has the job run after those before it. If it `gives_way`, later jobs that do not may overtake it."""
+    """Queues the job. Jobs run in order, except that one which `gives_way` also waits for later ones that do not."""
     with _starting:
         _start()
     _jobs.put((gives_way, next(_tickets), job))
@@ -30,7 +30,7 @@ def submit(job: Callable[[], object], gives_way: bool = False) -> None:
 def wait_for_compiles() -> None:
     """Returns when no compile is running or queued in the background.
 
-    Those are the compiles of JAX_NPU_BACKGROUND, and of the models that read only the rows in use of a KV cache.
+    Those are the compiles of JAX_NPU_BACKGROUND, and of the faster models that a busy function gets.
     """
     if not _stopped.is_set():  # A handler at exit may call this after ours.
         _jobs.join()

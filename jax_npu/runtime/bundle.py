@@ -14,8 +14,7 @@ import msgspec
 from jax_npu.compiler.ir.copies import Copy
 
 VERSION = 1
-# A region that starts in pieces has this as its greatest length. That model is the region as a whole, for any rows.
-WHOLE = 2**31
+ALL_ROWS = 2**31  # More rows than any KV cache has, so the upgrade for this many serves every call.
 
 T = TypeVar("T")
 Number = Annotated[int, msgspec.Meta(ge=0)]
@@ -96,30 +95,31 @@ class Quantised:
 
 @dataclass(frozen=True)
 class Mask:
-    """plugin/lengths.h explains the fields."""
+    """An operand that attention adds to its scores, as f32[queries, keys]. It tells which cache rows are in use."""
 
     operand: Number
     queries: Number
     keys: Number
-    old_rows: Number
-    hidden: float
+    old_rows: Number  # The first this many keys are the cache's rows from earlier calls.
+    hidden: float  # This value or less gives a key no weight.
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """The shorter models that a region can get, each of which reads only the first rows of its KV caches."""
+class Upgrades:
+    """The faster models that a region can get once it is busy."""
 
+    # The number of cache rows that each reads, in rising order. ALL_ROWS is a chain's pieces as one model.
     rows: list[Number]
     masks: list[Mask]
-    format: str  # The name of the region's, which they must have too.
+    format: str  # Such as "int8 weights". An upgrade must have the same format as the first model.
 
 
 @dataclass(frozen=True)
-class Shorter:
-    """One of those models. The cache has it as a record beside the bundle."""
+class Upgrade:
+    """A compiled upgrade. The cache has it as a record beside the bundle."""
 
     blob: Blob
-    takes: list[Number]  # For each of its input ports, the number of the region's.
+    takes: list[Number]  # Each input port's index among the region's inputs and weights.
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Region:
     interface: Interface
     original: Original
     quantised: Quantised | None
-    lengths: Lengths | None
+    upgrades: Upgrades | None
 
 
 @dataclass(frozen=True)

@@ -106,13 +106,13 @@ std::shared_ptr<Region> CreateRegion(const openvino::CompiledModel& model, nb::h
 }
 
 // Each of the `masks` is a runtime.bundle.Mask.
-void OfferLengths(Region& region, nb::handle masks, std::map<size_t, uint64_t> waits, nb::callable ask) {
+void OfferUpgrades(Region& region, nb::handle masks, std::map<size_t, uint64_t> waits, nb::callable ask) {
   std::vector<Mask> read;
   for (nb::handle mask : masks) {
     read.push_back({Get<size_t>(mask, "operand"), Get<size_t>(mask, "queries"), Get<size_t>(mask, "keys"),
                     Get<size_t>(mask, "old_rows"), Get<float>(mask, "hidden")});
   }
-  region.OfferLengths(std::move(read), std::move(waits), [ask = Share(ask)](Region& asking, size_t rows) {
+  region.OfferUpgrades(std::move(read), std::move(waits), [ask = Share(ask)](Region& asking, size_t rows) {
     WithGil([&] { nb::handle(ask.get())(asking.shared_from_this(), rows); });
   });
 }
@@ -151,7 +151,7 @@ openvino::CompiledModel CreateChain(const std::vector<openvino::CompiledModel>& 
   return {first.functions, first.core, first.has_driver, {}, {}, std::make_shared<openvino::Chain>(std::move(chain))};
 }
 
-// For each weight, the bytes of its device copy, which they keep alive. None unless it has a copy of integers.
+// For each weight, a view that keeps its device copy alive, or None if it has no device copy of integers.
 nb::list HeldIntegers(Region& region, const std::vector<ArrayHandle>& arguments) {
   Arrays arrays;
   for (const ArrayHandle& argument : arguments) arrays.push_back(argument.Lock());
@@ -228,8 +228,8 @@ void BindRegions(nb::module_& module) {
       .def("held_integers", &HeldIntegers)
       .def("note_comparison", &Region::NoteComparison)
       .def_prop_rw("passed", &Region::passed, &Region::Restore)
-      .def_prop_rw("passed_lengths", &Region::passed_lengths, &Region::RestoreLengths)
-      .def("offer_lengths", &OfferLengths)
+      .def_prop_rw("passed_models", &Region::passed_models, &Region::RestorePassedModels)
+      .def("offer_upgrades", &OfferUpgrades)
       .def("add_model", [](Region& self, const CompiledModel& model, size_t rows,
                            std::vector<size_t> takes) { self.AddModel({model, rows, std::move(takes)}); })
       .def_prop_ro("retired", [](const Region& self) { return self.retired.load(); })

@@ -1,4 +1,8 @@
-"""Says how the pieces of a region pass values on. plugin/chain.h numbers the values."""
+"""Says how the pieces of a region pass values on.
+
+A *value* is an index into this list: the region's inputs and weights, the constants that differ between the launches of
+a piece, and then the outputs of each launch in turn.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +10,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Launch:
     model: int  # The number of the piece that it runs.
-    reads: list[tuple[int, int, int]]  # For each port: a value, the part of it to read, and its number of parts.
+    reads: list[tuple[int, int, int]]  # One for each port. (7, 3, 30) is part 3 of value 7's 30 equal parts.
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ EAGER = "a program of one op, as eager code sends, needs 1 GFLOP; see JAX_NPU_MI
 _NO_WORK = RECASTS | {"constant", "result"}
 
 # Intel's compiler takes about this much CPU time: once, and then for each node, each weight and each FLOP.
-SECONDS_OF_ANY_COMPILE, _SECONDS_A_NODE, _SECONDS_A_WEIGHT, _SECONDS_A_FLOP = 0.5, 0.006, 2.5e-8, 3.5e-10
+SECONDS_OF_ANY_COMPILE = 0.5
+_SECONDS_A_NODE, _SECONDS_A_WEIGHT, _SECONDS_A_FLOP = 0.006, 2.5e-8, 3.5e-10
 LONG_COMPILE_SECONDS = 10.0
 _WEIGHTS_A_SECOND = 68e9  # A device reads int8 weights at about this rate.
 
@@ -92,7 +93,7 @@ def compile_seconds(nodes: Iterable[Node]) -> float:
 
 
 def most_launches(nodes: Sequence[Node], target: Target) -> float:
-    """How many launches take as long as the work of these nodes."""
+    """The number of launches whose fixed costs add up to the time that the device needs for these nodes."""
     computing = sum(map(_flops_of, nodes)) / target.device_flops_per_second
     reading = sum(map(_weights_of, nodes)) / _WEIGHTS_A_SECOND
     return max(computing, reading) / (target.plugin_seconds + target.driver_seconds)

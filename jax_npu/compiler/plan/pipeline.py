@@ -33,7 +33,8 @@ from jax_npu.target import Target
 
 Pass = Callable[[list[Node]], list[Node]]
 
-# A region's shorter forms part from it after this pass. Its masks are inputs by then, so they can share those.
+# A shorter model, which reads only the first rows of a KV cache, is made from the region's graph after this pass.
+# The masks are inputs by then, so all the region's models take the same ones.
 _FORK = "move-row-masks-to-host"
 
 
@@ -136,7 +137,7 @@ def optimise(
 
 
 def without_units(outputs: list[Node], results: int) -> tuple[list[Node], list[float]]:
-    """The outputs as the device gives them, and the unit of each of the first, which are results."""
+    """Takes off each InUnits note. Also returns the units of the first `results` outputs; the rest are NaN checks."""
     units = [x.unit if isinstance(x, InUnits) else 1.0 for x in outputs[:results]]
     return [x.x if isinstance(x, InUnits) else x for x in outputs], units
 

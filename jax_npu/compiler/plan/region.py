@@ -14,12 +14,12 @@ from jax_npu.target import Target
 
 @dataclass(frozen=True)
 class Fork:
-    """What a region's shorter forms are made from. Each reads only the first rows of the region's KV caches."""
+    """What a region's shorter models are made from. Each reads only the first rows of the region's KV caches."""
 
-    outputs: list[Node]  # The graph, part of the way through the passes.
-    normalised: list[int]  # As those passes take it.
+    outputs: list[Node]  # The graph after the pass that pipeline.py names as the fork.
+    normalised: list[int]  # The indices of the outputs that a norm on the host reads.
     masks: list[Mask]  # They tell which rows a call uses.
-    lengths: list[int]  # The rows of each form, in rising order.
+    lengths: list[int]  # The rows that each shorter model reads, in rising order.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,7 +38,7 @@ class Region:
     target: Target
     history: list[str]  # The graph's text after each pass, if that is to be dumped.
     fork: Fork | None = None
-    cache_rows: int | None = None  # Set in a shorter form.
+    cache_rows: int | None = None  # In a shorter model, the rows of the KV caches that it reads.
     name: str = ""
     ends: list[Op] = field(default_factory=list)  # What the host makes of the results. A check judges these too.
     magnified: set[Op] = field(default_factory=set)  # The results that reach a log, a root or a divisor on the host.

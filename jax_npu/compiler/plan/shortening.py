@@ -1,4 +1,4 @@
-"""Derives a region's shorter forms, which read only the rows of its KV caches that are in use."""
+"""Derives a region's shorter models, which read only the rows of its KV caches that are in use."""
 
 from dataclasses import replace
 
@@ -12,13 +12,13 @@ from jax_npu.compiler.plan.region import Region
 
 
 def shortened(region: Region, rows: int) -> Region:
-    """The region for calls that use so many old rows at most. Its inputs are among the region's, in the same layouts.
+    """A copy of the region that reads only the first `rows` rows of its KV caches.
 
-    Raises Unsupported if the passes have made it need anything else.
+    Raises Unsupported unless it can use the region's own ports, in the same layouts and units.
     """
 
     def with_shared_inputs(node: Node, inputs: list[Node]) -> Node:
-        """A pass after the fork makes a helper op of its own for each form."""
+        """Each run of the passes makes new ops for what the host computes. This puts back the region's equal ones."""
         if isinstance(node, Input) and node.source not in region.inputs:
             return replace(node, source=next((op for op in region.inputs if are_alike(op, node.source)), node.source))
         return node.on(*inputs) if inputs else node

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_RELEASES = 0.02
 
 
 def move_to_disk(handle: _plugin.Array) -> None:
-    """Takes a new array. It stays in memory if it is small, or the folder has no room or is itself in memory."""
+    """Moves an array that nothing reads yet to a file, unless it is small, or the disk is full or is a RAM disk."""
     if handle.bytes().size < _LEAST_BYTES:
         return
     with suppress(OSError):
@@ -26,14 +26,14 @@ def move_to_disk(handle: _plugin.Array) -> None:
 
 @contextmanager
 def releasing_pages(handles: Iterable[_plugin.Array]) -> Iterator[None]:
-    """For a pass over a whole model, which would otherwise bring all its files back into the process's memory."""
+    """Keeps freeing the arrays' mapped pages meanwhile. Otherwise a pass over a model would bring it all into RAM."""
     in_files, is_done = [handle for handle in handles if handle.is_in_file], threading.Event()
 
     def release() -> None:
         for handle in in_files:
             handle.release_pages()
 
-    def keep_releasing() -> None:  # XLA reads the weights in one call, which does not say when it has done with each.
+    def keep_releasing() -> None:  # XLA reads the weights in one call, with no signal after each of them.
         while not is_done.wait(_SECONDS_BETWEEN_RELEASES):
             release()
 

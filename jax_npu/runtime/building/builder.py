@@ -11,7 +11,7 @@ from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.printer import printed
-from jax_npu.compiler.plan.pieces import chain_of
+from jax_npu.compiler.plan.pieces.grouping import chain_of
 from jax_npu.compiler.plan.planner import Plan, Planner
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.request import Request
@@ -84,7 +84,7 @@ class Builder:
         return None
 
     def _load(self, form: Format) -> tuple[_plugin.CompiledModel, Blob]:
-        """In pieces if that spares a long compile. If one is refused, the whole may pass, or shows the op at fault."""
+        """Compiles the region in pieces if that spares a long compile. If a piece is refused, it compiles the whole."""
         device, name = self.device, self.request.source.signature.name
         if device.needs_compiler and not form.is_calibrated and (chain := chain_of(form.region, form.compressions)):
             with suppress(compiling.Refused):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from jax_npu import _plugin
@@ -39,11 +38,8 @@ def pack(
     margins, states, regions = Margins(plan.program, plan.fixed, signature.replaced), dict[Hashable, int](), []
     for region, (form, quantised, _, blob) in zip(plan.regions, compiled, strict=True):
         interface, original = _interface(plan, region, form, margins, states), _original(plan, region, numbers)
-        lengths = lengths_of(form)
-        if blob.is_chain:
-            lengths = lengths or bundle.Lengths([], [], form.name)
-            lengths = replace(lengths, rows=[*lengths.rows, bundle.WHOLE])
-        regions.append(bundle.Region(region.name, blob, interface, original, quantised, lengths))
+        upgrades = upgrades_of(form, blob.is_chain)
+        regions.append(bundle.Region(region.name, blob, interface, original, quantised, upgrades))
     match plan.schedules[main]:
         case [Region() as only] if only.results == main.results:
             module, operands = None, [op.index for op in only.operands]
@@ -102,15 +98,16 @@ def _interface(
     )
 
 
-def lengths_of(form: Format) -> bundle.Lengths | None:
-    """A calibrated region has none, since each would be calibrated anew, and so round otherwise."""
+def upgrades_of(form: Format, is_chain: bool = False) -> bundle.Upgrades | None:
+    """A calibrated region gets no shorter model, since each would be calibrated anew and so round differently."""
+    joined = [bundle.ALL_ROWS] if is_chain else []
     if not (fork := form.region.fork) or form.is_calibrated:
-        return None
+        return bundle.Upgrades(joined, [], form.name) if joined else None
     masks = [
         bundle.Mask(form.region.inputs.index(x.source), x.size // x.shape[-1], x.shape[-1], old_rows, HIDDEN)
         for x, old_rows in fork.masks
     ]
-    return bundle.Lengths(fork.lengths, masks, form.name)
+    return bundle.Upgrades(fork.lengths + joined, masks, form.name)
 
 
 def _original(plan: Plan, region: Region, numbers: Mapping[Op, int]) -> bundle.Original:

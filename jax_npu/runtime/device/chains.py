@@ -9,7 +9,7 @@ from jax_npu import _plugin
 from jax_npu.compiler.emit.openvino_model import build_model
 from jax_npu.compiler.ir.copies import copies_of
 from jax_npu.compiler.ir.types import HALF_MAX
-from jax_npu.compiler.plan.pieces import Chain
+from jax_npu.compiler.plan.pieces.chain import Chain
 from jax_npu.runtime.bundle import Blob
 from jax_npu.runtime.device import compiling, loading, refusals
 from jax_npu.runtime.device.opening import Device

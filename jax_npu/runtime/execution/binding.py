@@ -61,7 +61,7 @@ class Binder:
             if op.size and (can_be_weight(op) or op.index in roles.words):
                 measures[op.index] = measure_of(values[op.index]) if is_plain(op) else _UNMEASURED
                 if handle := handles.get(op.index):
-                    handle.release_pages()  # A sample touches all of an array that lies in a file.
+                    handle.release_pages()  # If the array is in a file, the sample has mapped most of its pages.
         return Binding(sorted(constants), measures, tags, sorted(model))
 
     def _compressed_experts(self, tags: Mapping[int, int]) -> set[int]:

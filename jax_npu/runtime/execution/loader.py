@@ -10,7 +10,7 @@ from jax_npu.profiler.counters import counts
 from jax_npu.runtime.bundle import Bundle, Ranges
 from jax_npu.runtime.device import loading
 from jax_npu.runtime.execution.pending import PendingVariant
-from jax_npu.runtime.execution.shorter import ShorterModels
+from jax_npu.runtime.execution.upgrades import Upgrader
 from jax_npu.runtime.guard.checker import Checker
 
 # A variant also serves magnitudes within this factor of its first call's. Otherwise similar weights on both sides of
@@ -51,8 +51,8 @@ def regions_of(
             checker.forget()
         else:
             checker.recall(region)
-        if stored.lengths:
-            ShorterModels(request, pending.handles, device, bundle.key, stored).offer_to(region)
+        if stored.upgrades:
+            Upgrader(request, pending.handles, device, bundle.key, stored).offer_to(region)
         regions.append(region)
     return regions
 

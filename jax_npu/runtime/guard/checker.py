@@ -54,7 +54,7 @@ class _Checked:
     """What the cache keeps of a region's comparisons, so that a later process need not repeat them."""
 
     passed: list[tuple[float, float, bool]]
-    passed_lengths: set[int]
+    passed_models: set[int]
     host_seconds: float
 
 
@@ -77,12 +77,12 @@ class Checker:
     def recall(self, region: _plugin.Region) -> None:
         """Gives the region what earlier processes have checked."""
         if checked := records.read(self.record, _Checked):
-            region.passed, region.passed_lengths = checked.passed, checked.passed_lengths
+            region.passed, region.passed_models = checked.passed, checked.passed_models
             region.note_host(checked.host_seconds, self._must_beat_the_host)
 
     def _save(self, region: _plugin.Region) -> None:
         if self.record:
-            records.write(self.record, _Checked(region.passed, region.passed_lengths, region.host_seconds))
+            records.write(self.record, _Checked(region.passed, region.passed_models, region.host_seconds))
 
     def forget(self) -> None:
         """Has the next process check the region afresh."""
@@ -237,7 +237,7 @@ class Checker:
         """The samples that a quantised region should give, and the error that each may have."""
         expected, interface, results = answer.expected, self.stored.interface, self.reference.results
         inputs = (np.transpose(x, port.order) for x, port in zip(answer.given, interface.inputs, strict=False))
-        # Floats are made anew, so that the check sees what f16 does to them, as to a tiny scale.
+        # Integers are read from the device copies. Floats are made anew in f32, to show a scale that f16 spoils.
         held, tolerance = region.held_integers([*values.handles.values()]), self.tolerance
         weights = (
             arranged(copy, array_for(copy, self.reference.program, values)) if x is None else x
@@ -258,7 +258,7 @@ class Checker:
         ]
 
     def _read_quantised(self) -> Any:
-        """It is read for each check, since it takes far less time than its compile, and kilobytes for each op."""
+        """The quantised model is not kept: it takes kilobytes for each op, and is quicker to read than to compile."""
         return (files := self.stored.quantised) and ov.Core().read_model(files.xml, files.weights)
 
     def _tell_of_compression(self, error: float) -> None:

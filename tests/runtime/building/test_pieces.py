@@ -11,7 +11,7 @@ import pytest
 import jax_npu
 from jax_npu.compiler.plan import cost
 from jax_npu.runtime.device import worker
-from jax_npu.runtime.execution import binding, shorter
+from jax_npu.runtime.execution import binding, upgrades
 from support import TOLERANCE, assert_close, counting, normal, on_cpu, on_npu
 
 LAYERS, WIDTH, POSITIONS = 6, 32, 64
@@ -133,7 +133,7 @@ def test_pieces_round_as_the_whole_does(compiled, monkeypatch):
 
 
 def test_a_hot_function_gets_the_whole_and_the_next_start_begins_with_it(compiled, cache_folder, monkeypatch):
-    monkeypatch.setattr(shorter, "LAUNCHES_BEFORE_A_COMPILE", 3)
+    monkeypatch.setattr(upgrades, "LAUNCHES_BEFORE_A_COMPILE", 3)
     x = normal(4, WIDTH)
     arguments, expected = (jax_npu.freeze(weights()), on_npu(x)), on_cpu(stack, weights(), x)
 
@@ -171,7 +171,7 @@ def test_the_whole_and_the_pieces_stand_in_for_each_other(monkeypatch, refused, 
             raise worker.CompilerError("no", worker.Outlook.CERTAIN)
 
     monkeypatch.setattr(worker, "compile_blob", compile_blob)
-    monkeypatch.setattr(shorter, "LAUNCHES_BEFORE_A_COMPILE", 1)
+    monkeypatch.setattr(upgrades, "LAUNCHES_BEFORE_A_COMPILE", 1)
     function, layers, x = jax.jit(stack), jax_npu.freeze(weights()), normal(4, WIDTH)
     call(function, layers, on_npu(x))
     jax_npu.wait_for_compiles()

@@ -11,11 +11,12 @@ from jax import lax
 
 import jax_npu
 from jax_npu import _plugin
+from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.passes.tune import rows_in_use
 from jax_npu.runtime import background
-from jax_npu.runtime.building import shortening
-from jax_npu.runtime.execution import shorter
+from jax_npu.runtime.building import upgrades as building
+from jax_npu.runtime.execution import upgrades
 from models import llama
 from support import assert_close, counting, normal, on_npu
 
@@ -68,7 +69,7 @@ class Model:
 
 @pytest.fixture
 def soon(monkeypatch):
-    monkeypatch.setattr(shorter, "LAUNCHES_BEFORE_A_COMPILE", 1)
+    monkeypatch.setattr(upgrades, "LAUNCHES_BEFORE_A_COMPILE", 1)
 
 
 def test_only_a_busy_function_compiles_and_then_one_length_ahead():
@@ -118,10 +119,15 @@ def test_the_trips_of_a_loop_change_their_length(soon):
     model.run(62, 254, 0)
 
 
-def test_calls_take_a_shorter_model_which_is_checked_and_dropped_if_it_is_wrong(soon, monkeypatch):
+@pytest.mark.parametrize("is_finite", [True, False])
+def test_calls_take_a_shorter_model_which_is_checked_and_dropped_if_it_is_wrong(soon, monkeypatch, is_finite):
     monkeypatch.setenv("JAX_NPU_VERIFY", "on")
     cut = rows_in_use.cut
-    monkeypatch.setattr(rows_in_use, "cut", lambda outputs, rows: cut(outputs, 0))
+
+    def wrong(outputs, rows):
+        return cut(outputs, 0) if is_finite else [ops.Sqrt(x) for x in cut(outputs, rows)]
+
+    monkeypatch.setattr(rows_in_use, "cut", wrong)
     model = Model()
     model.run(20)
     with counting() as grown:
@@ -135,7 +141,7 @@ def test_no_call_waits_and_a_refusal_costs_only_speed(soon, monkeypatch, caplog)
     def refuse(*args):
         raise Unsupported("refused")
 
-    monkeypatch.setattr(shortening, "build", refuse)
+    monkeypatch.setattr(building, "build", refuse)
     model, release = Model(), threading.Event()
     background.submit(release.wait)
     try:
@@ -143,6 +149,23 @@ def test_no_call_waits_and_a_refusal_costs_only_speed(soon, monkeypatch, caplog)
     finally:
         release.set()
     assert not model.run(0, 1)["device_compiles"] and not caplog.records
+
+
+def test_a_call_is_answered_if_no_thread_can_start(soon, monkeypatch):
+    def refuse():
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(background, "_start", refuse)
+    assert Model().run(0, 1)["device_compiles"] == 1
+
+
+def test_a_nan_in_a_row_that_is_not_read_spreads_as_on_the_cpu(soon):
+    model, x = Model(), normal(1, HEADS * WIDTH)
+    assert model.run(3)["device_compiles"] == 2
+    keys, values = map(np.array, model.expected)
+    values[900, 0, 0] = np.nan  # Its weight is 0, and 0 * NaN is NaN.
+    y, _ = model.jitted(model.placed, on_npu((keys, values)), x, 4)
+    assert np.isnan(y).all()
 
 
 def test_a_second_start_neither_compiles_nor_checks(soon, cache_folder, monkeypatch):
@@ -154,7 +177,7 @@ def test_a_second_start_neither_compiles_nor_checks(soon, cache_folder, monkeypa
 
     assert [(each["device_compiles"], each["host_checks"]) for each in start()] == [(2, 1), (0, 1)]
     jax.clear_caches()
-    monkeypatch.setattr(shorter, "LAUNCHES_BEFORE_A_COMPILE", 32)
+    monkeypatch.setattr(upgrades, "LAUNCHES_BEFORE_A_COMPILE", 32)
     again = [(each["cache_hits"], each["device_compiles"], each["host_checks"]) for each in start()]
     assert again == [(2, 0, 0), (0, 0, 0)]
 

@@ -1,7 +1,8 @@
 """Folds what scales attention's queries into the sines and cosines of their rotary embedding, which all layers share.
 
 `(q * cos + turned(q) * sin) * s` is `q * (cos * s) + turned(q) * (sin * s)`, if s is the same for a token's features.
-Such factors are 1 / sqrt(features), and the flag that is 0 in a row that is masked throughout.
+Here `cos` and `sin` are the *tables*, and the host multiplies them once. A factor s is 1 / sqrt(features), or the flag
+of precision/masks.py, which is 0 for a query whose keys are all masked.
 """
 
 import numpy as np
@@ -19,7 +20,7 @@ def scale_tables(node: Node) -> Node | None:
         case ops.Matmul() if not any(map(is_weights, node.inputs)):
             queries, keys = map(_without_factors, node.inputs)
             return node.on(queries or node.x, keys or node.y) if queries or keys else None
-        # With fewer keys than features, a factor of rows has stayed on the scores.
+        # `(q @ k) * s`. Earlier passes leave s there if the scores are smaller than the queries.
         case ops.Multiply(ops.Matmul(x, y) as scores, factor) if scores.users <= 1 and scores.shape == node.shape:
             if not is_weights(y) and x.shape[:-1] == node.shape[:-1] and (queries := _folded(x, factor)):
                 return scores.on(queries, y)
@@ -27,7 +28,7 @@ def scale_tables(node: Node) -> Node | None:
 
 
 def _without_factors(x: Node) -> Node | None:
-    """The same value without its last products, or None unless a rotary embedding comes before them."""
+    """For x like `transpose(rotary(q) * s) * t`, the same value with s and t in the tables. None if none can move."""
     match x:
         case ops.Reshape(y) | ops.Transpose(y) if x.users <= 1:
             return (inner := _without_factors(y)) and x.on(inner)
@@ -45,7 +46,7 @@ def _folded(x: Node, factor: Node) -> Node | None:
 
 
 def _times(x: Node, factor: Node) -> Node | None:
-    """`x * factor`, if x is made of products with tables that can take the factor without growing past the batch."""
+    """`x * factor` with the factor moved into the table of each term `y * table` of x. None if x has other terms."""
     if x.users > 1:
         return None
     match x:
@@ -60,13 +61,14 @@ def _times(x: Node, factor: Node) -> Node | None:
         case ops.Multiply():
             # A table that has taken one factor already is marked for the host.
             y, table = sorted((unviewed(each, ops.ForHost) for each in x.inputs), key=is_known_beforehand)
-            return multiply(y, for_host(multiply(table, factor))) if _takes(table, factor) else None
+            return multiply(y, for_host(multiply(table, factor))) if _can_hold(table, factor) else None
         case _:
             return None
     scaled = [each for each in operands if each]
     return x.on(*scaled) if len(scaled) == len(operands) else None
 
 
-def _takes(table: Node, factor: Node) -> bool:
+def _can_hold(table: Node, factor: Node) -> bool:
+    """Whether the host can compute `table * factor`, and that is larger than the table only along the batch axis."""
     fits = all(mine >= theirs for mine, theirs in zip(table.shape[1:], factor.shape[1:], strict=True))
     return fits and table.size > 1 and is_known_beforehand(table)

@@ -9,14 +9,15 @@ from jax_npu.compiler.passes.precision.masks import lowest_mask
 from jax_npu.target import Target
 
 _BLOCK = 256  # A block has a multiple of this many queries.
-_MOST_BLOCKS = 4  # Each block is cut again if that pays too.
+_MOST_BLOCKS = 4  # In one rewrite. The rule then applies to each block, and may split it again.
 _MOST_WORK = 0.8  # Blocks pay if they leave at most this share of the scores.
 
-# A smaller group saves less than its own transfers cost. A lone head saves no copies, so it needs more scores.
+# A group is the heads that share their keys and values. Below these sizes, attending to it alone adds more transfers
+# than it saves. A group of one head has no copies of keys to save, so it needs more scores.
 _FEWEST_TOKENS, _FEWEST_SCORES, _FEWEST_SCORES_OF_A_HEAD = 64, 192 * 256, 256 * 256
 _MOST_GROUPS = 32  # Each adds to the compile time.
-# Intel's compiler makes a matmul's rows an image of this width. In any other shape, the scores would pass through main
-# memory before and after their softmax.
+# Intel's compiler lays a matmul's result out as (1, rows / 4, 4, columns). A softmax in any other shape makes the
+# scores pass through main memory before and after it.
 _WIDTH = 4
 
 
@@ -28,7 +29,7 @@ def skip_hidden_keys(node: Node, target: Target) -> Node | None:
     if not isinstance(node, ops.Attention) or not node.is_mask or not isinstance(mask := node.bias, ops.Constant):
         return None
     tokens, length = node.shape[2], node.keys.shape[2]
-    # On the older platforms, blocks of several heads are slower than the whole unless they go group by group.
+    # Without a fused kernel, blocks are quicker only for one head, or if `group_by_group` then splits them further.
     blocks_pay = target.fuses_attention or _suits_groups(node) or node.shape[:2] == (1, 1)
     if mask.shape[2:] != (tokens, length) or not blocks_pay:
         return None

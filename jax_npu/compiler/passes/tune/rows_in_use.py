@@ -1,7 +1,11 @@
 """Lets attention read only the first rows of a KV cache, for calls whose mask hides all later ones.
 
-Its keys are the cache's old rows and then the new ones, so a hole is cut into the keys, the values and the mask. Each
-port keeps its size, and a slice of a port costs nothing. The plugin reads the masks before it launches such a graph.
+Attention's keys are the cache's *old rows*, from earlier calls, and then this call's new rows. The hidden old rows are
+a *hole* between them, which is cut out of the keys, the values and the mask:
+
+    concat(cache[:1024], new)  ->  concat(cache[:64], new)
+
+Each port keeps its size, and a slice of a port costs nothing. The plugin reads the masks before it launches this graph.
 """
 
 from collections.abc import Collection
@@ -16,17 +20,18 @@ from jax_npu.compiler.ir.types import with_length
 from jax_npu.compiler.passes.normalise import simplify
 from jax_npu.compiler.passes.recognise.attention import steps_to
 
-# Each row of a mask peaks at 0, and exp(-104) is 0 in f32. So this hides a key unless its score leads by over 8,000,
-# where f16 counts in fours. It takes in the mildest mask in common use, -10,000.
+# A mask of this value or less counts as hiding its key. That includes -10,000, the mildest mask in common use.
+# Each query's mask peaks at 0, and exp(-104) is 0 in f32. So such a key has weight only if its score leads all visible
+# ones by over 8,000. f16 rounds such scores to multiples of 2 or more, so no model on the device could weigh them.
 HIDDEN = -(2.0**13)
-_GROWTH = 4
+_GROWTH = 4  # Each length is this many times the one before.
 _FEWEST_ROWS = 64  # Fewer would save less than a hundredth of a call.
 _ALIGNMENT = 16  # The NPU's matmul takes keys in sixteens, so a hole is a multiple of this long.
 
 
 class Mask(NamedTuple):
     port: ops.Input
-    old_rows: int  # Its first columns belong to these.
+    old_rows: int  # The mask's first this many columns belong to the cache's old rows.
 
 
 def masks_of(outputs: list[Node]) -> list[Mask]:
@@ -35,9 +40,10 @@ def masks_of(outputs: list[Node]) -> list[Mask]:
 
 
 def lengths_for(masks: Collection[Mask]) -> list[int]:
-    """The numbers of old rows that are worth a model, in rising order. Of 4096 they are 64, 256 and 1024 for a token.
+    """The numbers of old rows that are worth a model, in rising order.
 
-    A prompt's chunk gets none that is below its own length, except for 0, which serves a first chunk.
+    With a cache of 4096 rows, a token gets [64, 256, 1024]. A prompt's chunk of 128 gets [0, 256, 1024]: nothing below
+    its own length, except for 0, which serves the first chunk.
     """
     if not masks:
         return []
@@ -53,14 +59,15 @@ def cut(outputs: list[Node], rows: int) -> list[Node]:
     holes = {}
     for node in nodes_of(outputs):
         if (found := _as_attention(node)) and (old := found.mask.old_rows) >= rows + _ALIGNMENT:
-            holes[node] = found, range(rows and rows + (old - rows) % _ALIGNMENT, old)
+            start = rows + (old - rows) % _ALIGNMENT if rows else 0
+            holes[node] = found, range(start, old)
 
     copies: dict[Node, Node] = {}
     for node in nodes_of(outputs):
         copies[node] = node.on(*(copies[x] for x in node.inputs))
         if node in holes:
             (product, steps, _), hole = holes[node]
-            x = _along_keys(copies[product], [copies[step] for step in steps], hole)
+            x = _weights_without(copies[product], [copies[step] for step in steps], hole)
             copies[node] = node.on(x, _without(copies[node.inputs[1]], node.inputs[1].rank - 2, hole))
             copies[node].origin = node.origin
     return rewrite([copies[node] for node in outputs], *simplify.RULES)
@@ -68,7 +75,7 @@ def cut(outputs: list[Node], rows: int) -> list[Node]:
 
 class _Attention(NamedTuple):
     product: ops.Matmul  # Of the queries and the keys.
-    steps: list[Node]  # From there to the weights of the values.
+    steps: list[Node]  # The nodes from that product to the softmax's result.
     mask: Mask
 
 
@@ -90,8 +97,8 @@ def _as_attention(node: Node) -> _Attention | None:
     return _Attention(product, steps, Mask(port, old_rows))
 
 
-def _along_keys(product: Node, steps: list[Node], hole: range) -> Node:
-    """Attention's weights, without the keys in the hole."""
+def _weights_without(product: Node, steps: list[Node], hole: range) -> Node:
+    """The softmax's result, computed only for the keys outside the hole."""
     queries, keys = product.inputs
     x = product.on(queries, _without(keys, keys.rank - 1, hole))
     for step in steps:
@@ -103,7 +110,7 @@ def _along_keys(product: Node, steps: list[Node], hole: range) -> Node:
 
 
 def _axis_before(x: Node, axis: int) -> int | None:
-    """The axis of x's operands that becomes this one, if x treats each place along it apart from the others."""
+    """The axis of x's operands that becomes `axis`. None unless a slice along it can be taken before x instead."""
     match x:
         case ops.Transpose(_, order):
             return order[axis]
@@ -117,14 +124,14 @@ def _axis_before(x: Node, axis: int) -> int | None:
 
 
 def _first_part(x: Node, axis: int) -> int:
-    """The length of the first of the parts that x joins along the axis, or 0 if it joins none."""
+    """The length of `old`, if x is made from `concat([old, ...], axis)` by views and elementwise ops. Otherwise 0."""
     while (before := _axis_before(x, axis)) is not None:
         x, axis = x.inputs[0], before
     return x.parts[0].shape[axis] if isinstance(x, ops.Concat) and x.axis == axis else 0
 
 
 def _without(x: Node, axis: int, hole: range) -> Node:
-    """Cuts the hole out of x, as early as can be, so that nothing is computed for it. It may be all of a first part."""
+    """x without the indices in `hole`. The slices move to x's sources, so that nothing is computed for the hole."""
     if (length := x.shape[axis]) == 1:
         return x
     if isinstance(x, ops.Concat) and x.axis == axis and x.parts[0].shape[axis] == hole.stop:

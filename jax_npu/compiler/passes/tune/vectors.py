@@ -11,17 +11,16 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape
 from jax_npu.target import Target
 
-_SHORTEST = 64
+_SHORTEST = 64  # A shorter vector keeps its shape.
 
 
 def shape_for_scales(shape: Shape, target: Target, has_bias: bool) -> Shape:
     """The shape in which to multiply a dense layer's result by scales that are an input.
 
-    It stays if a constant bias follows, since the array then applies both in one pass.
+    It is the result's own shape if a constant bias follows, since the NPU's array then applies both in one pass.
     """
-    return (
-        _in_halves(shape) if target.is_slow_at_channel_scales and _is_vector(shape, target) and not has_bias else shape
-    )
+    is_slow = target.is_slow_at_channel_scales and _is_vector(shape, target) and not has_bias
+    return _in_halves(shape) if is_slow else shape
 
 
 def before_biases(nodes: Iterable[Node]) -> set[Node]:
@@ -40,16 +39,19 @@ def product_in_halves(node: Node, target: Target) -> Node | None:
 
 
 def sum_as_channels(node: Node, target: Target) -> Node | None:
-    """Makes channels of a residual sum, as the layer before it has them. Otherwise both terms pass through memory."""
+    """Adds a dense layer's result to the residual stream in the shape (1, n, 1, 1), which is how the NPU holds it.
+
+    In the shape (1, n), both terms would pass through main memory.
+    """
     if not isinstance(node, ops.Add) or not target.is_slow_at_row_sums or not _is_vector_after_layer(node, target):
         return None
     return None if any(map(is_made_of_weights, node.inputs)) else _in_shape(node, (1, node.size, 1, 1))
 
 
 def _in_halves(shape: Shape) -> Shape:
-    """Intel's compiler makes a depthwise layer of a product of two plain vectors, and spreads one out as its kernel.
+    """(1, n) -> (1, 2, 1, n / 2), in which Intel's compiler multiplies two vectors on the slow cores, with no transfer.
 
-    In this shape it multiplies them where they lie, on the slow cores.
+    In the shape (1, n) it uses a depthwise convolution, and first copies one vector into the layout of a kernel.
     """
     return (1, 2, 1, shape[-1] // 2)
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.plan.cuts import segments_of
+from jax_npu.compiler.plan.pieces.cuts import segments_of
 
 
 def dense(x):

@@ -9,15 +9,15 @@ from jax_npu.compiler.ir.graph import nodes_of, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32
 
-# A value that layers share, such as a mask or an encoder's output, widens no cut. It is read at this many depths or
-# more, or kept for over this share of the dots.
+# A place is *narrow* if only one value passes it. Values that all layers share, such as a mask or an encoder's output,
+# do not count. They are those that are read at this many depths or more, or that live across this share of the dots.
 _MANY_DEPTHS, _LONG_LIFE = 3, 1 / 3
 
 
 def segments_of(outputs: list[Node]) -> list[list[Node]]:
-    """The dots and the nodes that follow from one, in segments that can run in turn.
+    """The dots and all nodes that depend on a dot, in segments that can run in turn.
 
-    Any other node, such as a view of a mask, is cheap. Unless a cut is there, each segment that reads it computes it.
+    Any other node, such as a view of a mask, is cheap. It is left out, and each segment that reads it computes it.
     """
     order, depths = nodes_of(outputs), dict[Node, int]()  # The most dots on a path from an input to each node.
     for node in order:
@@ -27,7 +27,8 @@ def segments_of(outputs: list[Node]) -> list[list[Node]]:
     def deepest_first(nodes: list[Node] | tuple[Node, ...]) -> list[Node]:
         return sorted((x for x in nodes if x in depths), key=lambda x: -depths[x])
 
-    # The deepest output's nodes come as late as they can. The others, such as a cache's new rows, come as early.
+    # The *trunk* is what the deepest output needs, with each node as late as it can be. A *place* is an index into it.
+    # Any other node, such as a cache's new row, takes the place of its last operand.
     trunk = walk(deepest_first(outputs)[:1], lambda node: deepest_first(node.inputs))
     places = {node: place for place, node in enumerate(trunk)}
     for node in order:
@@ -44,7 +45,7 @@ def segments_of(outputs: list[Node]) -> list[list[Node]]:
 
 
 def _narrow_places(trunk: list[Node], places: dict[Node, int], depths: dict[Node, int]) -> list[int]:
-    """Between each two dots, the first and the last place at which only that place's value is passed on."""
+    """The places to cut after: the first and the last narrow one between each two dots."""
     dots, last_reads = list(accumulate(map(_is_dot, trunk))), dict(places)
     read_at: dict[Node, set[int]] = defaultdict(set)
     for node, place in places.items():

@@ -1,4 +1,4 @@
-#include "lengths.h"
+#include "upgrades.h"
 
 #include <cstddef>
 #include <cstdint>
@@ -21,11 +21,11 @@ bool IsBlockHidden(const float* values, float hidden) {
 
 }  // namespace
 
-void Lengths::Offer(std::vector<Mask> masks, std::map<size_t, uint64_t> waits) {
+void Upgrades::Offer(std::vector<Mask> masks, std::map<size_t, uint64_t> waits) {
   masks_ = std::move(masks), waits_ = std::move(waits);
 }
 
-size_t Lengths::RowsInUse(const Buffers& buffers) const {
+size_t Upgrades::RowsInUse(const Buffers& buffers) const {
   size_t used = 0;
   for (const Mask& mask : masks_) {
     for (size_t query = 0; query < mask.queries && used < mask.old_rows; ++query) {
@@ -39,16 +39,17 @@ size_t Lengths::RowsInUse(const Buffers& buffers) const {
   return used;
 }
 
-std::vector<size_t> Lengths::Due(size_t rows_in_use) {
+std::vector<size_t> Upgrades::Due(size_t rows_in_use) {
   std::vector<size_t> due;
+  if (waits_.empty()) return due;  // No key is added after Offer, so this needs no lock.
   std::lock_guard lock(mutex_);
   launches_ += waits_.lower_bound(rows_in_use) != waits_.end();
-  // A compile takes as long as many tokens, so the next length is due when this one is half full.
+  // A compile takes as long as many tokens, so the next upgrade is due once half of this one's rows are in use.
   for (const size_t rows : {rows_in_use, 2 * rows_in_use}) {
-    const auto length = waits_.lower_bound(rows);
-    if (length == waits_.end() || launches_ < length->second) continue;
-    length->second = kNever;
-    due.push_back(length->first);
+    const auto upgrade = waits_.lower_bound(rows);
+    if (upgrade == waits_.end() || launches_ < upgrade->second) continue;
+    upgrade->second = kNever;
+    due.push_back(upgrade->first);
   }
   return due;
 }
