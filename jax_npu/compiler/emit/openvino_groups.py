@@ -1,7 +1,8 @@
 """Rewrites dense layers whose weights are int4 with a scale, and perhaps an offset, for each group of inputs.
 
-Intel's compiler makes a matmul of each group, or widens the weights on its slow cores. With zero points as inputs it
-may never finish.
+Given the plain form, Intel's compiler makes one matmul for each group, or widens the weights to f16 on its slow cores.
+With zero points as inputs it may never finish, so `(q - zero) * s` becomes `q * s + offset`, with `offset = -zero * s`.
+This works on OpenVINO's nodes, since weights that `freeze` compresses are still floats in the device graph.
 """
 
 import math
@@ -17,9 +18,9 @@ from jax_npu.compiler.ir.types import F32, sides_of
 from jax_npu.target import Target
 
 NO_WEIGHT = "no_weight"  # Marks a constant that a report does not count among the weights.
-_MOST_ROWS = 8  # The work of the pixel form grows with the rows, and from about twelve it is the slower one.
+_MOST_ROWS = 8  # The work of `_by_pixels` grows with x's rows. From about twelve, `_widened` is quicker.
 _PIXELS = 16  # The array multiplies 4 x 4 pixels at once, so this many cost no more than one.
-_MOST_WIDENED_IN_PLACE = 1 << 22
+_MOST_WIDENED_IN_PLACE = 1 << 22  # The most weights that the NPU widens without a pass through main memory.
 _HEADROOM = 16.0  # The integers are divided by this, so that a group's sum stays in f16's range before its scale.
 
 
@@ -65,7 +66,7 @@ def _by_pixels(x: Value, weights: _Weights, outputs: int, group: int, target: Ta
     rows, inputs = x.shape
     scales, parts, first = as_type(weights.scales, (outputs, inputs // group), F32), [], 0
     while pixels := min(_PIXELS, inputs // group - first):
-        pixels -= max(sides_of(pixels)) > target.widest_window  # 13 is a prime, and too wide.
+        pixels -= max(sides_of(pixels)) > target.widest_window  # 13 x 1 is too wide a window, so it takes 12.
         (width, height), start, stop = sides_of(pixels), first * group, (first + pixels) * group
         channels = as_type(_columns(x, start, stop), (1, rows, 1, stop - start), F32)
         image = opset.multiply(channels, _membership(pixels, group, 1, 1))
@@ -83,9 +84,9 @@ def _by_pixels(x: Value, weights: _Weights, outputs: int, group: int, target: Ta
 
 
 def _widened(x: Value, weights: _Weights, outputs: int, group: int) -> Value:
-    """One matmul, whose weights the slow cores widen.
+    """`x @ (levels * scales).T` as one matmul, for which the slow cores first convert the weights to f16.
 
-    A large matrix then passes through main memory, in fewer and larger pieces if each group is a row of its own.
+    A large matrix then passes through main memory. It takes fewer transfers in the shape (outputs * groups, group).
     """
     inputs = x.shape[1]
     leading = [-1] if group == inputs or outputs * inputs > _MOST_WIDENED_IN_PLACE else [outputs, -1]

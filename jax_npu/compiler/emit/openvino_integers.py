@@ -79,7 +79,7 @@ def scaled_afterwards(matmul: Any, target: Target, has_bias: bool = False) -> An
 
 
 def _times(value: Any, factor: float) -> Any:
-    """The product. It costs nothing if the value is `x * (1 / factor)`, where a device copy holds x."""
+    """`value * factor`. For the value `x * (1 / factor)`, where x is a device copy of scales, that is x with no op."""
     if value.get_type_name() == "Multiply":
         x, y = (each.get_node() for each in value.input_values())
         if y.get_type_name() == "Constant" and (y.data == 1 / factor).all() and x.shape == value.shape:
@@ -88,7 +88,7 @@ def _times(value: Any, factor: float) -> Any:
 
 
 def _times_row(result: Any, scales: Any, shape: Shape) -> Any:
-    """A layer's result times one scale, or one for each output. The latter product is taken in `shape`."""
+    """A layer's result times its scales. With a scale for each output, both are reshaped to `shape` for the product."""
     own = tuple(result.shape)
     if scales.shape[0] == 1 or shape == own:
         return opset.multiply(result, opset.reshape(scales, [*[1] * (len(own) - 1), -1], False))

@@ -1,7 +1,6 @@
 """Writes a region's graph as an OpenVINO model, with a port for each input and output."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from jax_npu.compiler.crashes import falling_back_on_a_crash
@@ -11,14 +10,12 @@ from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES, compress_consta
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, constant, emit, operands_of
 from jax_npu.compiler.emit.openvino_rows import in_rows, rows_of_tables
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.copies import Compression, copies_of, factor_of_scales
+from jax_npu.compiler.ir.copies import Compression, Compressions, copies_of, factor_of_scales
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, FLOATS, NARROW, Shape
 from jax_npu.compiler.passes.tune.vectors import before_biases
 from jax_npu.compiler.plan.region import Region
-
-Compressions = Mapping[Node, Compression]  # A key is a resident weight, or a layer whose weights are constant.
 
 
 def build_model(region: Region, compressions: Compressions | None = None) -> Any:

@@ -15,7 +15,7 @@ _CHUNK = 1 << 20  # This many weights are compressed at a time, which bounds the
 
 # NF4 tries these scales for a row, as shares of its largest magnitude. Its levels are not symmetric, so signs count.
 _SHARES = np.outer([1, -1], np.linspace(0.4, 1.1, 36)).astype(F32).ravel()
-_COARSE, _FINE = 128, 2048  # A weight is rounded to this many steps from 0 to 1: to choose its scale, and its level.
+_COARSE, _FINE = 128, 2048  # `weight / scale` is rounded to 1/128 to choose the scale, and 1/2048 for the level.
 
 
 def compression_of(inputs: int, name: str) -> Compression:
@@ -77,7 +77,8 @@ def _nf4_codes(steps: int) -> np.ndarray:
 def _nf4_errors() -> np.ndarray:
     """The cubed error of each coarse step with each share. Squares would clip the large weights that a model needs.
 
-    They are whole numbers, so any sum of them is exact: levels and scales are computed apart, and must agree.
+    The errors are whole numbers, so their sums are exact in any order. That matters because the levels and the scales
+    come from separate calls of `compressed`, which must choose the same share.
     """
     values = np.linspace(-1, 1, 2 * _COARSE + 1)[:, None]
     rounded = _SHARES * LEVELS["nf4"][encoded(values / _SHARES, "nf4").view(np.uint8)]

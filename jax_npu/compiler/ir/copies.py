@@ -1,16 +1,18 @@
 """Describes the device copies that a region's weights need. Equal descriptions share one copy."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jax_npu.compiler.ir.levels import LEVELS, bits_of
+from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.ops import Resident
 from jax_npu.compiler.ir.types import Derivation, Picks, Shape
 
 
 @dataclass(frozen=True)
 class Compression:
-    """Levels of one of LEVELS, with a scale for each run of `group` weights."""
+    """Weights as `level * scale`, with a scale for each run of `group`. `kind` is the levels' type, such as "int4"."""
 
     kind: str
     group: int
@@ -23,6 +25,9 @@ class Compression:
     def is_by_channel(self) -> bool:
         """Whether the format has one scale for all the weights of an output."""
         return self.kind != "int4"
+
+
+Compressions = Mapping[Node, Compression]  # A key is a resident weight, or a layer whose weights are constant.
 
 
 @dataclass(frozen=True)
@@ -94,10 +99,10 @@ def copies_of(node: Resident, compression: Compression | None = None) -> list[Co
 
 
 def factor_of_scales(node: Resident, compression: Compression) -> float:
-    """What the copy of the scales is multiplied by. A matrix with a scale for each row gets its `span_of_levels`."""
+    """The device copy holds the scales times this: `span_of_levels` if a matrix has a scale for each row, else 1."""
     return span_of_levels(compression.bits) if node.shape[1:] == (compression.group,) else 1.0
 
 
 def span_of_levels(bits: int) -> float:
-    """A dense layer divides its levels by this, so that its sums stay in f16's range, and its scales make up for it."""
+    """The 256 in `(x @ (q / 256)) * (256 * s)`, the form in which an int8 layer's sums stay in f16's range."""
     return 2.0**bits

@@ -31,7 +31,7 @@ def bits_of(kind: str) -> int:
 
 
 def signed(kind: str) -> str:
-    """The type in which levels reach the device. uint4 goes as int4 from 8 lower, which the fast array multiplies."""
+    """The type in which levels reach the device. uint4 goes as the int4 `q - 8`, which the fast array multiplies."""
     return "int4" if kind == "uint4" else kind
 
 

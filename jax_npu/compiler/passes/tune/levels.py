@@ -24,7 +24,10 @@ def of_dense_layer(node: Node) -> Node | None:
 
 
 def scales_for_the_result(node: Node) -> Node | None:
-    """Has the device copy of a layer's scales hold what its result is multiplied by, so that no call computes that."""
+    """Writes `x @ (q * s)` as `x @ (q * (t / 256))`, where the device copy holds t = 256 * s. For four bits it is 16.
+
+    The emitter makes `(x @ (q / 256)) * t` of that, so no call has to compute t.
+    """
     match node:
         case ops.Matmul(x, ops.Multiply(rank=2) as weights, (_, True)):
             for levels, scales in permutations(weights.inputs):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.copies import copies_of
+from jax_npu.compiler.ir.copies import Compressions, copies_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, Shape
 from jax_npu.compiler.ir.wiring import Launch, Wiring
 from jax_npu.compiler.passes import meaning
-from jax_npu.compiler.plan.pieces.steps import Compressions, Step, kinds_of, part_of_input, port_type, value_key
+from jax_npu.compiler.plan.pieces.steps import Step, kinds_of, part_of_input, port_type, value_key
 from jax_npu.compiler.plan.region import Region
 
 

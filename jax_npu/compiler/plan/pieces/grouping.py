@@ -4,15 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
+from jax_npu.compiler.ir.copies import Compressions
 from jax_npu.compiler.plan import cost
 from jax_npu.compiler.plan.pieces.chain import Chain, wired
 from jax_npu.compiler.plan.pieces.cuts import segments_of
-from jax_npu.compiler.plan.pieces.steps import (
-    Compressions,
-    kinds_of,
-    part_of_input,
-    steps_of,
-)
+from jax_npu.compiler.plan.pieces.steps import kinds_of, part_of_input, steps_of
 from jax_npu.compiler.plan.region import Region
 
 _LEAST_SHARE_SPARED = 1 / 3  # Of the whole's compile time. A busy region compiles the whole too, so less would not pay.

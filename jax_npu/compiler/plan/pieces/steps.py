@@ -1,18 +1,16 @@
 """Lists a segment of a device graph as *steps*, which are equal for layers that differ only in their weights."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import unviewed
-from jax_npu.compiler.ir.copies import Compression, copies_of
+from jax_npu.compiler.ir.copies import Compressions, copies_of
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, FLOATS
-
-Compressions = Mapping[Node, Compression]
 
 _PAGE = 2048  # In elements of f16. The NPU reads in place only what starts on a page.
 # A constant operand of these ops may differ between layers, and then becomes a port. Any other constant, such as a

@@ -54,7 +54,7 @@ def _is_int4_in_groups(weight: Op, steady: set[Op]) -> bool:
 def _is_scaled_view(op: Op, folded: set[Op], views: Collection[Op], is_shifted: bool = False) -> bool:
     """Whether it is like `integers * scales[None, :]`, which the device computes at no cost from its arrays' copies.
 
-    It can do so for four bits only if they are signed and have no zero point.
+    Four bits count only if they are signed and have no zero point. `is_shifted` says that a later op adds one.
     """
     if op in views:
         kind = viewed(op, EXCERPTS).dtype.name
