@@ -39,6 +39,8 @@ constexpr int kPassesOwedAfterAFailure = 2;
 // After this many failed comparisons in one call, the host answers the rest of its trips. Each failure costs several
 // runs on the host, and a sampler or a solver cannot work with answers that come now from one side, now from the other.
 constexpr int kMostFailuresInACall = 64;
+// In seconds. A slower chain gets no upgrade, which would be one job: the kernel resets the NPU if a job takes 2 s.
+constexpr double kLongestChainToJoin = 1.0;
 
 struct Registry {
   std::mutex mutex;
@@ -164,11 +166,13 @@ Region::CheckReason Region::Launch(Call& call, const Buffers& buffers, Attempt& 
       return CheckReason::kBrokenCondition;
   }
   const size_t rows_in_use = upgrades_.RowsInUse(buffers);
-  for (const size_t rows : upgrades_.Due(rows_in_use)) ask_(*this, rows);
   const auto model = launcher_->ModelFor(rows_in_use);
   attempt.rows = model->rows;
   const Launcher::Outcome outcome = has_gradients_ ? LaunchScaled(model, call, buffers, attempt)
                                                    : launcher_->Launch(model, call, buffers, 1, magnitudes);
+  if (!launcher_->ports.is_chain || LaunchTimes::latest_seconds < kLongestChainToJoin) {
+    for (const size_t rows : upgrades_.Due(rows_in_use)) ask_(*this, rows);
+  }
   if (outcome == Launcher::Outcome::kUnsafeInput) return CheckReason::kUnsafeInput;
   if (outcome == Launcher::Outcome::kUnsafeResult) return CheckReason::kUnsafeResult;
   for (size_t i = 0; guards_.verify && i < inputs.size(); ++i) {

@@ -7,9 +7,11 @@ import pytest
 
 import jax_npu
 import stand_in
+from jax_npu.compiler.plan import cost
+from jax_npu.runtime.execution import upgrades
 from jax_npu.runtime.guard.reference import Answer
 from programs import batch, region, weights
-from support import assert_close, counting, on_cpu, on_npu
+from support import assert_close, counting, normal, on_cpu, on_npu
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
@@ -103,3 +105,26 @@ def test_a_job_that_the_kernel_ends_is_named_and_not_tried_again(monkeypatch, ca
         assert "remembered from an earlier try" in caplog.messages[-1] and not grown["device_compiles"]
     assert stand_in.count("timeouts") == before + 1
     assert on_the_device(jax.jit(region), on_npu(weights(1)), 1) == [True]  # The NPU is open again.
+
+
+def test_pieces_that_are_slow_in_all_are_not_joined_into_one_long_job(host_takes, monkeypatch):
+    def stack(layers, x):
+        for w in layers:
+            x = jax.numpy.tanh(x @ w)
+        return x @ layers[0]
+
+    def compiles_after_a_call(delay):
+        monkeypatch.setenv("STAND_IN_LAUNCH_MS", str(delay))
+        with counting() as grown:
+            jax.block_until_ready(function(layers, on_npu(normal(4, 32))))
+            jax_npu.wait_for_compiles()
+        assert grown["region_calls"] >= 6 and not grown["host_fallbacks"]
+        return grown["device_compiles"]
+
+    host_takes(100)
+    monkeypatch.setattr(cost, "_SECONDS_A_WEIGHT", 0.01)
+    monkeypatch.setattr(cost, "most_launches", lambda *_: 100)
+    monkeypatch.setattr(upgrades, "LAUNCHES_BEFORE_A_COMPILE", 2)
+    function, layers = jax.jit(stack), jax_npu.freeze([normal(32, 32, seed=seed, scale=0.2) for seed in range(6)])
+    compiles_after_a_call(0)
+    assert [*map(compiles_after_a_call, (170, 0))] == [0, 1]
