@@ -235,7 +235,7 @@ class Floor(Unary): ...
 
 
 class Log(Unary):
-    traits = Trait.MAKES_NAN
+    traits = Trait.MAKES_NAN | Trait.ON_HOST
 
 
 class Round(Unary): ...

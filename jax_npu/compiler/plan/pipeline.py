@@ -43,10 +43,15 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         return lambda node: rule(node, target)
 
     return [
-        # This is first, since the next pass would answer the tests by which a softmax finds its empty rows.
+        # These two are first, since the next pass would answer the tests by which a softmax finds its empty rows.
         ("remove-guards-of-softmax", guards.remove),
+        (
+            "complete-softmax",
+            _with_simplify(attention.divide_softmax_before_values, softmax.from_logsumexp),
+        ),
         ("assume-finite", nan.assume_finite),
         ("find-upsampling", _with_simplify(*upsampling.RULES)),
+        ("scale-after-caches", _alone(updates.scale_after_dot)),
         # This runs before transposes sink, so that later ops take the layout of the matmul that it makes.
         ("cut-frames", _alone(for_target(windows.frames_by_matmul))),
         # This runs after an einsum's transposes have merged, and before they sink.

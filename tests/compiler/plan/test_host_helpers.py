@@ -22,6 +22,7 @@ ON_HOST = {
     ops.Divide: (lambda x: ops.Divide(x, HALF), X * 2),
     ops.Equal: (lambda x: ops.Equal(x, HALF), X == 0.5),
     ops.Greater: (lambda x: ops.Greater(x, HALF), X > 0.5),
+    ops.Log: (lambda x: ops.Log(ops.ToFloat(ops.Greater(x, HALF))), np.where(X > 0.5, 0, -np.inf)),
     ops.LogicalAnd: (lambda x: ops.LogicalAnd(ops.Greater(x, HALF), ops.Equal(x, x)), X > 0.5),
     ops.LogicalNot: (lambda x: ops.LogicalNot(ops.Greater(x, HALF)), X <= 0.5),
     ops.LogicalOr: (lambda x: ops.LogicalOr(ops.Greater(x, HALF), ops.Equal(x, HALF)), X >= 0.5),

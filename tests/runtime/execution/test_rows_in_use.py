@@ -92,6 +92,40 @@ def test_a_token_at_each_boundary_and_after_a_rollback(soon, options, rows):
     model.run(*positions)
 
 
+def powers(scores, seen):
+    return jnp.exp((masked := jnp.where(seen, scores, -jnp.inf)) - masked.max(-1, keepdims=True))
+
+
+def by_logsumexp(x):
+    return jnp.exp(x - jax.nn.logsumexp(x, -1, keepdims=True))
+
+
+SPELLINGS = {
+    "a mild fill": lambda q, k, v, seen: jax.nn.softmax(jnp.where(seen, q @ k.mT, -1e4)) @ v,
+    "a logarithm": lambda q, k, v, seen: jax.nn.softmax(q @ k.mT + jnp.log(seen * 1.0)) @ v,
+    "scaled keys": lambda q, k, v, seen: jax.nn.softmax(jnp.where(seen, (q * 0.5) @ (k * 0.5).mT, -1e9)) @ v,
+    "divided late": lambda q, k, v, seen: (e := powers(q @ k.mT, seen)) @ v / e.sum(-1, keepdims=True),
+    "a late reciprocal": lambda q, k, v, seen: (e := powers(q @ k.mT, seen)) @ v * (1 / e.sum(-1))[..., None],
+    "logsumexp": lambda q, k, v, seen: by_logsumexp(jnp.where(seen, q @ k.mT, -1e9)) @ v,
+}
+
+
+@pytest.mark.parametrize("attend", SPELLINGS.values(), ids=SPELLINGS)
+def test_other_spellings_of_attention_get_shorter_models(attend):
+    def grouped(weights, cache, x, position):
+        q, k, v = ((x @ w).reshape(1, 1, HEADS, WIDTH) for w in weights[:3])
+        cache = tuple(
+            lax.dynamic_update_slice_in_dim(old, new, position, 1) for old, new in zip(cache, (k, v), strict=True)
+        )
+        keys, values = (jnp.repeat(each.swapaxes(1, 2), 2, axis=1) for each in cache)
+        y = attend(jnp.concatenate([q, -q], 2).swapaxes(1, 2) / 4, keys, values, jnp.arange(256) <= position)
+        return y.reshape(2, -1) @ weights[3], cache
+
+    model = Model(grouped, batch=(1,), rows=256)
+    assert model.rows_at(20) == 64
+    model.run(20)
+
+
 def test_a_first_chunk_reads_no_old_row_and_its_rows_are_kept(soon):
     model = Model(tokens=32)
     assert (model.rows_at(0), model.rows_at(1), model.run(0)["device_compiles"]) == (0, 64, 2)

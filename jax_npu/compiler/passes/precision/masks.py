@@ -21,6 +21,7 @@ from jax_npu.compiler.passes.normalise.simplify import identity
 
 _ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
 _COARSE = 2.0**10  # Adding a score to this leaves none of its fraction in half precision.
+_HIDING = -(2.0**13)  # A fill this low is meant to hide its keys.
 _LOWEST_CONSTANT = -1e30  # Intel's compiler clamps such a constant, which does a mask no harm.
 _LARGEST_PLAIN_BIAS = 64  # A constant below this magnitude is an ordinary bias, and not a mask.
 _MOST_STEPS = 11  # A mask is looked for this many ops before its softmax.
@@ -34,7 +35,7 @@ def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
         match node:
             case ops.Exp(ops.Subtract(x, ops.ReduceMax(y, axes) as peak) as shifted) if x is y:
                 # Any other user of the peak or of the shifted row would see that the row has moved.
-                if max(shifted.users, peak.users) <= 1 and (masked := _with_mask_in_range(x, axes, limit)):
+                if max(shifted.users, peak.users) <= 1 and (masked := _with_mask_in_range(_deepened(x), axes, limit)):
                     return ops.Exp(_minus_peak(masked, axes))
         return None
 
@@ -51,6 +52,24 @@ def lowest_mask(limit: float) -> float:
 def mask_of(x: Node) -> Node:
     """The masked scores x as they would be if every score were 0."""
     return _split(x, scale=1, is_alone=True, steps=_MOST_STEPS).mask
+
+
+def _deepened(x: Node) -> Node:
+    """Lowers the fill of `where(mask, scores, -1e4)` until it hides any score, so that the device needs no select.
+
+    The softmax changes only if all of a row's scores are as low as the fill, where half precision counts in eights.
+    """
+    match x:
+        case ops.Select(test, scores, ops.Constant(scalar=float(fill))) if _is_hidden_by(fill, test, scores):
+            return builders.broadcast(elementwise(ops.Select, test, scores, _LOWEST_CONSTANT), x.shape)
+        case ops.Select(test, ops.Constant(scalar=float(fill)), scores) if _is_hidden_by(fill, test, scores):
+            return builders.broadcast(elementwise(ops.Select, test, _LOWEST_CONSTANT, scores), x.shape)
+    return x
+
+
+def _is_hidden_by(fill: float, test: Node, scores: Node) -> bool:
+    """Whether a mild fill is the only mask. A second one could bring the scores down to its level."""
+    return -HALF_MAX <= fill <= _HIDING and is_known_beforehand(test) and mask_of(scores).scalar == 0
 
 
 def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:

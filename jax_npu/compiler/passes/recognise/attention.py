@@ -6,7 +6,6 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import (
     array_of,
     constant,
-    divide,
     move_operand,
     multiply,
     reshape,
@@ -16,7 +15,7 @@ from jax_npu.compiler.ir.builders import (
 )
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import I32
-from jax_npu.compiler.passes.normalise.algebra import is_weights
+from jax_npu.compiler.passes.normalise.algebra import is_shifted_exp, is_weights
 
 _MOST_STEPS = 6  # A sum is looked for this many ops before a division.
 
@@ -51,7 +50,7 @@ def scale_after_values(node: Node) -> Node | None:
 
 def divide_before_values(node: Node) -> Node | None:
     """Turns `(powers @ values) / f(sum(powers))`, as flash attention spells it, into `(powers / f(...)) @ values`."""
-    if not isinstance(node, ops.Divide) or not isinstance(product := unviewed(node.x), ops.Matmul):
+    if not isinstance(node, ops.Divide | ops.Multiply) or not isinstance(product := unviewed(node.x), ops.Matmul):
         return None
     for side, operand in enumerate(product.inputs):
         if operand.rank != product.rank or not (found := _by_rows(node.y, powers := unviewed(operand), _MOST_STEPS)):
@@ -59,8 +58,15 @@ def divide_before_values(node: Node) -> Node | None:
         divisor, rows = found
         mine = viewed_as(_numbered(divisor), operand)
         if mine.shape[-1 - side] == 1 and np.array_equal(array_of(viewed_as(mine, node.x)), array_of(rows)):
-            operands = viewed_as(divide(powers, divisor), operand), product.inputs[1 - side]
+            operands = viewed_as(node.on(powers, divisor), operand), product.inputs[1 - side]
             return viewed_as(product.on(*(operands[::-1] if side else operands)), node.x)
+    return None
+
+
+def divide_softmax_before_values(node: Node) -> Node | None:
+    """The same for the powers of a softmax alone, which is then whole. For other powers it would only add work."""
+    if isinstance(node, ops.Binary) and any(is_shifted_exp(unviewed(x)) for x in unviewed(node.x).inputs):
+        return divide_before_values(node)
     return None
 
 

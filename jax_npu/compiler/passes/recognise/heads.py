@@ -33,6 +33,12 @@ def shared_keys(node: Node) -> Node | None:
 def _before_repeat(node: Node) -> Node | None:
     if isinstance(node, ops.Transpose):
         return (x := _before_repeat(node.x)) and transpose(x, node.order)
+    # `@` drops a batch axis of length 1, and other code merges the batch with the heads.
+    if isinstance(node, ops.Reshape) and node.rank > 2 and (x := _before_repeat(wide := node.x)) and x.rank > 2:
+        repeats_heads = with_length(x.shape, x.rank - 3, wide.shape[-3]) == wide.shape
+        heads, rest = divmod(node.shape[-3], wide.size // x.size)
+        if repeats_heads and not rest and node.shape[-2:] == wide.shape[-2:]:
+            return reshape(x, with_length(node.shape, node.rank - 3, heads))
     return node.x if isinstance(node, ops.Broadcast | ops.Upsample) else None
 
 

@@ -1,6 +1,7 @@
 """Recognises softmax and log-softmax."""
 
 from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.builders import divide, subtract
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.passes.normalise.algebra import factors, is_reduction, is_shifted_exp, product, without
 
@@ -24,8 +25,17 @@ def log_softmax(node: Node) -> Node | None:
         ):
             match total.x if isinstance(total, ops.Abs) else total:
                 case ops.ReduceSum(ops.Exp(ops.Subtract() as shifted), [axis]) if shifted.inputs == (x, peak):
-                    return ops.LogSoftmax(x, (axis,)) if is_reduction(peak, ops.ReduceMax, x, (axis,)) else None
+                    is_peak = is_reduction(_if_finite(peak), ops.ReduceMax, x, (axis,))
+                    return ops.LogSoftmax(x, (axis,)) if is_peak else None
     return None
+
+
+def _if_finite(node: Node) -> Node:
+    """The x of `where(isfinite(x), x, 0)`, which `logsumexp` makes of its peak. Any other node is itself."""
+    match node:
+        case ops.Select(ops.IfFinite(tested, True), x) if tested is x:
+            return x
+    return node
 
 
 def exp_of_log_softmax(node: Node) -> Node | None:
@@ -33,6 +43,14 @@ def exp_of_log_softmax(node: Node) -> Node | None:
     match node:
         case ops.Exp(ops.LogSoftmax(x, axes)):
             return ops.Softmax(x, axes)
+    return None
+
+
+def from_logsumexp(node: Node) -> Node | None:
+    """Writes `exp(x - logsumexp(x))` as powers over their sum, the form in which a softmax's mask is found."""
+    if isinstance(node, ops.Exp) and node.x.users <= 1 and isinstance(found := log_softmax(node.x), ops.LogSoftmax):
+        powers = ops.Exp(subtract(found.x, ops.ReduceMax(found.x, found.axes)))
+        return divide(powers, ops.ReduceSum(powers, found.axes))
     return None
 
 

@@ -70,6 +70,27 @@ def as_cache(node: Node) -> Cache | None:
     return Cache(parts, axis, positions, cache.is_one_row)
 
 
+def scale_after_dot(node: Node) -> Node | None:
+    """Turns `x @ (cache * number)` into `(x @ cache) * number`, so that the dot reads the cache itself."""
+    if isinstance(node, ops.Matmul):
+        for side, operand in enumerate(node.inputs):
+            if found := _as_scaled_cache(operand):
+                operands = found[0], node.inputs[1 - side]
+                return multiply(node.on(*(operands[::-1] if side else operands)), found[1])
+    return None
+
+
+def _as_scaled_cache(node: Node) -> tuple[Node, float] | None:
+    match node:
+        case ops.Multiply(x, ops.Constant(scalar=float(scale))) if x.shape == node.shape and as_cache(x):
+            return x, scale
+        case ops.Divide(x, ops.Constant(scalar=float(scale))) if scale and x.shape == node.shape and as_cache(x):
+            return x, 1 / scale
+        case ops.Reshape(x) | ops.Transpose(x) | ops.Broadcast(x) | ops.Upsample(x) if found := _as_scaled_cache(x):
+            return node.on(found[0]), found[1]
+    return None
+
+
 def _here_and_elsewhere(position: Node, axis: int, length: int) -> tuple[Node, Node]:
     """A mask along `axis` that is 1 at the position, and one that is 1 elsewhere. The host computes both."""
     places = builders.constant(np.arange(length).reshape(with_length((1,) * position.rank, axis, length)))

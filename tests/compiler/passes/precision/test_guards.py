@@ -55,6 +55,7 @@ GUARDED = {
         lambda s, m: jax.nn.softmax(where(m.any(-1, keepdims=True), jnp.maximum(where(m, s, -INF), LOWEST), 0))
     ),
     "divided late": divided_late,
+    "a mild fill alone": attention(lambda s, m: jax.nn.softmax(where(~m, -1e4, s))),
 }
 NEAR_MISSES = {
     "a sum plus one": attention(lambda s, m: (e := jnp.exp((x := where(m, s, -1e9)) - peak(x))) / (total(e) + 1)),
