@@ -102,6 +102,7 @@ def by_logsumexp(x):
 
 SPELLINGS = {
     "a mild fill": lambda q, k, v, seen: jax.nn.softmax(jnp.where(seen, q @ k.mT, -1e4)) @ v,
+    "a blend": lambda q, k, v, seen: jax.nn.softmax(q @ k.mT * seen - 1e10 * (1 - seen)) @ v,
     "a logarithm": lambda q, k, v, seen: jax.nn.softmax(q @ k.mT + jnp.log(seen * 1.0)) @ v,
     "scaled keys": lambda q, k, v, seen: jax.nn.softmax(jnp.where(seen, (q * 0.5) @ (k * 0.5).mT, -1e9)) @ v,
     "divided late": lambda q, k, v, seen: (e := powers(q @ k.mT, seen)) @ v / e.sum(-1, keepdims=True),

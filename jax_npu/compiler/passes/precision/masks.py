@@ -15,7 +15,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import elementwise, for_host, multiply, reduce_max, subtract
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, rebuilt, rewrite, walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, HALF_MAX, Axes
+from jax_npu.compiler.ir.types import BOOL, HALF_MAX, Axes, Shape, with_length
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand, is_shifted_exp
 from jax_npu.compiler.passes.normalise.simplify import identity
 
@@ -82,7 +82,7 @@ def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:
     if is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
         return in_range(x)
     scores, mask, unscaled = _split(x, scale=1, is_alone=True, steps=_MOST_STEPS)
-    if scores is x or (isinstance(mask, ops.Constant) and np.abs(mask.value).max() < _LARGEST_PLAIN_BIAS):
+    if scores is x or _is_plain_bias(mask):
         return None
     keeps_scores = elementwise(ops.Greater, _ABSORBING, elementwise(ops.Abs, reduce_max(unscaled, axes)))
     kept = multiply(scores, for_host(elementwise(ops.ToFloat, keeps_scores)))
@@ -158,7 +158,29 @@ def _split(x: Node, scale: float, is_alone: bool, steps: int) -> _Masked:
             return _split_both(x, scale, is_alone, steps - 1) or whole
         case ops.Select(condition) if is_known_beforehand(condition):
             return _split_both(x, scale, is_alone, steps - 1) or whole
+        case ops.Concat():
+            return _split_parts(x, scale, steps - 1) or whole
     return whole
+
+
+def _split_parts(x: ops.Concat, scale: float, steps: int) -> _Masked | None:
+    """Splits masked scores that are joined to others, such as an attention sink's. Gives None if it finds no mask."""
+    zero = builders.number(0, x)
+    splits = [_Masked(y, zero, zero) if _is_plain_bias(y) else _split(y, scale, False, steps) for y in x.parts]
+    if all(split.scores is y or is_known_beforehand(y) for split, y in zip(splits, x.parts, strict=True)):
+        return None
+
+    def joined(values: Iterable[Node], shape: Shape) -> Node:
+        shapes = (with_length(shape, x.axis, y.shape[x.axis]) for y in x.parts)
+        return builders.concat([*map(builders.broadcast, values, shapes)], x.axis)
+
+    scores, mask, unscaled = zip(*splits, strict=True)
+    shape = np.broadcast_shapes(*(with_length(y.shape, x.axis, 1) for y in mask + unscaled))
+    return _Masked(joined(scores, x.shape), joined(mask, shape), joined(unscaled, shape))
+
+
+def _is_plain_bias(x: Node) -> bool:
+    return isinstance(x := builders.unbroadcast(x), ops.Constant) and np.abs(x.value).max() < _LARGEST_PLAIN_BIAS
 
 
 def _split_both(x: ops.Elementwise, scale: float, is_alone: bool, steps: int) -> _Masked | None:

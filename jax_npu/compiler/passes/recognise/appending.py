@@ -10,6 +10,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import concat, constant, elementwise, for_host, reduce_max, reshape, swap_last_axes
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
+from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
 from jax_npu.compiler.passes.recognise.attention import steps_to
 from jax_npu.compiler.passes.recognise.updates import Cache, as_cache
 
@@ -21,27 +22,39 @@ def append_new_rows(node: Node, lowest: float) -> Node | None:
     product, steps = found
     steps += [node.x] if isinstance(node.x, ops.Reshape) else []
     match [step for step in steps if not isinstance(step, ops.Reshape)]:
-        case [*earlier, ops.Add(is_mask=True) as masked, _] if all(map(_treats_keys_alike, earlier)):
+        case [*earlier, ops.Add(is_mask=True) as masked, _] if all(map(_can_follow_keys, earlier)):
+            by_key = [masked, *filter(_zeroes_keys, earlier)]
             if node.x.users > 1 or any(step.shape[-1:] != product.shape[-1:] for step in steps):
                 return None
         case _:
             return None
     if not (keys := as_cache(swap_last_axes(product.y))) or not (values := as_cache(node.y)):
         return None
-    if not _are_written_alike(keys, values) or (keys.has_position_per_sequence and masked.shape != product.shape):
+    is_regrouped = any(step.shape != product.shape for step in by_key)
+    if not _are_written_alike(keys, values) or (keys.has_position_per_sequence and is_regrouped):
         return None
 
     x: Node = ops.Matmul(product.x, swap_last_axes(concat(keys.parts, keys.axis)))
     for step in steps:
         if isinstance(step, ops.Reshape):
             x = reshape(x, (*step.shape[:-1], x.shape[-1]))
-        elif step is masked:
-            mask = builders.broadcast(masked.y, (*masked.y.shape[:-1], step.shape[-1]))
-            x = step.on(x, for_host(_reordered(mask, keys, x.shape[-1], lowest)))
+        elif step in by_key:
+            mask = builders.broadcast(step.inputs[1], (*step.inputs[1].shape[:-1], step.shape[-1]))
+            x = step.on(x, for_host(_reordered(mask, keys, x.shape[-1], lowest if step is masked else 0)))
         else:
             x = step.on(x, *step.inputs[1:])
     # The NPU's matmul wants the summed axis last in both operands, so the values are joined with their rows last.
     return ops.Matmul(x, swap_last_axes(concat([*map(_rows_last, values.parts)], values.axis + 1)))
+
+
+def _can_follow_keys(step: Node) -> bool:
+    return _treats_keys_alike(step) or _zeroes_keys(step)
+
+
+def _zeroes_keys(step: Node) -> bool:
+    """Whether the step multiplies the scores by a mask of 0 and 1, as in `scores * seen - 1e10 * (1 - seen)`."""
+    is_by_flags = isinstance(step, ops.Multiply) and isinstance(builders.unviewed(step.y), ops.ToFloat)
+    return is_by_flags and step.inputs[1].shape[-1] > 1 and is_known_beforehand(step.inputs[1])
 
 
 def _treats_keys_alike(step: Node) -> bool:

@@ -79,3 +79,14 @@ def test_a_guarded_softmax_reaches_the_attention_op_and_empty_rows_keep_their_va
 @cases(NEAR_MISSES)
 def test_an_op_that_changes_the_weights_is_no_guard(case):
     assert not nodes(case)["attention"]
+
+
+JOINED = {
+    "a sink": lambda s, m: jnp.concatenate([where(m, s, -1e9), jnp.broadcast_to(normal(8, 1, 1), (8, 8, 1))], -1),
+    "two blocks": lambda s, m: jnp.concatenate([where(m, s, LOWEST), s + where(m, 0, LOWEST)], -1),
+}
+
+
+@cases(JOINED)
+def test_masked_scores_that_are_joined_to_others_stay_on_the_device(case):
+    assert nodes(attention(lambda s, m: jax.nn.softmax(case(s, m))[..., :8]))["softmax"] == 1
