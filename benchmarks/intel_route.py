@@ -1,6 +1,5 @@
 """Intel's own route to OpenVINO, which we measure ourselves against: PyTorch, `convert_model`, static shapes."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -36,9 +35,9 @@ def on_cpu(model: ov.Model, inputs: Sequence[np.ndarray]) -> Callable[[], list[n
 
 def compressed(model: ov.Model, compress: str) -> ov.Model:
     """By NNCF, in the format that `jax_npu.freeze` calls "int8" or "int4". The head is int8 in either."""
-    import nncf
+    from jax_npu.runtime.quantise.activations import import_nncf  # here, so that a native run never loads JAX
 
-    nncf.set_log_level(logging.WARNING)
+    nncf = import_nncf()
     smaller_groups = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)
     settings = {
         "int8": {"mode": nncf.CompressWeightsMode.INT8_SYM},

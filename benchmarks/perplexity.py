@@ -1,7 +1,5 @@
 """What compression costs SmolLM2 in perplexity, beside what NNCF's own int4 costs it by Intel's route."""
 
-import sys
-from contextlib import redirect_stdout
 from pydoc_data.topics import topics
 
 import jax
@@ -12,7 +10,6 @@ from tokenizers import Tokenizer
 import harness
 import intel_route
 import jax_npu
-from jax_npu.runtime.quantise.activations import import_nncf
 from jax_npu.runtime.quantise.exact import run_in_f32
 from workloads import Twin, in_f32, llama
 
@@ -41,19 +38,10 @@ def ours(compress: str | None, ids: np.ndarray, model: str = llama.NAME) -> floa
 def by_intels_route(ids: np.ndarray) -> tuple[float, float]:
     """In f32, and in int4 with our settings. As with us, the head is int8 and the embeddings are exact."""
     embeddings = in_f32(llama.load())["embed_tokens"]["weight"][ids]
-    twin, nncf = Twin("torch_transformers:LlamaLogits", (llama.NAME,), (embeddings,)), import_nncf()
+    twin = Twin("torch_transformers:LlamaLogits", (llama.NAME,), (embeddings,))
     model = intel_route.convert(twin.module, twin.inputs)
     exact = perplexity_of(run_in_f32(model, twin.inputs)[0], ids)
-    smaller_groups = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)
-    with redirect_stdout(sys.stderr):  # NNCF prints its progress and tables of its own.
-        model = nncf.compress_weights(
-            model,
-            mode=nncf.CompressWeightsMode.INT4_SYM,
-            group_size=128,
-            backup_mode=nncf.BackupMode.INT8_SYM,
-            advanced_parameters=smaller_groups,
-        )
-    return exact, perplexity_of(run_in_f32(model, twin.inputs)[0], ids)
+    return exact, perplexity_of(run_in_f32(intel_route.compressed(model, "int4"), twin.inputs)[0], ids)
 
 
 def table() -> list[harness.Row]:
