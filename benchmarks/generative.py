@@ -74,7 +74,6 @@ def estimates() -> list[harness.Row]:
         estimate_row("SmolLM2 in int8, a token at 1024 positions", llama_step(jax_npu.freeze(params, "int8"), 1024)),
         estimate_row("SmolLM2, a token at position 100 of 4096", llama_step(params, 4096, start=100)),
         estimate_row("SmolLM2, the first 128 tokens of 1024", llama_step(params, 1024, tokens=128, start=0)),
-        estimate_row("SmolLM2, the last 128 tokens of 1024", llama_step(params, 1024, tokens=128)),
         estimate_row("Whisper-tiny's encoder", whisper_encoder(), whisper_encoder()),
     ]
 
