@@ -105,7 +105,7 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
         # This is late, since no other rule expects a matmul that swaps its operands.
         ("swap-matmul-operands", _alone(layout.weights_by_rows, layout.into_matmul)),
         ("tune-residents", _alone(levels.of_dense_layer, levels.scales_for_the_result, *residents.rules(target))),
-        ("tune-vectors", _alone(*map(for_target, vectors.RULES))),
+        ("tune-vectors", partial(vectors.tune, target=target)),
         ("lay-out-caches", caches.lay_out),
         ("skip-hidden-keys", _alone(for_target(prompts.skip_hidden_keys))),
         ("attend-group-by-group", _alone(for_target(prompts.group_by_group))),

@@ -4,14 +4,17 @@ Each transfer costs about 0.9 µs however small it is, which is more than the ar
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import is_made_of_weights, reshape, unviewed
+from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape
 from jax_npu.target import Target
 
 _SHORTEST = 64  # A shorter vector keeps its shape.
+_MOST_KEYS = 3072  # Sums as channels make SmolLM2's token in f16 2% quicker at 1024 keys, but 7% slower at 4096.
 
 
 def shape_for_scales(shape: Shape, target: Target, has_bias: bool) -> Shape:
@@ -78,4 +81,7 @@ def _in_shape(node: ops.Binary, shape: Shape) -> Node | None:
     return None if shape == node.shape else reshape(node.on(*(reshape(x, shape) for x in node.inputs)), node.shape)
 
 
-RULES = (product_in_halves, sum_as_channels)
+def tune(outputs: list[Node], target: Target) -> list[Node]:
+    keys = max((node.keys.shape[2] for node in nodes_of(outputs) if isinstance(node, ops.Attention)), default=0)
+    rules = [product_in_halves, sum_as_channels] if keys <= _MOST_KEYS else [product_in_halves]
+    return rewrite(outputs, *(partial(rule, target=target) for rule in rules))

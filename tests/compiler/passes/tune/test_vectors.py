@@ -39,6 +39,9 @@ def test_a_residual_sum_is_found_after_a_bias():
 
 
 OTHERS = {
+    "beside long attention": ops.Add(
+        dense(), ops.Reshape(ops.Attention(*(given(1, 1, rows, 128) for rows in (1, 4096, 4096))), ROW)
+    ),
     "several tokens": ops.Add(dense(rows=4), given(1, 4, 128)),
     "an odd width": ops.Multiply(dense(outputs=129), dense(outputs=129)),
     "a constant gain": ops.Multiply(dense(), constant(normal(*ROW))),
