@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from jax_npu.api.freezing import freeze
     from jax_npu.api.profiling import profile
     from jax_npu.api.quantization import quantize
+    from jax_npu.buckets.function import bucket
     from jax_npu.profiler.counters import stats
     from jax_npu.runtime.background import wait_for_compiles
 
-__all__ = ["explain", "freeze", "profile", "quantize", "stats", "wait_for_compiles"]
+__all__ = ["bucket", "explain", "freeze", "profile", "quantize", "stats", "wait_for_compiles"]
 
 # JAX imports this package in every program, so the public names load on first use.
 _HOMES = {
+    "bucket": "buckets.function",
     "explain": "api.explanation",
     "freeze": "api.freezing",
     "profile": "api.profiling",

@@ -1,0 +1,61 @@
+"""Primitives that combine the entries of an axis. Each first gets, as its padding, the value that it ignores."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_npu.buckets.padding import identity_of
+from jax_npu.buckets.rules.table import Op, Unpaddable, lengths, rule
+from jax_npu.buckets.sizes import is_symbolic
+
+
+@rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
+def reduce(op: Op, x: jax.Array) -> jax.Array:
+    fill, axes = (
+        identity_of(op.name.removeprefix("reduce_"), x.dtype),
+        op.padding.varying(op.shapes[0], op.params["axes"]),
+    )
+    filled = op.padding.filled(x, op.shapes[0], axes, fill)
+    if fill == -math.inf and len(axes) == 1:  # It may start a softmax.
+        op.padding.note_twin(x, axes[0], fill, filled)
+    return op.bind(filled)
+
+
+@rule("argmax argmin", along=lambda op: [op.shapes[0][axis] for axis in op.params["axes"]])
+def arg_extreme(op: Op, x: jax.Array) -> jax.Array:
+    """A tie goes to the first index, so never to the padding."""
+    return op.bind(op.padding.filled(x, op.shapes[0], op.params["axes"], identity_of(op.name[3:], x.dtype)))
+
+
+@rule("top_k", along=lambda op: lengths(op, [op.params["axis"]]))
+def top_k(op: Op, x: jax.Array) -> Any:
+    if is_symbolic(op.params["k"]) or not op.params.get("is_stable", True):
+        raise Unpaddable("it needs a fixed k, and a stable order")
+    return op.bind(op.padding.filled(x, op.shapes[0], [op.params["axis"]], identity_of("max", x.dtype)))
+
+
+@rule("cumsum cumprod cummax cummin cumlogsumexp", along=lambda op: lengths(op, [op.params["axis"]]))
+def cumulative(op: Op, x: jax.Array) -> jax.Array:
+    """Only a reversed one could leak. In a forward one, the fill keeps the padding within the real values' range."""
+    operation = op.name.removeprefix("cum").replace("logsumexp", "max")
+    return op.bind(op.padding.filled(x, op.shapes[0], [op.params["axis"]], identity_of(operation, x.dtype)))
+
+
+@rule("sort", along=lambda op: lengths(op, [op.params["dimension"]]))
+def sort(op: Op, *operands: jax.Array) -> Any:
+    """A first key of its own keeps the padding last."""
+    if not (axes := op.padding.varying(op.shapes[0], [op.params["dimension"]])):
+        return op.bind(*operands)
+    is_padding = jnp.broadcast_to(~op.padding.is_real(op.shapes[0], axes), operands[0].shape)
+    return op.bind(lax.convert_element_type(is_padding, np.int32), *operands, num_keys=op.params["num_keys"] + 1)[1:]
+
+
+@rule("dot_general")
+def dot(op: Op, *operands: jax.Array) -> jax.Array:
+    """Both operands get zeros, since 0 * NaN is NaN."""
+    summed = op.params["dimension_numbers"][0]
+    return op.bind(*(op.padding.filled(*each, 0) for each in zip(operands, op.shapes, summed, strict=True)))

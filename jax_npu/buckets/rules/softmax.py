@@ -1,0 +1,45 @@
+"""Lets a softmax over a varying axis take one select, on its scores, just as one with a user's mask does.
+
+Its maximum needs scores whose padding is -inf. Those also serve the steps after it: `-inf - max` is -inf, the exp of
+that is 0, and `0 / sum` is 0. So neither the sum nor the dot with the values needs a select for the weights. Where such
+a step gives NaN instead, the row's real entries are not finite either.
+"""
+
+import math
+from typing import Any
+
+from jax_npu.buckets.rules.table import Op, Write
+
+
+def written(op: Op, operands: list[Any], write: Write) -> Any:
+    """The op's results. Notes what their padding holds, if that follows from the first operand's."""
+    twin = op.padding.twin_of(operands[0]) if operands else None
+    if not twin or not (after := _padding_after(op, *twin[:2])):
+        return write(op, *operands)
+    on_twin = write(op, twin[2], *operands[1:])
+    # Zeros harm no other reader, but -inf could make a NaN in the padding.
+    result = on_twin if after[1] == 0 else write(op, *operands)
+    op.padding.note_twin(result, *after, on_twin)
+    return result
+
+
+def _padding_after(op: Op, axis: int, fill: float) -> tuple[int, float] | None:
+    """The result's axis and what its padding holds, if this axis of the first operand has `fill`."""
+    shape, result = op.shapes[0], op.results[0] if op.results else ()
+    match op.name:
+        case "sub" | "div" if fill == (0 if op.name == "div" else -math.inf):
+            is_one_for_the_row = not op.shapes[1] or op.shapes[1][axis] == 1
+            return (axis, fill) if is_one_for_the_row else None
+        case "exp" if fill == -math.inf:
+            return axis, 0
+        case "convert_element_type" | "stop_gradient" if fill == 0:
+            return axis, 0
+        case "transpose" if fill == 0:
+            return op.params["permutation"].index(axis), 0
+        case "broadcast_in_dim" if fill == 0:
+            return op.params["broadcast_dimensions"][axis], 0
+        case "reshape" | "squeeze" if fill == 0 and (op.name == "squeeze" or op.params["dimensions"] is None):
+            places = [(math.prod(result[:i]), size) for i, size in enumerate(result)]
+            own = math.prod(shape[:axis]), shape[axis]
+            return (places.index(own), 0) if own in places else None
+    return None

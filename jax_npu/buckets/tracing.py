@@ -1,0 +1,97 @@
+"""Traces a function with symbolic sizes, and notes for which true sizes that trace holds."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_npu.buckets import rewriting
+from jax_npu.buckets.lines import source_line
+from jax_npu.buckets.sizes import Size, bounds_of, is_symbolic, value_of
+from jax_npu.jax_bridge import symbols
+
+_ADVICE = (
+    "A size that varies is no Python integer. Write x.shape[0] for len(x), jnp.arange for np.arange, lax.scan for a "
+    "loop over it, and jnp.where for a branch on it. To slice a table by it, give `sizes` no larger than the table."
+)
+
+
+class Type(NamedTuple):
+    shape: tuple[int | str, ...]  # A size that varies is a formula, such as "t".
+    dtype: Any
+    weak_type: bool
+
+
+class Assumption(NamedTuple):
+    """`size != 0`, or else `size >= 0`."""
+
+    size: str
+    is_nonzero: bool
+
+    def holds(self, values: Mapping[str, int]) -> bool:
+        value = value_of(self.size, values)
+        return value != 0 if self.is_nonzero else value >= 0
+
+
+@dataclass
+class Trace:
+    """`limits` has the largest value of each variable."""
+
+    limits: Mapping[str, int]
+    jaxpr: Any = None
+    results: Any = None  # Their pytree's structure.
+    assumptions: dict[Assumption, str] = field(default_factory=dict)  # Each has the line that made it.
+
+    def taken_as_nonzero(self, size: Size, frame: FrameType) -> None:
+        if is_symbolic(size) and (bounds := bounds_of(size, self.limits))[0] <= 0 <= bounds[1]:
+            self.assumptions.setdefault(Assumption(str(size), True), _line_of(frame))
+
+    def is_not_negative(self, size: Size, frame: FrameType) -> bool | None:
+        """JAX's own checks, such as that a window fits, get the answer for the largest sizes. A user's get none."""
+        low, high = bounds_of(size, self.limits)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if not symbols.is_in_jax(frame):
+            return None
+        answer = value_of(size, self.limits) >= 0
+        self.assumptions.setdefault(Assumption(str(size if answer else -size - 1), False), _line_of(frame))
+        return answer
+
+
+def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits: Mapping[str, int]) -> Trace:
+    """Raises ValueError, with the line at fault, unless the function can be traced and padded."""
+    scope = jax.export.SymbolicScope([f"{variable} <= {limit}" for variable, limit in limits.items()])
+
+    def size_of(formula: int | str) -> Size:
+        return formula if isinstance(formula, int) else jax.export.symbolic_shape(formula, scope=scope)[0]
+
+    traced = Trace(limits)
+    try:
+        with symbols.watching(traced):
+            traced.jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract(types, size_of))
+    except Exception as error:
+        line = source_line(
+            (each.filename, each.lineno or 0) for each in reversed(traceback.extract_tb(error.__traceback__))
+        )
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise Untraceable(f"bucket cannot trace {name} with sizes that vary, at {line}: {cause}. {_ADVICE}") from error
+    traced.results = jax.tree.structure(results)
+    for size in rewriting.lengths_in(traced.jaxpr):  # For a short input, the formula of a length may be negative.
+        if bounds_of(size, limits)[0] < 0:
+            traced.assumptions.setdefault(Assumption(str(size), False), name)
+    return traced
+
+
+class Untraceable(ValueError):
+    pass
+
+
+def abstract(types: Sequence[Type], size_of: Callable[[int | str], Size]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(tuple(map(size_of, x.shape)), x.dtype, weak_type=x.weak_type) for x in types]
+
+
+def _line_of(frame: FrameType) -> str:
+    return source_line((each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))

@@ -1,0 +1,88 @@
+"""Watches how a traced function compares symbolic sizes.
+
+JAX answers `t == 1` with False, although t may be 1. It raises for `t >= 2` unless it can prove the answer.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from types import FrameType
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax._src.export import shape_poly
+
+from jax_npu.jax_bridge import private_names
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_PASSING_ON = os.path.dirname(np.__file__) + os.sep, __file__
+_OPERATORS = {"__ne__", "__ge__", "__gt__", "__le__", "__lt__"}
+
+
+class Watcher(Protocol):
+    def taken_as_nonzero(self, size: Any, frame: FrameType) -> None:
+        """Code outside JAX has been told that this size is not 0, which nothing has proved."""
+
+    def is_not_negative(self, size: Any, frame: FrameType) -> bool | None:
+        """Answers what JAX cannot prove. With None, JAX raises its own error."""
+
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    with private_names():
+        _install()
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+@cache
+def _install() -> None:
+    """Outside `watching`, the wrappers change nothing."""
+    kind: Any = shape_poly._DimExpr
+    jax_is_equal, jax_is_at_least = kind.__eq__, shape_poly._geq_decision
+
+    def is_equal(size: Any, other: Any) -> bool:
+        answer = jax_is_equal(size, other)
+        if not answer and (watcher := _watcher.get()) and not is_in_jax(frame := _asker()):
+            if isinstance(other, float) and other.is_integer():
+                other = int(other)
+            if isinstance(other, int | np.integer) or (isinstance(other, kind) and other.scope is size.scope):
+                watcher.taken_as_nonzero(size - other, frame)
+        return answer
+
+    def is_true(size: Any) -> bool:
+        return not is_equal(size, 0)
+
+    def is_at_least(e1: Any, e2: Any, cmp_str: Any) -> bool:
+        try:
+            return jax_is_at_least(e1, e2, cmp_str)
+        except shape_poly.InconclusiveDimensionOperation:
+            watcher, frame = _watcher.get(), _asker()
+            is_a_proof = "shape_poly" in frame.f_code.co_filename  # JAX's own reasoning on sizes expects the error.
+            if watcher is None or is_a_proof or (answer := watcher.is_not_negative(e1 - e2, frame)) is None:
+                raise
+            return answer
+
+    kind.__eq__, kind.__bool__, shape_poly._geq_decision = is_equal, is_true, is_at_least
+
+
+def is_in_jax(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(JAX_FOLDER)
+
+
+def _asker() -> FrameType:
+    """The frame that wrote the comparison, and not one that only passes it on, as `!=` and NumPy do."""
+    frame = sys._getframe()
+    while frame.f_back and (frame.f_code.co_filename.startswith(_PASSING_ON) or frame.f_code.co_name in _OPERATORS):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,88 @@
+"""Each rule gives the unpadded result, although all the padding holds NaN."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_npu
+from jax_npu.buckets import arguments
+from support import normal
+
+W, KERNEL, TABLE = normal(4, 4), normal(3, 4, 4), normal(16, 4)
+SIZES = {"b": (3,), "t": (12,)}
+
+
+@pytest.fixture(autouse=True)
+def poisoned(monkeypatch):
+    def padded(x, shape):
+        return np.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], constant_values=np.nan)
+
+    monkeypatch.setattr(arguments, "padded", padded)
+
+
+def convolved(x, stride=1, padding="SAME", kernel=KERNEL):
+    return lax.conv_general_dilated(x, kernel, [stride], padding, dimension_numbers=("NWC", "WIO", "NWC"))
+
+
+def pooled(x):
+    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME")
+
+
+def scanned(x, reverse=False):
+    return lax.scan(lambda h, row: (jnp.tanh(h @ W + row),) * 2, x[:, 0], x.swapaxes(0, 1), reverse=reverse)
+
+
+def halved_until_small(x):
+    return lax.while_loop(lambda x: ~(jnp.abs(x).max() < 0.1), lambda x: x / 2, x)
+
+
+def attended(x):
+    return jax.nn.dot_product_attention(*[x.reshape(*x.shape[:2], 2, 2)] * 3)
+
+
+def gradient(function):
+    return jax.grad(lambda x: jnp.sin(jax.tree.leaves(function(x))[-1]).mean())
+
+
+PROGRAMS = {
+    "reductions": lambda x: (x.mean(1), x.var((0, 1)), x.max(0), x.argmin(1), (x > -9).all(), x.prod(1)),
+    "attention": attended,
+    "log-softmax": lambda x: jax.nn.log_softmax(x, 1),
+    "strided convolution": lambda x: convolved(convolved(x, 2), 2).mean(1),
+    "valid convolution": lambda x: convolved(x, 2, "VALID"),
+    "transposed convolution": lambda x: lax.conv_transpose(x, KERNEL, [2], "SAME"),
+    "pool": pooled,
+    "positions": lambda x: x + jnp.asarray(TABLE)[: x.shape[1]] + jnp.take(TABLE, jnp.arange(x.shape[1]), 0),
+    "ends": lambda x: (x[:, -1], x[-1], x[:, ::-1], x[:, 1:] - x[:, :-1], x[:, ::2], x[:, -2:]),
+    "joins": lambda x: (jnp.concatenate([x, x[:, :1], x], 1), jnp.tile(x, (2, 2, 1)), jnp.roll(x, 1, 1)),
+    "pads": lambda x: (jnp.pad(x, ((1, 0), (1, 2), (0, 0))), jnp.pad(x, ((0, 0), (0, -x.shape[1] % 4), (0, 0)))),
+    "merged axes": lambda x: (y := x.reshape(-1, 4) @ W, y.mean(0), y.reshape(x.shape), jnp.arange(y.shape[0])),
+    "counted merged axes": lambda x: (x.reshape(-1, 4).cumsum(0), x.swapaxes(0, 1).ravel().argmax()),
+    "order": lambda x: (jnp.sort(x, 1), lax.top_k(x.swapaxes(1, 2), 2), lax.cumsum(x, 1, reverse=True)),
+    "indices": lambda x: (x[:, np.array([1, 9])], jnp.take(x, np.array([9]), 1, fill_value=7), x.at[:, 9].add(1)),
+    "writes": lambda x: (jnp.ones((3, 16, 4)).at[: x.shape[0], : x.shape[1]].set(x), x.at[:, -1].set(0)),
+    "updates": lambda x: lax.dynamic_update_slice(jnp.ones((3, 14, 4)), x, (0, 5, 0)),
+    "scans": lambda x: (scanned(x), scanned(x, reverse=True)),
+    "loops": lambda x: (halved_until_small(x), jax.vmap(halved_until_small)(x)),
+    "branch": lambda x: lax.cond(x.sum() > 0, lambda: x.mean(1), lambda: x[:, -1]),
+    "dropout": lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape),
+    "gradient of attention": gradient(jax.checkpoint(attended)),
+    "gradient of a pool": gradient(lambda x: pooled(convolved(x))),
+    "gradient of a scan": gradient(scanned),
+    "gradient of a kernel": lambda x: gradient(lambda kernel: convolved(x, kernel=kernel))(KERNEL),
+    "gradient of a table": lambda x: gradient(lambda table: table[(x[..., 0] > 0) * 3] * x)(jnp.asarray(TABLE)),
+    "a branch on equality": lambda x: x + 1 if x.shape[1] % 2 or x.shape[0] == 1 else x,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_result_is_the_unpadded_one(name):
+    bucketed = jax_npu.bucket(PROGRAMS[name], ("b, t, _",), SIZES)
+    for shape in (2, 7, 4), (1, 10, 4):
+        x = normal(*shape)
+        results, expected = bucketed(x), jax.jit(PROGRAMS[name])(x)
+        assert jax.tree.map(jax.typeof, results) == jax.tree.map(jax.typeof, expected)
+        for result, right in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+            np.testing.assert_allclose(result, right, rtol=1e-4, atol=1e-5, equal_nan=False)
