@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_npu.api.quantization import Quantized
 from jax_npu.api.report import Report
+from jax_npu.buckets.function import Bucketed
 from jax_npu.compiler.hlo.program import Program
 from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.signature import Port, read_signature
@@ -50,6 +51,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, not a {type(fn).__name__}")
+    if isinstance(fn, Bucketed):
+        fn, args, kwargs = fn.as_jitted(*args, **kwargs)
     if isinstance(fn, Quantized):
         return explain(fn._jitted, fn._weights, *args, **kwargs)
     if getattr(fn, "__name__", "") in _KERAS_METHODS and hasattr(
