@@ -4,7 +4,8 @@
 #   make chat [MODEL=name-or-folder] [COMPRESS=int8]  chat with SmolLM2, or another model of the Llama family
 #   make transcribe AUDIO=talk.wav  turn speech into text with Whisper
 #   make generate [PROMPT=...]  stream text from distilgpt2
-#   make embed                  rank sentences by meaning with MiniLM
+#   make search FOLDER=notes QUERY='...'  rank the paragraphs of a folder's text files by meaning, with MiniLM
+#   make embed [ARGS='"query" "one" "two"']  rank sentences in the same way
 #   make test [ARGS='-k conv']  run the tests
 #   make test-driver [ARGS=tests]  only the tests that run on the stand-in for the NPU's driver, or any others
 #   make stand-in               build that stand-in, and print the settings that use it
@@ -55,7 +56,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo chat transcribe generate embed test test-driver stand-in test-models test-grids differential bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate search embed test test-driver stand-in test-models test-grids differential bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -83,8 +84,18 @@ transcribe: $(if $(value AUDIO),$(VENV)/transcribe.group $(VENV)/installed)
 	$(if $(value AUDIO),,$(error name a sound file, as in 'make transcribe AUDIO=talk.wav'))
 	@$(BIN)/python examples/transcribe.py $(ARGS) -- "$$AUDIO_AS_TYPED"
 
-embed: $(VENV)/demo.group $(VENV)/installed
-	$(BIN)/python examples/embed_sentences.py $(ARGS)
+unexport FOLDER QUERY
+CAN_SEARCH := $(and $(value FOLDER),$(value QUERY),yes)
+search: export FOLDER_AS_TYPED := $(value FOLDER)
+search: export QUERY_AS_TYPED := $(value QUERY)
+search: $(if $(CAN_SEARCH),$(VENV)/search.group $(VENV)/installed)
+	$(if $(CAN_SEARCH),,$(error name a folder and a query, as in "make search FOLDER=notes QUERY='battery life'"))
+	@$(BIN)/python examples/search.py $(ARGS) "--folder=$$FOLDER_AS_TYPED" -- "$$QUERY_AS_TYPED"
+
+SENTENCES := "How do I make my laptop's battery last longer?" "The bakery opens at seven." \
+  "Dimming the screen saves power." "My computer runs out of charge by noon."
+embed: $(VENV)/search.group $(VENV)/installed
+	$(BIN)/python examples/search.py $(or $(ARGS),$(SENTENCES))
 
 # An idle worker takes over tests that wait for the other, so that both end together.
 IN_PARALLEL := --numprocesses 2 --dist worksteal
