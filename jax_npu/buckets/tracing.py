@@ -41,9 +41,13 @@ class Trace:
     """`limits` has the largest value of each variable."""
 
     limits: Mapping[str, int]
+    scope: jax.export.SymbolicScope
     jaxpr: Any = None
     results: Any = None  # Their pytree's structure.
     assumptions: dict[Assumption, str] = field(default_factory=dict)  # Each has the line that made it.
+
+    def bounds(self, size: Size) -> tuple[int, int] | None:
+        return bounds_of(size, self.limits) if size.scope is self.scope else None
 
     def taken_as_nonzero(self, size: Size, frame: FrameType) -> None:
         if is_symbolic(size) and (bounds := bounds_of(size, self.limits))[0] <= 0 <= bounds[1]:
@@ -51,9 +55,6 @@ class Trace:
 
     def is_not_negative(self, size: Size, frame: FrameType) -> bool | None:
         """JAX's own checks, such as that a window fits, get the answer for the largest sizes. A user's get none."""
-        low, high = bounds_of(size, self.limits)
-        if low >= 0 or high < 0:
-            return low >= 0
         if not symbols.is_in_jax(frame):
             return None
         answer = value_of(size, self.limits) >= 0
@@ -68,7 +69,7 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
     def size_of(formula: int | str) -> Size:
         return formula if isinstance(formula, int) else jax.export.symbolic_shape(formula, scope=scope)[0]
 
-    traced = Trace(limits)
+    traced = Trace(limits, scope)
     try:
         with symbols.watching(traced):
             traced.jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract(types, size_of))

@@ -24,6 +24,9 @@ _OPERATORS = {"__ne__", "__ge__", "__gt__", "__le__", "__lt__"}
 
 
 class Watcher(Protocol):
+    def bounds(self, size: Any) -> tuple[int, int] | None:
+        """The size's least and greatest value. With None JAX reasons, which takes minutes after seven strides."""
+
     def taken_as_nonzero(self, size: Any, frame: FrameType) -> None:
         """Code outside JAX has been told that this size is not 0, which nothing has proved."""
 
@@ -50,6 +53,11 @@ def _install() -> None:
     """Outside `watching`, the wrappers change nothing."""
     kind: Any = shape_poly._DimExpr
     jax_is_equal, jax_is_at_least = kind.__eq__, shape_poly._geq_decision
+    jax_bounds = shape_poly._bounds_decision
+
+    def bounds(size: Any, precision: Any) -> tuple[float, float]:
+        watcher = _watcher.get()
+        return (watcher and isinstance(size, kind) and watcher.bounds(size)) or jax_bounds(size, precision)
 
     def is_equal(size: Any, other: Any) -> bool:
         answer = jax_is_equal(size, other)
@@ -74,6 +82,7 @@ def _install() -> None:
             return answer
 
     kind.__eq__, kind.__bool__, shape_poly._geq_decision = is_equal, is_true, is_at_least
+    shape_poly._bounds_decision = bounds
 
 
 def is_in_jax(frame: FrameType) -> bool:
