@@ -50,14 +50,20 @@ def bounds_of(size: Size, limits: Mapping[str, int]) -> tuple[int, int]:
 
 @lru_cache(4096)
 def _bounds(formula: str, limits: tuple[tuple[str, int], ...]) -> tuple[int, int]:
-    names, counts = zip(*limits, strict=True)
-    if len(names) > 1 and math.prod(counts) > _MOST_COMBINATIONS:
-        span = value_of(formula, {name: _Span(1, count) for name, count in limits}, _Span.max, _Span.min)
-        return span.low, span.high
-    grid = np.ix_(*(np.arange(1, count + 1) for count in counts))
+    if (values := all_values_of(formula, dict(limits))) is not None:
+        return int(values.min()), int(values.max())
+    span = value_of(formula, {name: _Span(1, count) for name, count in limits}, _Span.max, _Span.min)
+    return span.low, span.high
+
+
+def all_values_of(size: Size, limits: Mapping[str, int]) -> np.ndarray | None:
+    """Has an axis for each of the size's variables, which is from 1 to its limit. None if the values are too many."""
+    names = variables_of(size)
+    if len(names) > 1 and math.prod(limits[name] for name in names) > _MOST_COMBINATIONS:
+        return None
+    grid = np.ix_(*(np.arange(1, limits[name] + 1) for name in names))
     with np.errstate(divide="ignore"):
-        values = value_of(formula, dict(zip(names, grid, strict=True)), np.maximum, np.minimum)
-    return int(values.min()), int(values.max())
+        return np.asarray(value_of(size, dict(zip(names, grid, strict=True)), np.maximum, np.minimum))
 
 
 def _at_the_ends(function: Callable[[int, int], int]) -> Callable[[Any, Any], "_Span"]:

@@ -1,5 +1,6 @@
 """Traces a function with symbolic sizes, and notes for which true sizes that trace holds."""
 
+import hashlib
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import jax
 
 from jax_npu.buckets import rewriting
 from jax_npu.buckets.lines import source_line
-from jax_npu.buckets.sizes import Size, bounds_of, is_symbolic, value_of
+from jax_npu.buckets.sizes import Size, all_values_of, bounds_of, is_symbolic, value_of, variables_of
 from jax_npu.jax_bridge import symbols
 
 _ADVICE = (
@@ -45,6 +46,21 @@ class Trace:
     jaxpr: Any = None
     results: Any = None  # Their pytree's structure.
     assumptions: dict[Assumption, str] = field(default_factory=dict)  # Each has the line that made it.
+    spellings: dict[Any, tuple[Size, int]] = field(default_factory=dict)  # By its steps: a size, and its first value.
+
+    def respelled(self, size: Size) -> Size:
+        """JAX compares sizes by their spelling, but a ResNet adds sides of `-(-h // 2)` and `(h - 1) // 2 + 1`.
+
+        So a size that is an earlier one or its negative, plus a constant, is written as that.
+        """
+        if size.scope is not self.scope or (values := all_values_of(size, self.limits)) is None:
+            return size
+        first = int(values.flat[0])
+        steps = (values - first).ravel()
+        sign = -1 if steps[(steps != 0).argmax()] < 0 else 1
+        key = tuple(variables_of(size)), hashlib.sha256(sign * steps).digest()
+        known, start = self.spellings.setdefault(key, (sign * size, sign * first))
+        return sign * (known - start) + first
 
     def bounds(self, size: Size) -> tuple[int, int] | None:
         return bounds_of(size, self.limits) if size.scope is self.scope else None

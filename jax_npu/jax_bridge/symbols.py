@@ -24,6 +24,9 @@ _OPERATORS = {"__ne__", "__ge__", "__gt__", "__le__", "__lt__"}
 
 
 class Watcher(Protocol):
+    def respelled(self, size: Any) -> Any:
+        """An equal size, to stand for a new quotient, remainder, maximum or minimum."""
+
     def bounds(self, size: Any) -> tuple[int, int] | None:
         """The size's least and greatest value. With None JAX reasons, which takes minutes after seven strides."""
 
@@ -83,6 +86,13 @@ def _install() -> None:
 
     kind.__eq__, kind.__bool__, shape_poly._geq_decision = is_equal, is_true, is_at_least
     shape_poly._bounds_decision = bounds
+    jax_operation = kind._from_operation
+
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        size, watcher = jax_operation(*args, **kwargs), _watcher.get()
+        return watcher.respelled(size) if watcher and isinstance(size, kind) else size
+
+    kind._from_operation = staticmethod(operation)
 
 
 def is_in_jax(frame: FrameType) -> bool:

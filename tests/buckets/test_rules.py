@@ -51,6 +51,8 @@ PROGRAMS = {
     "attention": attended,
     "log-softmax": lambda x: jax.nn.log_softmax(x, 1),
     "strided convolution": lambda x: convolved(convolved(x, 2), 2).mean(1),
+    "two spellings of a half": lambda x: convolved(x, 2) + convolved(x, 2, [(1, 1)]) + x[:, ::2],
+    "two spellings of a quarter": lambda x: convolved(convolved(x, 2), 2, [(1, 1)]) + convolved(x, 4),
     "valid convolution": lambda x: convolved(x, 2, "VALID"),
     "transposed convolution": lambda x: lax.conv_transpose(x, KERNEL, [2], "SAME"),
     "pool": pooled,
@@ -86,3 +88,23 @@ def test_the_result_is_the_unpadded_one(name):
         assert jax.tree.map(jax.typeof, results) == jax.tree.map(jax.typeof, expected)
         for result, right in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
             np.testing.assert_allclose(result, right, rtol=1e-4, atol=1e-5, equal_nan=False)
+
+
+def test_the_length_after_seven_strides():
+    def encoded(x):
+        for _ in range(7):
+            x = convolved(x, 2, "VALID") / 3
+        return x
+
+    x = normal(1, 700, 4)
+    np.testing.assert_allclose(jax_npu.bucket(encoded, ("_, t, _",))(x), jax.jit(encoded)(x), rtol=1e-4, atol=1e-5)
+
+
+def test_quotients_of_sizes_keep_their_values():
+    def quotients(x):
+        t, terms = x.shape[0], [(a, c, d) for a in (-4, -1, 1, 6) for c in (-5, 0, 3) for d in (2, 4, -3)]
+        return [jnp.asarray(((a * t + c) // d + c) // 2) for a, c, d in terms]
+
+    bucketed = jax_npu.bucket(quotients, ("t",), {"t": (12,)})
+    for x in map(normal, range(1, 13)):
+        np.testing.assert_array_equal(bucketed(x), quotients(x))
