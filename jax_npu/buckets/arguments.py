@@ -28,8 +28,15 @@ class Static:
     value: Any
 
 
-def is_traced(leaf: Any) -> bool:
-    return isinstance(leaf, _TRACED) and not isinstance(leaf, bool)
+def is_traced(leaf: Any, is_in_a_model: bool = False) -> bool:
+    """A model's Python numbers are settings, on which it may branch, as Equinox's dropout does on a rate of 0."""
+    is_a_setting = isinstance(leaf, bool) or (is_in_a_model and type(leaf) in (int, float))
+    return isinstance(leaf, _TRACED) and not is_a_setting
+
+
+def are_in_models(tree: Any) -> list[bool]:
+    """For each leaf, whether it is part of something that can be called."""
+    return [callable(part) for part in jax.tree.leaves(tree, is_leaf=callable) for _ in jax.tree.leaves(part)]
 
 
 @lru_cache(4096)

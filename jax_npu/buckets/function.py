@@ -62,6 +62,7 @@ class Bucketed:
         self.__name__, self.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
         self._fn, self._shapes, self._sizes = fn, shapes, sizes
         self._specs: dict[Any, list[tuple[int, str, str]]] = {}
+        self._in_models: dict[Any, list[bool]] = {}
         self._traces: dict[Signature, Trace] = {}
         self._padded: dict[tuple[int, tuple[int, ...]], Padded] = {}
         self._exact_shapes: set[int] = set()
@@ -109,9 +110,12 @@ class Bucketed:
                         f"{name} of {self.__name__} has shape {shape}, which does not fit {spec!r}"
                     ) from error
                 lengths += [(x, shape[i], f"axis {i} of {name}") for i, x in enumerate(formulas) if isinstance(x, str)]
-        types = [_type_of(x, varying.get(index)) for index, x in enumerate(leaves) if arguments.is_traced(x)]
+        if tree not in self._in_models:
+            self._in_models[tree] = arguments.are_in_models((args, kwargs))
+        traced = list(map(arguments.is_traced, leaves, self._in_models[tree]))
+        types = [_type_of(x, varying.get(index)) for index, x in enumerate(leaves) if traced[index]]
         if len(types) < len(leaves):
-            leaves, tree = jax.tree.flatten(tree.unflatten(x if arguments.is_traced(x) else Static(x) for x in leaves))
+            leaves, tree = jax.tree.flatten(tree.unflatten(x if traced[i] else Static(x) for i, x in enumerate(leaves)))
         call = Call(tree, leaves, types, dict(sorted(arguments.solved(lengths).items())))
         if unused := self._sizes.keys() - call.sizes.keys():
             raise ValueError(f"`sizes` has {', '.join(sorted(unused))}, which no shape of these arguments has")

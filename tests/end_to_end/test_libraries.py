@@ -173,3 +173,39 @@ def test_keras(npu):
         actual = predict()
     assert grown["region_calls"] == 1
     assert_close(np.asarray(actual), np.asarray(predict()))
+
+
+def check_buckets(function, weights):
+    """Two batches and lengths share one region, which has every dot, and give the unpadded results."""
+    bucketed, placed = jax_npu.bucket(function, (None, "b, t, _"), {"b": (4,), "t": (16,)}), jax_npu.freeze(weights)
+    plan = jax_npu.explain(bucketed, placed, normal(3, 11, 16)).to_dict()
+    assert (len(plan["regions"]), plan["offloaded_flops_fraction"]) == (1, 1)
+    for compiles, x in (1, normal(3, 11, 16)), (0, normal(2, 6, 16)):
+        with counting() as grown, jax.default_device(jax.devices("npu")[0]):
+            actual = bucketed(placed, x)
+        assert (grown["region_calls"], grown["device_compiles"], grown["host_fallbacks"]) == (1, compiles, 0)
+        assert_close(actual, eqx.filter_jit(function)(weights, x))
+
+
+def test_a_flax_model_takes_any_batch_and_length():
+    layers = [linen.Conv(16, (3,), 2), linen.GroupNorm(4), linen.MultiHeadAttention(2), linen.Dense(4)]
+    model = linen.Sequential(layers)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), X[None])
+    check_buckets(model.apply, jax.tree.map(lambda x: normal(*x.shape, scale=0.3), shapes))
+
+
+def test_an_equinox_model_takes_any_batch_and_length():
+    def forward(model, x):
+        attention, mlp = model
+        return jax.vmap(lambda x: mlp(attention(x, x, x).mean(0)))(x)
+
+    key = jax.random.key(0)
+    check_buckets(forward, (eqx.nn.MultiheadAttention(2, 16, key=key), eqx.nn.MLP(16, 4, 32, 1, key=key)))
+
+
+def test_a_keras_model_takes_any_batch_and_length():
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    stack = [layers.Conv1D(8, 3, padding="same"), layers.MaxPool1D(2), layers.GlobalAveragePooling1D(), layers.Dense(4)]
+    model = keras.Sequential([keras.Input((None, 16)), *stack])
+    check_buckets(lambda _, x: model(x), None)
