@@ -127,6 +127,7 @@ def identity_of(operation: str, dtype: Any) -> Any:
     if operation not in ("max", "min"):
         return {"sum": 0, "add": 0, "sub": 0, "or": 0, "xor": 0, "prod": 1, "mul": 1}.get(operation, ~np.int8(0))
     if jnp.issubdtype(dtype, jnp.inexact):
-        return -math.inf if operation == "max" else math.inf
+        largest = math.inf if np.isinf(np.array(math.inf, dtype)) else float(jnp.finfo(dtype).max)  # As in float8.
+        return -largest if operation == "max" else largest
     low, high = (False, True) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return np.array(low if operation == "max" else high, dtype)

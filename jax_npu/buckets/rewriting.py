@@ -26,6 +26,12 @@ def lengths_in(jaxpr: Any) -> set[Size]:
     return {size for op in _ops_in(jaxpr) for shape in op.results for size in shape if is_symbolic(size)}
 
 
+def lengths_with_extremes(jaxpr: Any) -> set[Size]:
+    """The symbolic lengths along which it takes a maximum or a minimum. An empty axis has none, and no softmax."""
+    ops = (op for op in _ops_in(jaxpr) if op.name in ("reduce_max", "reduce_min", "argmax", "argmin"))
+    return {size for op in ops for axis in op.params["axes"] if is_symbolic(size := op.shapes[0][axis])}
+
+
 def bucket_for(jaxpr: Any, limits: Mapping[str, int]) -> Bucket:
     """Lets each merged axis keep its gaps, unless the caller pads it or some op counts along it."""
     ops, bucket = list(_ops_in(jaxpr)), Bucket(limits)

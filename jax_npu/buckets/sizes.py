@@ -66,9 +66,25 @@ def all_values_of(size: Size, limits: Mapping[str, int]) -> np.ndarray | None:
         return np.asarray(value_of(size, dict(zip(names, grid, strict=True)), np.maximum, np.minimum))
 
 
+def _ends(x: Any) -> tuple[int, int]:
+    return (x.low, x.high) if isinstance(x, _Span) else (x, x)
+
+
+def _quotient(dividend: Any, divisor: Any) -> "_Span":
+    """It is extreme at the divisor's ends, or where that is next to 0."""
+    low, high = _ends(divisor)
+    values = [x // y for x in _ends(dividend) for y in (low, high, -1, 1) if y and low <= y <= high]
+    return _Span(min(values, default=0), max(values, default=0))
+
+
+def _remainder(dividend: Any, divisor: Any) -> "_Span":
+    low, high = _ends(divisor)
+    return _Span(min(low + 1, 0), max(high - 1, 0))
+
+
 def _at_the_ends(function: Callable[[int, int], int]) -> Callable[[Any, Any], "_Span"]:
     def on_spans(*operands: Any) -> "_Span":
-        xs, ys = ((x.low, x.high) if isinstance(x, _Span) else (x,) for x in operands)
+        xs, ys = map(_ends, operands)
         values = [function(x, y) for x in xs for y in ys]
         return _Span(min(values), max(values))
 
@@ -77,7 +93,7 @@ def _at_the_ends(function: Callable[[int, int], int]) -> Callable[[Any, Any], "_
 
 @dataclass(frozen=True)
 class _Span:
-    """Interval arithmetic. As sizes do, it divides only by positive numbers."""
+    """Interval arithmetic."""
 
     low: int
     high: int
@@ -85,8 +101,8 @@ class _Span:
     __add__ = __radd__ = _at_the_ends(operator.add)
     __mul__ = __rmul__ = _at_the_ends(operator.mul)
     __sub__, __rsub__ = _at_the_ends(operator.sub), _at_the_ends(lambda x, y: y - x)
-    __floordiv__ = _at_the_ends(lambda x, y: x // max(y, 1))
-    __rfloordiv__ = _at_the_ends(lambda x, y: y // max(x, 1))
+    __floordiv__, __rfloordiv__ = _quotient, lambda self, dividend: _quotient(dividend, self)
+    __mod__, __rmod__ = _remainder, lambda self, dividend: _remainder(dividend, self)
     max, min = _at_the_ends(max), _at_the_ends(min)
 
     def __neg__(self) -> "_Span":
@@ -94,9 +110,3 @@ class _Span:
 
     def __pow__(self, exponent: int) -> Any:
         return math.prod([self] * exponent)  # type: ignore[list-item]
-
-    def __mod__(self, divisor: Any) -> "_Span":
-        return _Span(0, (divisor.high if isinstance(divisor, _Span) else divisor) - 1)
-
-    def __rmod__(self, dividend: int) -> "_Span":
-        return _Span(0, self.high - 1)

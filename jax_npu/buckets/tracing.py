@@ -99,6 +99,9 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
     for size in rewriting.lengths_in(traced.jaxpr):  # For a short input, the formula of a length may be negative.
         if bounds_of(size, limits)[0] < 0:
             traced.assumptions.setdefault(Assumption(str(size), False), name)
+    for size in rewriting.lengths_with_extremes(traced.jaxpr):
+        if bounds_of(size, limits)[0] <= 0:
+            traced.assumptions.setdefault(Assumption(str(size), True), name)
     return traced
 
 

@@ -3,24 +3,30 @@
 JAX answers `t == 1` with False, although t may be 1. It raises for `t >= 2` unless it can prove the answer.
 """
 
+import dis
+import operator
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from types import FrameType
+from functools import cache, lru_cache
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax._src.export import shape_poly
+from jax._src.lax import convolution
 
 from jax_npu.jax_bridge import private_names
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _PASSING_ON = os.path.dirname(np.__file__) + os.sep, __file__
-_OPERATORS = {"__ne__", "__ge__", "__gt__", "__le__", "__lt__"}
+# JAX's core is written for symbolic sizes, but much of its NumPy and SciPy is not.
+_LIKE_A_USER = tuple(os.path.join(JAX_FOLDER, "_src", name, "") for name in ("numpy", "scipy", "third_party"))
+_ONLY_SHORTCUTS = "einsum.py", "indexing.py", "util.py", "vectorize.py"  # Equal sizes only save these some work.
+_OPERATORS = {"__ge__", "__gt__", "__le__", "__lt__"}
 
 
 class Watcher(Protocol):
@@ -31,7 +37,7 @@ class Watcher(Protocol):
         """The size's least and greatest value. With None JAX reasons, which takes minutes after seven strides."""
 
     def taken_as_nonzero(self, size: Any, frame: FrameType) -> None:
-        """Code outside JAX has been told that this size is not 0, which nothing has proved."""
+        """This code has been told that this size is not 0, which nothing has proved."""
 
     def is_not_negative(self, size: Any, frame: FrameType) -> bool | None:
         """Answers what JAX cannot prove. With None, JAX raises its own error."""
@@ -55,24 +61,36 @@ def watching(watcher: Watcher) -> Iterator[None]:
 def _install() -> None:
     """Outside `watching`, the wrappers change nothing."""
     kind: Any = shape_poly._DimExpr
-    jax_is_equal, jax_is_at_least = kind.__eq__, shape_poly._geq_decision
+    jax_is_equal, jax_hash, jax_is_at_least = kind.__eq__, kind.__hash__, shape_poly._geq_decision
     jax_bounds = shape_poly._bounds_decision
 
     def bounds(size: Any, precision: Any) -> tuple[float, float]:
         watcher = _watcher.get()
         return (watcher and isinstance(size, kind) and watcher.bounds(size)) or jax_bounds(size, precision)
 
-    def is_equal(size: Any, other: Any) -> bool:
+    def is_equal(size: Any, other: Any) -> Any:
         answer = jax_is_equal(size, other)
-        if not answer and (watcher := _watcher.get()) and not is_in_jax(frame := _asker()):
-            if isinstance(other, float) and other.is_integer():
+        if not answer and (watcher := _watcher.get()) and _trusts_equality(frame := _asker()):
+            if isinstance(other, jax.Array | np.ndarray):
+                return size.__jax_array__() == other
+            if isinstance(other, float | np.floating) and other.is_integer():
                 other = int(other)
             if isinstance(other, int | np.integer) or (isinstance(other, kind) and other.scope is size.scope):
                 watcher.taken_as_nonzero(size - other, frame)
         return answer
 
-    def is_true(size: Any) -> bool:
-        return not is_equal(size, 0)
+    def differs(size: Any, other: Any) -> Any:
+        return ~answer if isinstance(answer := is_equal(size, other), jax.Array) else not answer
+
+    def hash_of(size: Any) -> int:
+        """`t in {1, 2}` is False without any comparison that could be watched, since the hashes differ."""
+        if _watcher.get() and not is_in_jax(frame := sys._getframe(1)) and _is_a_search(frame.f_code, frame.f_lasti):
+            raise TypeError(f"a set or a dict cannot be searched for {size}, but a tuple can")
+        return jax_hash(size)
+
+    def index(size: Any) -> Any:
+        """The gradient of a strided convolution has a symbolic padding, which only this conversion refuses."""
+        return size if _watcher.get() and isinstance(size, kind) else operator.index(size)
 
     def is_at_least(e1: Any, e2: Any, cmp_str: Any) -> bool:
         try:
@@ -84,7 +102,9 @@ def _install() -> None:
                 raise
             return answer
 
-    kind.__eq__, kind.__bool__, shape_poly._geq_decision = is_equal, is_true, is_at_least
+    kind.__eq__, kind.__ne__, kind.__bool__, kind.__hash__ = is_equal, differs, lambda size: differs(size, 0), hash_of
+    shape_poly._geq_decision = is_at_least
+    vars(convolution)["operator"] = SimpleNamespace(**vars(operator) | {"index": index})
     shape_poly._bounds_decision = bounds
     jax_operation = kind._from_operation
 
@@ -97,6 +117,24 @@ def _install() -> None:
 
 def is_in_jax(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(JAX_FOLDER)
+
+
+def _trusts_equality(frame: FrameType) -> bool:
+    """Whether its result may depend on the answer, as those of `jnp.squeeze` and `jnp.array_equal` do."""
+    file = frame.f_code.co_filename
+    return not is_in_jax(frame) or (file.startswith(_LIKE_A_USER) and not file.endswith(_ONLY_SHORTCUTS))
+
+
+@lru_cache(1024)
+def _is_a_search(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is `key in table` or `table.get(key)`, which do not raise for a missing key."""
+    *earlier, last = (each for each in dis.get_instructions(code) if each.offset <= offset)
+
+    def start(each: dis.Instruction) -> Any:
+        return each.positions and (each.positions.lineno, each.positions.col_offset)
+
+    calls_get = "CALL" in last.opname and any(each.argval == "get" and start(each) == start(last) for each in earlier)
+    return calls_get or last.opname == "CONTAINS_OP"
 
 
 def _asker() -> FrameType:

@@ -16,7 +16,7 @@ _ANNOTATIONS = """
     device_put layout_constraint name optimization_barrier reshard sharding_constraint stage stop_gradient
     xla_metadata_value
 """
-_MATRICES = "cholesky eigh geqrf householder_product lu qr svd triangular_solve"
+_MATRICES = "cholesky eig eigh geqrf lu qr svd triangular_solve"
 
 
 def _leave(names: str, along: Along) -> None:
@@ -29,4 +29,5 @@ _leave("unstack", lambda op: [op.shapes[0][op.params["axis"]]])
 _leave("reduce", lambda op: [op.shapes[0][axis] for axis in op.params["dimensions"]])
 _leave("fft", lambda op: [*op.params["fft_lengths"], *op.shapes[0][-len(op.params["fft_lengths"]) :]])
 _leave(_MATRICES, lambda op: op.shapes[0][-2:])
+_leave("householder_product", lambda op: [*op.shapes[0][-2:], op.shapes[1][-1]])
 _leave("lu_pivots_to_permutation", lambda op: [op.shapes[0][-1], op.results[0][-1]])

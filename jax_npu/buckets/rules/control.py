@@ -24,10 +24,10 @@ def _chosen(condition: jax.Array, new: Sequence[Any], old: Sequence[Any]) -> lis
 
 
 def _is_safe_on_padding(jaxpr: Any) -> bool:
-    """A trip on padding must have no effect, and must end."""
+    """A trip on padding must have no effect, must end, and must not show the padding to Python."""
     inner = (each for equation in jaxpr.eqns for each in core.jaxprs_in_params(equation.params))
-    has_a_while = any(equation.primitive.name == "while" for equation in jaxpr.eqns)
-    return not jaxpr.effects and not has_a_while and all(map(_is_safe_on_padding, inner))
+    is_unsafe = any(equation.primitive.name in ("while", "pure_callback") for equation in jaxpr.eqns)
+    return not jaxpr.effects and not is_unsafe and all(map(_is_safe_on_padding, inner))
 
 
 @rule("scan", along=lambda op: [op.params["length"]])
@@ -78,6 +78,14 @@ def while_loop(op: Op, *operands: Any) -> list[Any]:
         return _chosen(goes_on(carry), new, carry) if shape else new
 
     return lax.while_loop((lambda carry: goes_on(carry).any()) if shape else goes_on, trip, list(operands[fixed:]))
+
+
+@rule("custom_linear_solve")
+def solve(op: Op, *operands: Any) -> list[Any]:
+    """Only derivatives need its other three functions."""
+    counts = op.params["const_lengths"]
+    own = operands[counts.matvec + counts.vecmat :][: counts.solve]
+    return _call(op, op.params["jaxprs"].solve, *own, *operands[sum(counts) :])
 
 
 @rule("cond")

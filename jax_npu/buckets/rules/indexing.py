@@ -19,7 +19,7 @@ _IN_ANY_ORDER = {"indices_are_sorted": False, "unique_indices": False}  # Paddin
 def _window_of(op: Op) -> Shape:
     """The shape of what one index reads or writes. An axis that only pairs operand and indices counts as whole."""
     if op.name in ("dynamic_slice", "dynamic_update_slice"):
-        return op.params.get("slice_sizes") or op.shapes[1]
+        return op.params["slice_sizes"] if op.name == "dynamic_slice" else op.shapes[1]
     numbers, shape = op.params["dimension_numbers"], op.shapes[0]
     if op.name == "gather":
         window = op.params["slice_sizes"]

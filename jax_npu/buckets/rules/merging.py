@@ -51,10 +51,11 @@ def iota(op: Op) -> jax.Array:
 def random(op: Op, keys: jax.Array) -> jax.Array:
     """Threefry makes each number from the key and its flat index alone, so more of them begin with the same ones."""
     bucket, shape = op.padding.bucket, op.params["shape"]
-    if not any(map(is_symbolic, shape)):
-        return op.bind(keys)
-    if "threefry2x32" not in str(jax.random.key_impl(keys)) or not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+    varies, is_by_index = any(map(is_symbolic, shape)), jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    if "threefry2x32" not in str(jax.random.key_impl(keys)) or (varies and not is_by_index):
         raise Unpaddable("only JAX's default generator gives the same numbers for a larger shape")
+    if not varies:
+        return op.bind(keys)
     flat = op.bind(keys, shape=(bucket.capacity(count := math.prod(shape)),))
     flat = _regrouped(flat, keys.ndim, (count,), bucket.factors(shape), op.padding)
     return flat.reshape(bucket.capacities(op.results[0]))

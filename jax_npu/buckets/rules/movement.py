@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_npu.buckets.padding import take
-from jax_npu.buckets.rules.table import Op, lengths, rule
+from jax_npu.buckets.padding import Padding, take
+from jax_npu.buckets.rules.table import Op, Unpaddable, has_symbols, lengths, rule
 
 
 @rule("dim_as_value")
 def size_as_a_value(op: Op) -> jax.Array:
-    return jnp.asarray(op.padding.true(op.params["dim"]), op.equation.outvars[0].aval.dtype)
+    """With 64-bit integers, a formula such as `t**4` needs them too."""
+    dtype = op.equation.outvars[0].aval.dtype
+    wide = Padding(op.padding.bucket, {name: x.astype(dtype) for name, x in op.padding.values.items()})
+    return jnp.asarray((op.padding if dtype == np.int32 else wide).true(op.params["dim"]), dtype)
 
 
 def _sliced_axes(op: Op) -> list[int]:
@@ -24,6 +27,8 @@ def _sliced_axes(op: Op) -> list[int]:
 @rule("slice", along=lambda op: lengths(op, _sliced_axes(op)))
 def slice_(op: Op, x: jax.Array) -> jax.Array:
     starts, strides = op.params["start_indices"], op.params["strides"] or [1] * x.ndim
+    if has_symbols(strides):
+        raise Unpaddable("its strides must be fixed")
     for axis in _sliced_axes(op):
         x = op.padding.window(x, axis, starts[axis], op.padding.bucket.capacity(op.results[0][axis]), strides[axis])
     return x
@@ -56,6 +61,8 @@ def _padded_axes(op: Op) -> list[int]:
 @rule("pad", along=lambda op: lengths(op, _padded_axes(op)))
 def pad(op: Op, x: jax.Array, fill: jax.Array) -> jax.Array:
     bucket, config = op.padding.bucket, op.params["padding_config"]
+    if has_symbols([between for _, _, between in config]):
+        raise Unpaddable("its interior padding must be fixed")
     x = op.padding.filled(x, op.shapes[0], [i for i in _padded_axes(op) if bucket.capacity(config[i][1]) > 0], fill)
     for axis in _padded_axes(op):
         before, _, between = config[axis]

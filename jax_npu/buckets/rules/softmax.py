@@ -8,6 +8,8 @@ a step gives NaN instead, the row's real entries are not finite either.
 import math
 from typing import Any
 
+import jax.numpy as jnp
+
 from jax_npu.buckets.rules.table import Op, Write
 
 
@@ -32,7 +34,9 @@ def _padding_after(op: Op, axis: int, fill: float) -> tuple[int, float] | None:
             return (axis, fill) if is_one_for_the_row else None
         case "exp" if fill == -math.inf:
             return axis, 0
-        case "convert_element_type" | "stop_gradient" if fill == 0:
+        case "convert_element_type" if fill == 0 and jnp.issubdtype(op.params["new_dtype"], jnp.floating):
+            return axis, 0
+        case "stop_gradient" if fill == 0:
             return axis, 0
         case "transpose" if fill == 0:
             return op.params["permutation"].index(axis), 0

@@ -57,8 +57,8 @@ def convolution(op: Op, x: jax.Array, kernel: jax.Array) -> jax.Array:
         if groups != 1 and has_symbols(groups, x_shape[axis], outputs):
             raise Unpaddable("padding would move the borders of its groups")
     sweeps = [
-        _Sweep(axis, (kernel_shape[tap] - 1) * spacing + 1, stride, *pad, dilation, op.results[0][out])
-        for axis, tap, out, spacing, stride, pad, dilation in zip(
+        _Sweep(axis, (kernel_shape[tap] - 1) * spacing + 1, stride, before, after, dilation, op.results[0][out])
+        for axis, tap, out, spacing, stride, (before, after), dilation in zip(
             *(axes[2:] for axes in params["dimension_numbers"]),
             *(params[name] for name in ("rhs_dilation", "window_strides", "padding", "lhs_dilation")),
             strict=True,
@@ -72,15 +72,8 @@ def _pool_sweeps(op: Op, counts: Shape) -> list[_Sweep]:
     params, ones = op.params, [1] * len(counts)
     spacings, dilations = params.get("window_dilation", ones), params.get("base_dilation", ones)
     return [
-        _Sweep(
-            i,
-            (window - 1) * spacings[i] + 1,
-            params["window_strides"][i],
-            *params["padding"][i],
-            dilations[i],
-            counts[i],
-        )
-        for i, window in enumerate(params["window_dimensions"])
+        _Sweep(i, (window - 1) * spacings[i] + 1, params["window_strides"][i], before, after, dilations[i], counts[i])
+        for i, (window, (before, after)) in enumerate(zip(params["window_dimensions"], params["padding"], strict=True))
     ]
 
 
@@ -102,13 +95,24 @@ def pool(op: Op, x: jax.Array) -> jax.Array:
     return op.bind(x, padding=pads, base_dilation=dilations)
 
 
+@rule("select_and_gather_add", along=_pooled_lengths)
+def pool_tangent(op: Op, tangent: jax.Array, x: jax.Array) -> jax.Array:
+    _require_fixed_windows(op)
+    sweeps = _pool_sweeps(op, op.results[0])
+    x, pads, dilations = _framed(x, op.shapes[1], sweeps, _never_selected(op, x), op.padding)
+    return op.bind(_framed(tangent, op.shapes[0], sweeps, 0, op.padding)[0], x, padding=pads, base_dilation=dilations)
+
+
+def _never_selected(op: Op, x: jax.Array) -> Any:
+    return identity_of("max" if op.params["select_prim"].name == "ge" else "min", x.dtype)
+
+
 @rule("select_and_scatter_add", along=_pooled_lengths)
 def pool_gradient(op: Op, cotangent: jax.Array, x: jax.Array) -> jax.Array:
     _require_fixed_windows(op)
     padding, (counts, shape) = op.padding, op.shapes
     sweeps = _pool_sweeps(op, counts)
-    fill = identity_of("max" if op.params["select_prim"].name == "ge" else "min", x.dtype)
-    x, pads, _ = _framed(x, shape, sweeps, fill, padding)
+    x, pads, _ = _framed(x, shape, sweeps, _never_selected(op, x), padding)
     windows = [
         (n + sum(pad) - each.window) // each.stride + 1 for n, pad, each in zip(x.shape, pads, sweeps, strict=True)
     ]
