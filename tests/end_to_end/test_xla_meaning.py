@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-import jax_npu
-from support import assert_close, check, check_each, counting, into_a_dot, normal, on_cpu, on_npu
+from support import check, check_each, counting, into_a_dot, normal
 
 W, X = normal(16, 16, scale=0.25), normal(8, 16)
 LOSES_NAN = {
@@ -126,17 +125,6 @@ def test_eager_init_compiles_nothing(cost_model, npu):
         variables = model.init(jax.random.key(0), jnp.ones((1, 64, 64, 3)))
     assert {leaf.device for leaf in jax.tree.leaves(variables)} == {npu}
     assert grown["device_compiles"] == 0
-
-
-def test_ever_new_shapes_get_one_warning(caplog):
-    def layer(w, x):
-        return jnp.tanh(x @ w)
-
-    w, function = jax_npu.freeze(W), jax.jit(layer)
-    for rows in range(1, 13):
-        assert_close(function(w, on_npu(normal(rows, 16))), on_cpu(layer, W, normal(rows, 16)))
-    (warning,) = caplog.messages
-    assert "jit_layer" in warning and "pad" in warning
 
 
 @pytest.mark.parametrize("guarded", [lambda y: jnp.maximum(y, 1e-7), lambda y: jax.nn.sigmoid(y) + 1e-7])

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -12,7 +11,6 @@ from jax.extend.mlir import ir
 from jax_npu import _plugin
 from jax_npu.compiler.hlo.counting import CountingWriter
 from jax_npu.compiler.hlo.groups import DOTS
-from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.read import read_program
 from jax_npu.compiler.hlo.signature import CALL_TOKEN, FLOPS_CALL, REGION_CALL, Port, read_signature
 from jax_npu.compiler.plan.cost import why_no_region
@@ -26,7 +24,7 @@ from jax_npu.profiler import counters, variants
 from jax_npu.runtime import background
 from jax_npu.runtime.arrays.handles import Values
 from jax_npu.runtime.bundle import Bundle
-from jax_npu.runtime.execution import store
+from jax_npu.runtime.execution import many_shapes, store
 from jax_npu.runtime.execution.offload import Offload
 from jax_npu.runtime.execution.pending import PendingVariant
 from jax_npu.runtime.execution.recipe import Recipe, Unplanned
@@ -34,10 +32,8 @@ from jax_npu.runtime.storage import cache
 from jax_npu.target import Target
 
 _SECONDS_FOR_A_FIRST_ANSWER = 2
-_SHAPES_WITHOUT_A_WARNING = 8
 _MOST_BYTES_OF_OPS = 2e6  # A larger module is taken to have arrays written into it, as JAX 0.10 does for closures.
 _NOTHING_VARIES = "its dots depend on nothing but weights and constants, or are too small to leave the host"
-_shapes_seen: defaultdict[str, set[int]] = defaultdict(set)
 
 host.register_call_target(REGION_CALL, _plugin.region_call_handler())
 host.register_call_target(FLOPS_CALL, _plugin.host_flops_handler())
@@ -64,6 +60,7 @@ class Function:
 
         self.lock = threading.RLock()
         self.has_failed = False  # If a compile in the background raised, the next runs in a call, which can raise too.
+        self.arguments: many_shapes.Arguments | None = None  # Those of its first call.
         self.offload: Offload | None = None
         self.unplanned: Unplanned | None = None  # Set if it has dots, and no plan would have a region.
         if any(name.encode() in code for name in DOTS):
@@ -112,6 +109,7 @@ class Function:
             if not self.offload:
                 reason = self.unplanned.reason if self.unplanned else variants.NO_DOT
                 return self._fill_with_the_host(slot, _plugin.Terms([]), reason, self.unplanned)
+            self.arguments = self.arguments or many_shapes.current_arguments()
             handles, options, binder = dict(enumerate(slot.arguments)), Options(), self.offload.binder
             values = Values(handles, self.signature)
             binding = binder.choose(values, handles, options)
@@ -185,7 +183,7 @@ class Function:
         else:
             program = self._host_program(bundle, bundle.host_module)
             slot.fill_with_host_program(terms, regions, program, bundle.operands, record)
-        _notice_shape(pending.source)
+        many_shapes.notice(pending.source, self.arguments)
         return True
 
     def _host_program(self, bundle: Bundle, bytecode: bytes) -> host.HostExecutable:
@@ -223,19 +221,6 @@ class Function:
 
     def memory_use(self) -> dict[str, int]:
         return self.unchanged.memory_use()
-
-
-def _notice_shape(source: Source) -> None:
-    first_dot = next(op for op in source.program.ops if op.is_dot)
-    where = f"{source.signature.name} ({source_line(first_dot)})"
-    shapes = _shapes_seen[where]
-    shapes.add(hash(source.signature.arguments))
-    if len(shapes) > _SHAPES_WITHOUT_A_WARNING:
-        del _shapes_seen[where]
-        warn_once(
-            f"{where} keeps compiling for new shapes, and the NPU's compiler is slow. "
-            "Try to pad its inputs to a few fixed sizes, as docs/usage.md shows."
-        )
 
 
 def _plugin_shape(port: Port) -> _plugin.Shape:
