@@ -56,6 +56,10 @@ PROGRAMS = {
     "valid convolution": lambda x: convolved(x, 2, "VALID"),
     "transposed convolution": lambda x: lax.conv_transpose(x, KERNEL, [2], "SAME"),
     "pool": pooled,
+    "pools with other ends": lambda x: [
+        lax.reduce_window(x, jnp.inf, lax.min, (1, 3, 1), (1, 2, 1), [(0, 0), ends, (0, 0)], None, (1, spacing, 1))
+        for ends, spacing in [((1, 1), 1), ((0, 2), 1), ((3, 4), 1), ((-1, 2), 1), ((1, 2), 2)]
+    ],
     "positions": lambda x: x + jnp.asarray(TABLE)[: x.shape[1]] + jnp.take(TABLE, jnp.arange(x.shape[1]), 0),
     "ends": lambda x: (x[:, -1], x[-1], x[:, ::-1], x[:, 1:] - x[:, :-1], x[:, ::2], x[:, -2:]),
     "joins": lambda x: (jnp.concatenate([x, x[:, :1], x], 1), jnp.tile(x, (2, 2, 1)), jnp.roll(x, 1, 1)),

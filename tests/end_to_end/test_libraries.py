@@ -206,6 +206,6 @@ def test_an_equinox_model_takes_any_batch_and_length():
 def test_a_keras_model_takes_any_batch_and_length():
     keras.utils.set_random_seed(0)
     layers = keras.layers
-    stack = [layers.Conv1D(8, 3, padding="same"), layers.MaxPool1D(2), layers.GlobalAveragePooling1D(), layers.Dense(4)]
-    model = keras.Sequential([keras.Input((None, 16)), *stack])
+    stack = [layers.Conv1D(8, 3, padding="same"), layers.MaxPool1D(3, 2, "same"), layers.Conv1D(8, 1)]
+    model = keras.Sequential([keras.Input((None, 16)), *stack, layers.GlobalMaxPool1D(), layers.Dense(4)])
     check_buckets(lambda _, x: model(x), None)

@@ -9,8 +9,23 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax.extend import core
 
 from jax_npu.buckets.rules.table import Op, Write
+
+
+def shifts_in(jaxpr: Any) -> set[core.Var]:
+    """Each m of an `exp(x - m)`, and what that is made from, back to a maximum."""
+    exponents, shifts = set[core.Var](), set[core.Var]()
+    for equation in reversed(jaxpr.eqns):
+        name, inputs = equation.primitive.name, [x for x in equation.invars if isinstance(x, core.Var)]
+        if name == "exp":
+            exponents.update(inputs)
+        elif name == "sub" and equation.outvars[0] in exponents:
+            shifts.update(inputs[-1:])
+        elif name != "reduce_max" and not shifts.isdisjoint(equation.outvars):
+            shifts.update(inputs)
+    return shifts
 
 
 def written(op: Op, operands: list[Any], write: Write) -> Any:

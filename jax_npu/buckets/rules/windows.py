@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jax_npu.buckets.padding import Padding, identity_of, resized
+from jax_npu.buckets.padding import Padding, identity_of, resized, take
 from jax_npu.buckets.rules.table import Op, Unpaddable, has_symbols, lengths, rule
 from jax_npu.buckets.sizes import Shape, Size, is_symbolic
 
@@ -91,8 +93,24 @@ def _require_fixed_windows(op: Op) -> None:
 def pool(op: Op, x: jax.Array) -> jax.Array:
     _require_fixed_windows(op)
     fill = identity_of(op.name.removeprefix("reduce_window_"), x.dtype)
-    x, pads, dilations = _framed(x, op.shapes[0], _pool_sweeps(op, op.results[0]), fill, op.padding)
+    padding, shape, sweeps = op.padding, op.shapes[0], _pool_sweeps(op, op.results[0])
+    for axis in padding.varying(shape, range(x.ndim)) if op.name != "reduce_window_sum" else ():
+        # A window that passes an end holds the entry at that end, so copies of it serve for the infinity.
+        if _always_holds_an_entry(sweep := sweeps[axis], op):
+            needed = (max(padding.bucket.capacity(sweep.count), 1) - 1) * sweep.stride + sweep.window
+            places = np.arange(needed, dtype=np.int32) - padding.true(sweep.before)
+            x = take(x, jnp.minimum(places, padding.true(shape[axis]) - 1), axis)
+            shape, sweeps[axis] = (*shape[:axis], needed, *shape[axis + 1 :]), sweep._replace(before=0, after=0)
+    x, pads, dilations = _framed(x, shape, sweeps, fill, padding)
     return op.bind(x, padding=pads, base_dilation=dilations)
+
+
+def _always_holds_an_entry(sweep: _Sweep, op: Op) -> bool:
+    """Whether the windows reach past the true end, but have no holes and never lie wholly outside."""
+    bounds = op.padding.bucket.bounds
+    is_dense = sweep.dilation == op.params["window_dilation"][sweep.axis] == 1
+    (before, _), (after, most) = bounds(sweep.before), bounds(sweep.after)
+    return is_dense and min(before, after) >= 0 and most > 0 and bounds(sweep.before + sweep.after)[1] < sweep.window
 
 
 @rule("select_and_gather_add", along=_pooled_lengths)
