@@ -30,7 +30,7 @@ class Standby:
         """Makes the program's first call in the background, unless it has had one."""
         if program not in self._started:
             self._started.add(program)
-            background.submit(partial(self._call, program, call, jax.config.jax_default_device))
+            background.submit(partial(self._call, program, call, jax.default_device.value))
 
     def note_call(self, program: Program) -> None:
         if not Options().background:

@@ -39,7 +39,7 @@ def first_call() -> JittedCall | None:
     """The call on this thread's stack, if it is the first at its shapes. It has the pytrees, which a module lacks."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     found = next((x for x in frames if (x.f_code.co_name, x.f_code.co_filename) == ("cache_miss", pjit.__file__)), None)
-    if found is None or not {"fun", "args", "kwargs"} <= (names := found.f_locals).keys():
+    if found is None or not {"fun", "args", "kwargs"}.issubset(names := found.f_locals):
         return None
     caller = next((x.f_code.co_filename for x in frames if not x.f_code.co_filename.startswith(JAX_FOLDER)), "")
     is_library = f"-packages{os.sep}" in caller or caller.startswith(_OUR_FOLDER)
