@@ -36,7 +36,7 @@ class Route:
         """The program's args and kwargs."""
         leaves = _resized(leaves, self._padded_shapes)
         args, kwargs = self.call.tree.unflatten([leaves[number] for number in self.call.traced])
-        return args, kwargs | {"true_sizes": self._true_sizes}
+        return args, kwargs | {"true_sizes": self._true_sizes, "closed_over": self.program.closed_over}
 
     def run(self, leaves: Sequence[Any]) -> Any:
         args, kwargs = self.arguments(leaves)

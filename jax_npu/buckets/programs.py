@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax_npu.buckets.padding import Bucket, Padding
 from jax_npu.buckets.reading import Call, Static, without_wrappers
 from jax_npu.buckets.sizes import substituted, value_of, variables_of
 from jax_npu.buckets.tracing import Trace, Type
+from jax_npu.jax_bridge import PLATFORM
 from jax_npu.log import warn_once
 
 _EXACT_SHAPES_WITHOUT_A_WARNING = 4
@@ -29,12 +31,18 @@ class Signature(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """One bucket's function. It takes the padded arguments and `true_sizes`, and returns a list of padded arrays."""
+    """One bucket's function. It takes padded arguments, `true_sizes` and `closed_over`, and returns padded arrays."""
 
     jitted: Any
     bucket: Bucket
     trace: Trace
     siblings: dict[Hashable, "Program"]  # All the programs of its signature.
+
+    @cached_property
+    def closed_over(self) -> dict[int, jax.Array]:
+        """The trace's constants that are on the NPU, by number. Only as arguments can all the buckets share them."""
+        arrays = {number: x for number, x in enumerate(self.trace.jaxpr.consts) if isinstance(x, jax.Array)}
+        return {number: x for number, x in arrays.items() if any(d.platform == PLATFORM for d in x.devices())}
 
     def others_for(self, sizes: Mapping[str, int]) -> Iterator["Program"]:
         """The siblings that give the same results at these true sizes."""
@@ -109,13 +117,15 @@ class Programs:
         raise failure
 
     def _jit(self, trace: Trace, bucket: Bucket) -> Any:
-        def padded(*args: Any, true_sizes: dict[str, jax.Array], **kwargs: Any) -> list[Any]:
-            return rewriting.run(trace.jaxpr, Padding(bucket, true_sizes), jax.tree.leaves((args, kwargs)))
+        def padded(*args: Any, true_sizes: dict[str, jax.Array], closed_over: dict[int, Any], **kwargs: Any) -> Any:
+            consts = [closed_over.get(number, x) for number, x in enumerate(trace.jaxpr.consts)]
+            padding = Padding(bucket, true_sizes)
+            return rewriting.run(trace.jaxpr, padding, jax.tree.leaves((args, kwargs)), consts=consts)
 
         padded.__name__ = self._name
         with suppress(TypeError, ValueError):  # Reports name the arguments by the signature, if there is one.
-            own = inspect.Parameter("true_sizes", inspect.Parameter.KEYWORD_ONLY)
-            parameters = sorted([*inspect.signature(self._fn).parameters.values(), own], key=lambda each: each.kind)
+            own = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in ("true_sizes", "closed_over")]
+            parameters = sorted([*inspect.signature(self._fn).parameters.values(), *own], key=lambda each: each.kind)
             padded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return jax.jit(padded)
 

@@ -44,9 +44,10 @@ def bucket_for(jaxpr: Any, limits: Mapping[str, int]) -> Bucket:
     return bucket
 
 
-def run(jaxpr: Any, padding: Padding, arguments: Sequence[Any], caller: Any = None) -> list[Any]:
+def run(jaxpr: Any, padding: Padding, arguments: Sequence[Any], caller: Any = None, consts: Any = None) -> list[Any]:
     """Traces the padded function. If a `caller` is given, its traceback stands for those of the jaxpr's equations."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(jaxpr, "consts", ()), *arguments], strict=True))
+    consts = consts or getattr(jaxpr, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
 
     def read(variables: Sequence[Any]) -> list[Any]:
         return [x.val if isinstance(x, core.Literal) else values[x] for x in variables]

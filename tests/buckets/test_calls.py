@@ -57,15 +57,17 @@ def test_a_new_length_costs_nothing(place, first, npu):
         assert_close(result, expected(normal(length, 32)))
 
 
-def test_warm_compiles_every_bucket_and_they_share_their_weights():
-    function = jax_npu.bucket(centred, SHAPES, {"t": (2, 4, 6, 8)})
+@pytest.mark.parametrize("is_closed_over", [False, True])
+def test_warm_compiles_every_bucket_and_they_share_their_weights(is_closed_over):
     params = on_npu({"w": normal(512, 512, scale=0.05), "b": normal(512)})
+    weights = None if is_closed_over else params
+    function = jax_npu.bucket(lambda given, x: centred(given or params, x), SHAPES, {"t": (2, 4, 6, 8)})
     with counting() as grown:
-        function.warm(params, normal(3, 512))
+        function.warm(weights, normal(3, 512))
     assert grown["device_compiles"] == 4
     assert grown["device_bytes"] < 2.5 * params["w"].nbytes  # The first one's constants, and one shared copy.
     with costing_nothing():
-        assert [len(function(params, normal(length, 512))) for length in range(1, 9)] == [*range(1, 9)]
+        assert [len(function(weights, normal(length, 512))) for length in range(1, 9)] == [*range(1, 9)]
 
 
 def test_the_cache_serves_buckets_in_any_order(cache_folder):
@@ -130,16 +132,6 @@ def test_a_trace_follows_the_settings_of_jax():
     assert jax_npu.explain(function, *arguments).to_dict()["regions"]
     with jax.default_matmul_precision("highest"):
         assert not jax_npu.explain(function, *arguments).to_dict()["regions"]
-
-
-def test_an_nnx_module_is_an_argument():
-    from flax import nnx
-
-    model, x = nnx.Linear(32, 8, rngs=nnx.Rngs(0)), normal(3, 32)
-    with counting() as grown:
-        result = jax_npu.bucket(lambda model, x: model(x).mean(0), SHAPES)(on_npu(model), x)
-    assert grown["region_calls"] == 1
-    assert_close(result, model(x).mean(0))
 
 
 def test_an_equinox_module_keeps_its_settings():

@@ -209,3 +209,11 @@ def test_a_keras_model_takes_any_batch_and_length():
     stack = [layers.Conv1D(8, 3, padding="same"), layers.MaxPool1D(3, 2, "same"), layers.Conv1D(8, 1)]
     model = keras.Sequential([keras.Input((None, 16)), *stack, layers.GlobalMaxPool1D(), layers.Dense(4)])
     check_buckets(lambda _, x: model(x), None)
+
+
+def test_bucket_takes_an_nnx_module_as_an_argument():
+    model, x = nnx.Linear(32, 8, rngs=nnx.Rngs(0)), normal(3, 32)
+    with counting() as grown:
+        result = jax_npu.bucket(lambda model, x: model(x).mean(0), (None, "t, _"))(on_npu(model), x)
+    assert grown["region_calls"] == 1
+    assert_close(result, model(x).mean(0))

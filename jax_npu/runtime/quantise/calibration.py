@@ -31,7 +31,10 @@ class Calibration:
         if "calibrated_weights" in signature.groups:
             self.known_ops.append(ops)
         elif ops not in self.known_ops:
-            raise RuntimeError("a quantised function cannot be traced into a larger one: quantise the larger one")
+            raise RuntimeError(
+                "a quantised function cannot be traced into a larger one: quantise the larger one. "
+                "Under bucket, it must treat its examples apart."
+            )
 
     def batches_for(self, free: Sequence[Op]) -> list[list[np.ndarray]]:
         """The data, regrouped along its first axis to fit the free arguments of a program."""
