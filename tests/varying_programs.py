@@ -151,9 +151,7 @@ STEPS = {
     "elementwise": lambda x, r: r.choice([jax.nn.gelu, jnp.cos, jax.nn.relu, jax.nn.softplus])(x + 0.1),
     "size": lambda x, r: x / (x.shape[1] + 1) + x.size % 3 + (x.shape[1] - 1 == jnp.arange(x.shape[2])),
     "softmax": lambda x, r: r.choice([jax.nn.softmax, jax.nn.log_softmax])(x, r.choice([1, 1, (0, 1)])),
-    "attention": lambda x, r: jax.nn.dot_product_attention(*[x[:, :, None]] * 3, scale=0.7, is_causal=r.random() < 0.5)[
-        :, :, 0
-    ],
+    "attention": attended,
     "einsum": lambda x, r: jnp.einsum(r.choice(["abc,adc->abd", "abc,abd->acd", "abc,dbc->adc"]), x, jnp.cos(x)),
     "triangle": lambda x, r: r.choice([jnp.tril, jnp.triu])(x, r.randint(-1, 1)),
     "positions": lambda x, r: x + weights(*x.shape),

@@ -15,8 +15,9 @@ from jax_npu.buckets.sizes import Size, all_values_of, bounds_of, is_symbolic, v
 from jax_npu.jax_bridge import symbols
 
 _ADVICE = (
-    "A size that varies is no Python integer. Write x.shape[0] for len(x), jnp.arange for np.arange, lax.scan for a "
-    "loop over it, and jnp.where for a branch on it. To slice a table by it, give `sizes` no larger than the table."
+    "A size that varies is no Python integer. Write x.shape[0] for len(x), jnp for np and math, lax.scan for a loop "
+    "over it, and jnp.where for a branch on it. To slice a table by it, give `sizes` no larger than the table. If a "
+    "function of JAX needs a fixed size, as associative_scan does, use another or keep that axis fixed."
 )
 
 
@@ -89,10 +90,11 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
     try:
         with symbols.watching(traced):
             traced.jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract(types, size_of))
+            traced.jaxpr = symbols.expanded(traced.jaxpr)
     except Exception as error:
-        line = source_line(
-            (each.filename, each.lineno or 0) for each in reversed(traceback.extract_tb(error.__traceback__))
-        )
+        # If a transformation raised it, JAX gives the line that it was transforming as the error's cause.
+        stacks = (traceback.extract_tb(each.__traceback__) for each in (error, *_causes_of(error)))
+        line = source_line((each.filename, each.lineno or 0) for stack in stacks for each in reversed(stack))
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise Untraceable(f"bucket cannot trace {name} with sizes that vary, at {line}: {cause}. {_ADVICE}") from error
     traced.results = jax.tree.structure(results)
@@ -103,6 +105,10 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
         if bounds_of(size, limits)[0] <= 0:
             traced.assumptions.setdefault(Assumption(str(size), True), name)
     return traced
+
+
+def _causes_of(error: BaseException) -> list[BaseException]:
+    return [error.__cause__, *_causes_of(error.__cause__)] if error.__cause__ else []
 
 
 class Untraceable(ValueError):

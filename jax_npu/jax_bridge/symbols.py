@@ -7,6 +7,7 @@ import dis
 import operator
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 from jax._src.export import shape_poly
+from jax._src.interpreters import partial_eval
 from jax._src.lax import convolution
+from jax._src.numpy import indexing
 
 from jax_npu.jax_bridge import private_names
 
@@ -88,10 +91,6 @@ def _install() -> None:
             raise TypeError(f"a set or a dict cannot be searched for {size}, but a tuple can")
         return jax_hash(size)
 
-    def index(size: Any) -> Any:
-        """The gradient of a strided convolution has a symbolic padding, which only this conversion refuses."""
-        return size if _watcher.get() and isinstance(size, kind) else operator.index(size)
-
     def is_at_least(e1: Any, e2: Any, cmp_str: Any) -> bool:
         try:
             return jax_is_at_least(e1, e2, cmp_str)
@@ -104,7 +103,6 @@ def _install() -> None:
 
     kind.__eq__, kind.__ne__, kind.__bool__, kind.__hash__ = is_equal, differs, lambda size: differs(size, 0), hash_of
     shape_poly._geq_decision = is_at_least
-    vars(convolution)["operator"] = SimpleNamespace(**vars(operator) | {"index": index})
     shape_poly._bounds_decision = bounds
     jax_operation = kind._from_operation
 
@@ -113,6 +111,40 @@ def _install() -> None:
         return watcher.respelled(size) if watcher and isinstance(size, kind) else size
 
     kind._from_operation = staticmethod(operation)
+    _lift_refusals(kind)
+
+
+def _lift_refusals(kind: Any) -> None:
+    """Lets a symbolic size stand in a few places where JAX takes an int and an array, but not that."""
+    jax_power, jax_indices = kind.__pow__, indexing.eliminate_deprecated_list_indexing
+
+    def is_watched(size: Any) -> bool:
+        return isinstance(size, kind) and bool(_watcher.get())
+
+    def power(size: Any, exponent: Any, modulo: Any = None) -> Any:
+        """As in `t**-0.5`."""
+        is_a_float = isinstance(exponent, float | np.floating) or (isinstance(exponent, int) and exponent < 0)
+        if is_a_float and is_watched(size):
+            return size.__jax_array__() ** float(exponent)
+        return jax_power(size, exponent, modulo)
+
+    def indices(given: Any) -> tuple[Any, ...]:
+        """As in `x[t - 1]`."""
+        return tuple(each.__jax_array__() if is_watched(each) else each for each in jax_indices(given))
+
+    def index(size: Any) -> Any:
+        """The gradient of a strided convolution has a symbolic padding, which only this conversion refuses."""
+        return size if is_watched(size) else operator.index(size)
+
+    kind.__pow__, vars(indexing)["eliminate_deprecated_list_indexing"] = power, indices
+    vars(convolution)["operator"] = SimpleNamespace(**vars(operator) | {"index": index})
+    # JAX asks for this type itself, when it indexes an axis of symbolic length by NumPy's integers.
+    warnings.filterwarnings("ignore", "Explicitly requested dtype int64 .* convert_element", module=indexing.__name__)
+
+
+def expanded(jaxpr: Any) -> Any:
+    """With each composite primitive, such as later releases have for `searchsorted`, replaced by its plain ones."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
 
 def is_in_jax(frame: FrameType) -> bool:

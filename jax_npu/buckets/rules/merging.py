@@ -48,7 +48,7 @@ def iota(op: Op) -> jax.Array:
 
 
 @rule("random_bits random_split")
-def random(op: Op, keys: jax.Array) -> jax.Array:
+def random(op: Op, keys: jax.Array) -> Any:
     """Threefry makes each number from the key and its flat index alone, so more of them begin with the same ones."""
     bucket, shape = op.padding.bucket, op.params["shape"]
     varies, is_by_index = any(map(is_symbolic, shape)), jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
@@ -56,9 +56,14 @@ def random(op: Op, keys: jax.Array) -> jax.Array:
         raise Unpaddable("only JAX's default generator gives the same numbers for a larger shape")
     if not varies:
         return op.bind(keys)
-    flat = op.bind(keys, shape=(bucket.capacity(count := math.prod(shape)),))
-    flat = _regrouped(flat, keys.ndim, (count,), bucket.factors(shape), op.padding)
-    return flat.reshape(bucket.capacities(op.results[0]))
+    if op.params.get("order") is not None:
+        raise Unpaddable("its numbers must be drawn in the order of the axes")
+
+    def shaped(flat: jax.Array) -> jax.Array:
+        flat = _regrouped(flat, keys.ndim, (math.prod(shape),), bucket.factors(shape), op.padding)
+        return flat.reshape(bucket.capacities(op.results[0]))
+
+    return jax.tree.map(shaped, op.bind(keys, shape=(bucket.capacity(math.prod(shape)),)))  # One, or a list.
 
 
 def _as_read(op: Op) -> Shape:

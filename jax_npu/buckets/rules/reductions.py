@@ -10,7 +10,6 @@ from jax import lax
 
 from jax_npu.buckets.padding import identity_of
 from jax_npu.buckets.rules.table import Op, Unpaddable, lengths, rule
-from jax_npu.buckets.sizes import is_symbolic
 
 
 @rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
@@ -37,9 +36,10 @@ def arg_extreme(op: Op, x: jax.Array) -> jax.Array:
 
 @rule("top_k", along=lambda op: lengths(op, [op.params["axis"]]))
 def top_k(op: Op, x: jax.Array) -> Any:
-    if is_symbolic(op.params["k"]) or not op.params.get("is_stable", True):
-        raise Unpaddable("it needs a fixed k, and a stable order")
-    return op.bind(op.padding.filled(x, op.shapes[0], [op.params["axis"]], identity_of("max", x.dtype)))
+    if not op.params.get("is_stable", True):
+        raise Unpaddable("it needs a stable order")
+    x = op.padding.filled(x, op.shapes[0], [axis := op.params["axis"]], identity_of("max", x.dtype))
+    return op.bind(x, k=min(op.at_capacity(op.params["k"]), x.shape[axis]))
 
 
 @rule("cumsum cumprod cummax cummin cumlogsumexp", along=lambda op: lengths(op, [op.params["axis"]]))

@@ -91,9 +91,14 @@ def _require_fixed_windows(op: Op) -> None:
 
 @rule("reduce_window_sum reduce_window_max reduce_window_min", along=_pooled_lengths)
 def pool(op: Op, x: jax.Array) -> jax.Array:
-    _require_fixed_windows(op)
     fill = identity_of(op.name.removeprefix("reduce_window_"), x.dtype)
     padding, shape, sweeps = op.padding, op.shapes[0], _pool_sweeps(op, op.results[0])
+    for axis, length in enumerate(shape):
+        whole = _Sweep(axis, length, 1, 0, 0, 1, 1)
+        if sweeps[axis]._replace(stride=1) == whole:  # A global pool, whose stride is of no account.
+            sweeps[axis] = whole
+        elif is_symbolic(sweeps[axis].window):
+            _require_fixed_windows(op)
     for axis in padding.varying(shape, range(x.ndim)) if op.name != "reduce_window_sum" else ():
         # A window that passes an end holds the entry at that end, so copies of it serve for the infinity.
         if _always_holds_an_entry(sweep := sweeps[axis], op):
@@ -102,12 +107,14 @@ def pool(op: Op, x: jax.Array) -> jax.Array:
             x = take(x, jnp.minimum(places, padding.true(shape[axis]) - 1), axis)
             shape, sweeps[axis] = (*shape[:axis], needed, *shape[axis + 1 :]), sweep._replace(before=0, after=0)
     x, pads, dilations = _framed(x, shape, sweeps, fill, padding)
-    return op.bind(x, padding=pads, base_dilation=dilations)
+    return op.bind(x, padding=pads, base_dilation=dilations, window_strides=tuple(each.stride for each in sweeps))
 
 
 def _always_holds_an_entry(sweep: _Sweep, op: Op) -> bool:
     """Whether the windows reach past the true end, but have no holes and never lie wholly outside."""
     bounds = op.padding.bucket.bounds
+    if has_symbols(sweep.window, sweep.stride):
+        return False
     is_dense = sweep.dilation == op.params["window_dilation"][sweep.axis] == 1
     (before, _), (after, most) = bounds(sweep.before), bounds(sweep.after)
     return is_dense and min(before, after) >= 0 and most > 0 and bounds(sweep.before + sweep.after)[1] < sweep.window
