@@ -52,13 +52,13 @@ def run(jaxpr: Any, padding: Padding, arguments: Sequence[Any], caller: Any = No
     def read(variables: Sequence[Any]) -> list[Any]:
         return [x.val if isinstance(x, core.Literal) else values[x] for x in variables]
 
-    shifts = softmax.shifts_in(jaxpr)
+    in_a_softmax = softmax.shifts_in(jaxpr) | softmax.normalisations_in(jaxpr)
     for equation in jaxpr.eqns:
         traceback = caller or equation.source_info.traceback
         names = source_info_util.current_name_stack() + equation.source_info.name_stack
         with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
             results = _write(
-                Op(equation, not shifts.isdisjoint(equation.outvars)), padding, read(equation.invars), traceback
+                Op(equation, not in_a_softmax.isdisjoint(equation.outvars)), padding, read(equation.invars), traceback
             )
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)

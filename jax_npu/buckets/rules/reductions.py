@@ -18,7 +18,7 @@ def reduce(op: Op, x: jax.Array) -> jax.Array:
         identity_of(op.name.removeprefix("reduce_"), x.dtype),
         op.padding.varying(op.shapes[0], op.params["axes"]),
     )
-    if axes and op.name in ("reduce_max", "reduce_min") and not op.shifts_a_softmax:
+    if axes and op.name in ("reduce_max", "reduce_min") and not op.is_in_a_softmax:
         # An entry that is there already changes no extreme. The NPU takes no infinity, except in a softmax's mask.
         fill = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
         return op.bind(op.padding.filled(x, op.shapes[0], axes, fill))

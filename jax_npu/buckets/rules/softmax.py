@@ -1,17 +1,22 @@
 """Lets a softmax over a varying axis take one select, on its scores, just as one with a user's mask does.
 
 Its maximum needs scores whose padding is -inf. Those also serve the steps after it: `-inf - max` is -inf, the exp of
-that is 0, and `0 / sum` is 0. So neither the sum nor the dot with the values needs a select for the weights. Where such
-a step gives NaN instead, the row's real entries are not finite either.
+that is 0, and `0 / sum` is 0. So neither the sum nor the dot with the values needs a select for the weights. Such a
+step gives NaN instead if the maximum is -inf or the sum is 0, but then it does so for the row's real entries too.
 """
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import jax.numpy as jnp
 from jax.extend import core
 
 from jax_npu.buckets.rules.table import Op, Write
+
+_APPLIED_BY = {"reduce_max": "sub", "reduce_sum": "div"}
+# `max` brings in a first value, and `select_n` replaces a maximum that is not finite.
+_AFTER_A_REDUCTION = "broadcast_in_dim", "convert_element_type", "max", "reshape", "select_n", "stop_gradient"
 
 
 def shifts_in(jaxpr: Any) -> set[core.Var]:
@@ -26,6 +31,26 @@ def shifts_in(jaxpr: Any) -> set[core.Var]:
         elif name != "reduce_max" and not shifts.isdisjoint(equation.outvars):
             shifts.update(inputs)
     return shifts
+
+
+def normalisations_in(jaxpr: Any) -> set[core.Var]:
+    """Each `x - max(x)` and `x / sum(x)`. Another divisor could be 0, and so make NaN of the padding alone."""
+    originals, found = dict[core.Var, core.Var](), set[core.Var]()
+    reductions = defaultdict[core.Var, set[tuple[str, core.Var]]](set)  # Those that it is made of, with their operands.
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, [x for x in equation.invars if isinstance(x, core.Var)]
+        if not inputs or len(equation.outvars) != 1:
+            continue
+        result, first = equation.outvars[0], originals.get(inputs[0], inputs[0])
+        if name in ("convert_element_type", "stop_gradient"):
+            originals[result] = first
+        if name in _APPLIED_BY:
+            reductions[result] = {(_APPLIED_BY[name], first)}
+        elif name in _AFTER_A_REDUCTION:
+            reductions[result] = {each for x in inputs for each in reductions[x]}
+        elif (name, first) in reductions[inputs[-1]]:
+            found.add(result)
+    return found
 
 
 def written(op: Op, operands: list[Any], write: Write) -> Any:
@@ -46,7 +71,7 @@ def _padding_after(op: Op, axis: int, fill: float) -> tuple[int, float] | None:
     match op.name:
         case "sub" | "div" if fill == (0 if op.name == "div" else -math.inf):
             is_one_for_the_row = not op.shapes[1] or op.shapes[1][axis] == 1
-            return (axis, fill) if is_one_for_the_row else None
+            return (axis, fill) if is_one_for_the_row and op.is_in_a_softmax else None
         case "exp" if fill == -math.inf:
             return axis, 0
         case "convert_element_type" if fill == 0 and jnp.issubdtype(op.params["new_dtype"], jnp.floating):

@@ -17,8 +17,8 @@ class Op:
     padding: Padding
     run: Callable[[Any, Padding, Sequence[Any]], list[Any]]  # Traces one of its jaxprs, padded.
 
-    def __init__(self, equation: Any, shifts_a_softmax: bool = False) -> None:
-        self.shifts_a_softmax = shifts_a_softmax
+    def __init__(self, equation: Any, is_in_a_softmax: bool = False) -> None:
+        self.is_in_a_softmax = is_in_a_softmax
         self.equation, self.name, self.params = equation, equation.primitive.name, equation.params
         self.shapes: list[Shape] = [getattr(x.aval, "shape", ()) for x in equation.invars]
         self.results: list[Shape] = [getattr(x.aval, "shape", ()) for x in equation.outvars]
