@@ -13,6 +13,7 @@
 #   make test-grids             the combinations of parameters and the random programs that `make test` leaves out
 #   make test-torchax           the recipes of docs/libraries.md for PyTorch's models; also test-keras-hub and test-qwix
 #   make differential           compare 2,000 random models with the CPU backend
+#   make differential-buckets   compare 2,000 random programs in buckets with their unpadded results
 #   make bench [ARGS=resnet18]  times, memory, start-up and Intel's estimates, beside Intel's own route
 #   make sweep [ARGS=dense-3d]  Intel's estimates of ordinary layers over their limits, to find those that crawl
 #   make overhead               time tiny calls only; a part of `make bench`
@@ -56,7 +57,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo chat transcribe generate search embed test test-driver stand-in test-models test-grids differential bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate search embed test test-driver stand-in test-models test-grids differential differential-buckets bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -127,6 +128,9 @@ test-grids: $(VENV)/test.group $(VENV)/installed
 PROGRAMS ?= 2000
 differential: $(VENV)/test.group $(VENV)/installed
 	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest $(IN_PARALLEL) tests/end_to_end/test_differential.py $(ARGS)
+
+differential-buckets: $(VENV)/test.group $(VENV)/installed
+	JAX_NPU_TEST_PROGRAMS=$(PROGRAMS) $(BIN)/pytest $(IN_PARALLEL) tests/buckets/test_random_programs.py $(ARGS)
 
 # The tests need Transformers 4 for its Flax models, and the benchmarks need 5, so they get their own environment.
 bench:

@@ -92,9 +92,7 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
             traced.jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract(types, size_of))
             traced.jaxpr = symbols.expanded(traced.jaxpr)
     except Exception as error:
-        # If a transformation raised it, JAX gives the line that it was transforming as the error's cause.
-        stacks = (traceback.extract_tb(each.__traceback__) for each in (error, *_causes_of(error)))
-        line = source_line((each.filename, each.lineno or 0) for stack in stacks for each in reversed(stack))
+        line = source_line(symbols.lines_of(error))
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise Untraceable(f"bucket cannot trace {name} with sizes that vary, at {line}: {cause}. {_ADVICE}") from error
     traced.results = jax.tree.structure(results)
@@ -105,10 +103,6 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
         if bounds_of(size, limits)[0] <= 0:
             traced.assumptions.setdefault(Assumption(str(size), True), name)
     return traced
-
-
-def _causes_of(error: BaseException) -> list[BaseException]:
-    return [error.__cause__, *_causes_of(error.__cause__)] if error.__cause__ else []
 
 
 class Untraceable(ValueError):

@@ -7,6 +7,7 @@ import dis
 import operator
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -145,6 +146,15 @@ def _lift_refusals(kind: Any) -> None:
 def expanded(jaxpr: Any) -> Any:
     """With each composite primitive, such as later releases have for `searchsorted`, replaced by its plain ones."""
     return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+
+
+def lines_of(error: Exception) -> Iterator[tuple[str, int]]:
+    """Files and lines, from the innermost outwards. An error in `expanded` has those that wrote the equation too."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        yield frame.f_code.co_filename, line
+        if frame.f_code.co_name == "lower_jaxpr" and (equation := frame.f_locals.get("eqn")):
+            written_at = equation.source_info.traceback
+            yield from ((each.file_name, each.line_num) for each in (written_at.frames if written_at else ()))
 
 
 def is_in_jax(frame: FrameType) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_npu
-from jax_npu.buckets import arguments
+from jax_npu.buckets import arguments, sizes
 from support import normal
 
 W, KERNEL, TABLE = normal(4, 4), normal(3, 4, 4), normal(16, 4)
@@ -79,6 +79,15 @@ PROGRAMS = {
     "gradient of a scan": gradient(scanned),
     "gradient of a kernel": lambda x: gradient(lambda kernel: convolved(x, kernel=kernel))(KERNEL),
     "gradient of a table": lambda x: gradient(lambda table: table[(x[..., 0] > 0) * 3] * x)(jnp.asarray(TABLE)),
+    "gradient of a strided kernel": lambda x: gradient(lambda k: convolved(convolved(x, 2, kernel=k), 2))(KERNEL),
+    "tangent of a pool": lambda x: jax.jvp(pooled, [x], [x * x]),
+    "global pool": lambda x: lax.reduce_window(x, 0.0, lax.add, *[(1, x.shape[1], 1)] * 2, "VALID"),
+    "solve": lambda x: jnp.linalg.solve(x.mT @ x + jnp.eye(4), x.mT),
+    "search": lambda x: jnp.searchsorted(jnp.arange(-2.0, 2.0), x),
+    "a size as a number": lambda x: (x[:, x.shape[1] // 2] * x.shape[1] ** -0.5, x.shape[1] != np.arange(9)),
+    "equality inside JAX": lambda x: jnp.array_equal(x[0, :, 0] * 0, jnp.zeros(7)),
+    "a divisor of 0": lambda x: (jnp.exp(x - x.max(1, keepdims=True)) / (x[:, :1] - x[:, :1]) ** 2).sum(1),
+    "an empty softmax": lambda x: jax.nn.softmax(x[:, 7:], 1).sum(1),
     "a branch on equality": lambda x: x + 1 if x.shape[1] % 2 or x.shape[0] == 1 else x,
 }
 
@@ -112,3 +121,30 @@ def test_quotients_of_sizes_keep_their_values():
     bucketed = jax_npu.bucket(quotients, ("t",), {"t": (12,)})
     for x in map(normal, range(1, 13)):
         np.testing.assert_array_equal(bucketed(x), quotients(x))
+
+
+def test_a_scan_has_no_effect_for_the_padding():
+    seen = []
+
+    def logged(x):
+        return lax.map(lambda row: jax.debug.callback(lambda row: seen.append(float(row)), row), x)
+
+    jax_npu.bucket(logged, ("t",), {"t": (8,)})(np.arange(3, dtype=np.float32))
+    jax.effects_barrier()
+    assert sorted(seen) == [0, 1, 2]
+
+
+def test_a_size_has_64_bits_where_integers_do():
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        assert jax_npu.bucket(lambda x: jnp.asarray(x.shape[0] ** 4), ("t",))(np.ones(1000)) == 10**12
+
+
+@pytest.mark.parametrize(
+    "formula", ["floordiv(a*b, -2)", "mod(a + b, -7)", "floordiv(a - 9, b - 5)", "max(a - b, 3)^2 - a", "mod(- a, b)"]
+)
+def test_the_bounds_of_a_huge_range_hold_its_values(formula, monkeypatch):
+    limits = {"a": 20, "b": 11}
+    values = sizes.all_values_of(formula, limits)
+    monkeypatch.setattr(sizes, "_MOST_COMBINATIONS", 0)
+    low, high = sizes._bounds.__wrapped__(formula, tuple(limits.items()))
+    assert low <= values.min() and values.max() <= high
