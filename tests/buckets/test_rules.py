@@ -148,3 +148,11 @@ def test_the_bounds_of_a_huge_range_hold_its_values(formula, monkeypatch):
     monkeypatch.setattr(sizes, "_MOST_COMBINATIONS", 0)
     low, high = sizes._bounds.__wrapped__(formula, tuple(limits.items()))
     assert low <= values.min() and values.max() <= high
+
+
+def test_the_gradient_of_a_convolution_without_results():
+    def function(x):
+        return jax.grad(lambda kernel: convolved(x, 1, "VALID", kernel).sum())(KERNEL)
+
+    bucketed = jax_npu.bucket(function, ("_, t, _",), {"t": (2, 8)})
+    np.testing.assert_array_equal(bucketed(normal(1, 1, 4)), np.zeros_like(KERNEL))

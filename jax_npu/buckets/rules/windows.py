@@ -58,6 +58,8 @@ def convolution(op: Op, x: jax.Array, kernel: jax.Array) -> jax.Array:
     for groups, axis in (params["batch_group_count"], x_axes[0]), (params["feature_group_count"], x_axes[1]):
         if groups != 1 and has_symbols(groups, x_shape[axis], outputs):
             raise Unpaddable("padding would move the borders of its groups")
+    if not kernel.size:  # XLA refuses an empty window, as in the gradient of a convolution that has no results.
+        return jnp.zeros(op.padding.bucket.capacities(op.results[0]), op.equation.outvars[0].aval.dtype)
     sweeps = [
         _Sweep(axis, (kernel_shape[tap] - 1) * spacing + 1, stride, before, after, dilation, op.results[0][out])
         for axis, tap, out, spacing, stride, (before, after), dilation in zip(
