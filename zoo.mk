@@ -1,13 +1,15 @@
 #   make zoo [ARGS='unet mixtral']   how much of other people's models runs on the device, and how exactly
+#   make zoo-buckets [ARGS=bert]     which of them take a batch, a length or an image size that varies
 #   make zoo-generation [ARGS='qwen3 --verbose']   what a token costs through each library's own call
 #   make zoo-torchax                 that table's row for torchax
 
-.PHONY: zoo zoo-generation zoo-torchax zoo-in-environment zoo-generation-in-environment zoo-torchax-in-environment
+.PHONY: zoo zoo-buckets zoo-generation zoo-torchax
+.PHONY: zoo-in-environment zoo-buckets-in-environment zoo-generation-in-environment zoo-torchax-in-environment
 
 RUN_THE_ZOO = JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} PYTHONPATH=benchmarks $(BIN)/python -m zoo
 
 # KerasHub needs an older Keras than the tests use, so the zoo gets its own environment.
-zoo zoo-generation:
+zoo zoo-buckets zoo-generation:
 	$(MAKE) $@-in-environment VENV=$(VENV)-zoo
 
 zoo-torchax:
@@ -15,6 +17,9 @@ zoo-torchax:
 
 zoo-in-environment: $(VENV)/zoo.group $(VENV)/keras-hub $(VENV)/installed
 	$(RUN_THE_ZOO) $(ARGS)
+
+zoo-buckets-in-environment: $(VENV)/zoo.group $(VENV)/keras-hub $(VENV)/installed
+	PYTHONPATH=benchmarks $(BIN)/python -m zoo.buckets $(ARGS)
 
 zoo-generation-in-environment: $(VENV)/zoo.group $(VENV)/keras-hub $(VENV)/installed
 	$(RUN_THE_ZOO).generation $(ARGS)

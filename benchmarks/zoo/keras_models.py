@@ -89,14 +89,14 @@ def int8_mlp() -> Model:
 def bidirectional_lstm() -> Model:
     keras = _keras()
     layers = [keras.layers.Embedding(1000, 256), keras.layers.Bidirectional(keras.layers.LSTM(128))]
-    layers = [keras.Input((64,), dtype="int32"), *layers, keras.layers.Dense(10)]
+    layers = [keras.Input((None,), dtype="int32"), *layers, keras.layers.Dense(10)]
     return _model(lambda: keras.Sequential(layers), integers(8, 64))
 
 
 @entry("Keras", loop=True)
 def gru() -> Model:
     keras = _keras()
-    layers = [keras.Input((50, 256)), keras.layers.GRU(256, return_sequences=True), keras.layers.Dense(512)]
+    layers = [keras.Input((None, 256)), keras.layers.GRU(256, return_sequences=True), keras.layers.Dense(512)]
     return _model(lambda: keras.Sequential(layers), floats(8, 50, 256))
 
 
