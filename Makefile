@@ -119,7 +119,7 @@ stand-in: $(VENV)/installed
 
 test-models: $(VENV)/test-models.group $(VENV)/installed
 	@command -v espeak-ng >/dev/null || { echo "The tests of Whisper need speech: install espeak-ng" >&2; exit 1; }
-	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora pretrained chat transcribe) $(ARGS)
+	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora pretrained chat transcribe any_length) $(ARGS)
 
 test-grids: $(VENV)/test.group $(VENV)/installed
 	$(BIN)/pytest $(IN_PARALLEL) --whole-grids -m thinned $(ARGS)
@@ -150,6 +150,8 @@ bench-in-environment: $(VENV)/bench.group $(VENV)/installed $(if $(ARGS),,stand-
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/generative.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/against_npuw.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/buckets.py times)
+	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/buckets.py estimates)
 
 sweep: $(VENV)/installed
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/sweep.py $(ARGS)

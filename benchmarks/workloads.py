@@ -16,8 +16,9 @@ import optax
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 import flax_networks
-from models import common, dinov2, gpt2, minilm, resnet
+from models import common, dinov2, gpt2, resnet
 from models import llama as llama
+from models import minilm as minilm
 from models import whisper as whisper
 
 

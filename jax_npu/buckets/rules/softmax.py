@@ -15,8 +15,9 @@ from jax.extend import core
 from jax_npu.buckets.rules.table import Op, Write
 
 _APPLIED_BY = {"reduce_max": "sub", "reduce_sum": "div"}
+_COPIES = "convert_element_type", "stop_gradient", "transpose"  # `vmap` puts transposes inside a softmax.
 # `max` brings in a first value, and `select_n` replaces a maximum that is not finite.
-_AFTER_A_REDUCTION = "broadcast_in_dim", "convert_element_type", "max", "reshape", "select_n", "stop_gradient"
+_AFTER_A_REDUCTION = "broadcast_in_dim", "max", "reshape", "select_n", *_COPIES
 
 
 def shifts_in(jaxpr: Any) -> set[core.Var]:
@@ -42,7 +43,7 @@ def normalisations_in(jaxpr: Any) -> set[core.Var]:
         if not inputs or len(equation.outvars) != 1:
             continue
         result, first = equation.outvars[0], originals.get(inputs[0], inputs[0])
-        if name in ("convert_element_type", "stop_gradient"):
+        if name in _COPIES:
             originals[result] = first
         if name in _APPLIED_BY:
             reductions[result] = {(_APPLIED_BY[name], first)}
@@ -78,8 +79,8 @@ def _padding_after(op: Op, axis: int, fill: float) -> tuple[int, float] | None:
             return axis, 0
         case "stop_gradient" if fill == 0:
             return axis, 0
-        case "transpose" if fill == 0:
-            return op.params["permutation"].index(axis), 0
+        case "transpose":
+            return op.params["permutation"].index(axis), fill
         case "broadcast_in_dim" if fill == 0:
             return op.params["broadcast_dimensions"][axis], 0
         case "reshape" | "squeeze" if fill == 0 and (op.name == "squeeze" or op.params["dimensions"] is None):

@@ -161,10 +161,11 @@ def _select(op: Op, node: Operands) -> Node:
     condition, on_true, on_false = op.inputs
     if condition in node.known and (always := without_repeats(node.known[condition])).size == 1:
         return node(on_true if always.item() else on_false)
-    is_picked = on_true.name == "gather" or picked_from(on_true)
-    if is_picked and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
-        # This is how jnp.take answers an index out of range.
-        return ops.Assume(node(on_true), viewed(condition, ["broadcast_in_dim"]))
+    # jnp.take answers an index out of range with NaN, and jnp.var a count of 0 that is known only at run time.
+    test = viewed(condition, ["broadcast_in_dim"])
+    is_a_guard = on_true.name == "gather" or picked_from(on_true) or test.size == 1
+    if is_a_guard and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
+        return ops.Assume(node(on_true), test)
     # In `where(abs(x) == 1, x * inf, y)`, as in erf_inv, the host computes `x * inf`, which no input may hold.
     for arm in (on_true, on_false):
         factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
