@@ -61,6 +61,7 @@ def convolved(x, r):
     if r.random() < 0.25:
         return lax.conv_transpose(x, kernel, stride, r.choice(["SAME", "VALID"]))
     padding = r.choice([some_padding(r), some_padding(r), [(-1, 2)]])
+    stride = [1] if padding == [(-1, 2)] else stride  # With both, XLA:CPU of JAX 0.10 may give garbage.
     return lax.conv_general_dilated(x, kernel, stride, padding, None, [r.randint(1, 2)], NWC)
 
 

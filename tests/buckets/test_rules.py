@@ -156,3 +156,10 @@ def test_the_gradient_of_a_convolution_without_results():
 
     bucketed = jax_npu.bucket(function, ("_, t, _",), {"t": (2, 8)})
     np.testing.assert_array_equal(bucketed(normal(1, 1, 4)), np.zeros_like(KERNEL))
+
+
+def test_a_negative_padding_at_a_bucket_that_xla_gets_wrong():
+    bucketed = jax_npu.bucket(lambda x: convolved(x, 3, [(-1, 2)], KERNEL[:2]), ("_, t, _",), {"t": (8,)})
+    x = normal(2, 7, 4)
+    expected = convolved(x[:, 1:], 3, [(0, 2)], KERNEL[:2])
+    np.testing.assert_allclose(bucketed(x), expected, rtol=1e-4, atol=1e-5)

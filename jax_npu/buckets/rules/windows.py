@@ -24,6 +24,15 @@ class _Sweep(NamedTuple):
     count: Size
 
 
+def _needs_a_shift(before: Size, padding: Padding) -> bool:
+    """Whether the padding before an axis must be written out.
+
+    "SAME" with a stride starts a step earlier for some lengths. And with a negative padding, XLA:CPU of JAX 0.10 reads
+    past a convolution's operand at some lengths, of which the bucket's may be one.
+    """
+    return padding.bucket.varies(before) or padding.bucket.capacity(before) < 0
+
+
 def _framed(
     x: jax.Array, shape: Shape, sweeps: Sequence[_Sweep], fill: Any, padding: Padding
 ) -> tuple[jax.Array, tuple[tuple[int, int], ...], tuple[int, ...]]:
@@ -35,7 +44,7 @@ def _framed(
     x = padding.filled(x, shape, overrun, fill)
     for axis, window, stride, before, after, dilation, count in sweeps:
         needed = (max(bucket.capacity(count), 1) - 1) * stride + bucket.capacity(window)
-        if bucket.varies(before):  # "SAME" with a stride starts a step earlier for some lengths.
+        if _needs_a_shift(before, padding):
             x, before, after, dilation = padding.shifted(x, axis, before, dilation - 1, needed, fill), 0, 0, 1
         elif has_symbols(shape[axis], window, before, after):
             before, least = bucket.capacity(before), 0 if is_symbolic(after) else after
@@ -146,7 +155,7 @@ def pool_gradient(op: Op, cotangent: jax.Array, x: jax.Array) -> jax.Array:
     pooled = [each.axis for each in sweeps if each[1:-1] != (1, 1, 0, 0, 1)]
     gradient = op.bind(resized(padding.filled(cotangent, counts, pooled, 0), windows), x, padding=pads)
     for each in sweeps:
-        if padding.bucket.varies(each.before):  # The operand was shifted, so its gradient is shifted back.
+        if _needs_a_shift(each.before, padding):  # The operand was shifted, so its gradient is shifted back.
             gradient = padding.shifted(
                 gradient, each.axis, -each.before, 0, padding.bucket.capacity(shape[each.axis]), 0
             )
