@@ -30,12 +30,14 @@ def cut(x: jax.Array, shape: Shape, bucket: Bucket, sizes: Mapping[str, int]) ->
     """The real entries of a result that has this symbolic shape."""
     if not any(map(is_symbolic, shape)):
         return x
+    # A merged axis, such as `b * t`, may have padding after each row of t. It is split into its factors to be cut.
     groups = [[value_of(size, sizes) for size in bucket.factors([length])] for length in shape]
     if (true_shape := tuple(map(math.prod, groups))) == x.shape:
         return x
     values = _on_the_host(x)
-    words = values.shape[x.ndim :]  # A random key has several.
-    real = values.reshape(*bucket.capacities(bucket.factors(shape)), *words)[(*(slice(n) for g in groups for n in g),)]
+    words = values.shape[x.ndim :]  # The data of random keys has a further axis.
+    split = values.reshape(*bucket.capacities(bucket.factors(shape)), *words)
+    real = split[tuple(slice(length) for group in groups for length in group)]
     return _like(x, real.reshape(*true_shape, *words))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_npu.buckets import arguments
 from jax_npu.buckets.programs import Program, Programs
-from jax_npu.buckets.reading import Call, Reader, Static, without_wrappers
+from jax_npu.buckets.reading import Call, Reader, Static, with_static_values
 from jax_npu.buckets.sizes import is_symbolic, value_of
 from jax_npu.buckets.standby import Standby
 from jax_npu.jax_bridge import calls
@@ -21,7 +21,7 @@ _MOST_ROUTES = 1024
 
 
 class Route:
-    """How calls of one shape go through a program. It holds all that need not be worked out in each of them."""
+    """Runs a bucket's program for calls of one true shape. It works out the shapes to pad to and to cut once."""
 
     def __init__(self, call: Call, program: Program) -> None:
         self.call, self.program = call, program
@@ -30,7 +30,8 @@ class Route:
         self._true_sizes = {name: np.int32(call.sizes[name]) for name in limits}
         shapes = (each.aval.shape for each in program.trace.jaxpr.outvars)
         self._result_shapes = {number: x for number, x in enumerate(shapes) if any(map(is_symbolic, x))}
-        self._has_static_results = len(jax.tree.leaves(results.unflatten([None] * results.num_leaves), _is_static)) > 0
+        without_arrays = results.unflatten([None] * results.num_leaves)
+        self._has_static_results = bool(jax.tree.leaves(without_arrays, is_leaf=_is_static))
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[Any, Any]:
         """The program's args and kwargs."""
@@ -44,7 +45,7 @@ class Route:
         for number, shape in self._result_shapes.items():
             arrays[number] = arguments.cut(arrays[number], shape, self.program.bucket, self.call.sizes)
         results = self.program.trace.results.unflatten(arrays)
-        return without_wrappers(results) if self._has_static_results else results
+        return with_static_values(results) if self._has_static_results else results
 
 
 class Bucketed:
@@ -95,7 +96,8 @@ class Bucketed:
             full = dict(zip(call.sizes, limits, strict=True))
             # The function may treat a full bucket apart, as `if t == 512` does, so it is also called just below it.
             below = {name: n - 1 if n > 1 and size_of(name, n - 1) == n else n for name, n in full.items()}
-            routes = (Route(each := call._replace(sizes=x), self._programs.program_for(each)) for x in (full, below))
+            resized_calls = (call._replace(sizes=sizes) for sizes in (full, below))
+            routes = (Route(each, self._programs.program_for(each)) for each in resized_calls)
             for route in {route.program: route for route in routes}.values():
                 resized = _resized(leaves, _varying_shapes(call, route.call.sizes))
                 jax.block_until_ready(self._run_first(route, resized))

@@ -1,7 +1,8 @@
 """What a rule knows of the padding in one bucket, and its tools to hide it or to move around it.
 
 An axis of symbolic length has room for that length's greatest value, its *capacity*. Its real entries come first,
-unless it merges axes: `b * t` keeps the gaps of its *factors*, b and t. Padding may hold anything, NaN too.
+unless it merges axes, its *factors*. Then it may have *gaps*: with t = 2 padded to 3, `b * t` is `a b _ c d _`.
+Padding may hold anything, NaN too.
 """
 
 import math
@@ -39,7 +40,10 @@ class Bucket:
 
 
 class Padding:
-    """It holds tracers, so a loop's body or a branch needs one of its own."""
+    """A bucket, with the true size of each variable as a traced scalar in `values`.
+
+    It caches tracers, so a loop's body or a branch needs a `Padding` of its own.
+    """
 
     def __init__(self, bucket: Bucket, values: Mapping[str, jax.Array]) -> None:
         self.bucket, self.values = bucket, values
@@ -85,7 +89,7 @@ class Padding:
         return jnp.where(self.is_real(shape, axes), x, jnp.asarray(fill, x.dtype))
 
     def twin_of(self, x: jax.Array) -> tuple[int, float, jax.Array] | None:
-        """An axis, a number, and an array that equals x but is known to have that number as the axis's padding."""
+        """`(axis, fill, twin)`, if `twin` is known to be x with `fill` as that axis's padding. It saves a select."""
         return self._twins[id(x)][1:] if id(x) in self._twins else None
 
     def note_twin(self, x: jax.Array, axis: int, fill: float, twin: jax.Array) -> None:
@@ -101,7 +105,7 @@ class Padding:
         return lax.slice_in_dim(x, self.true(start), self.true(start) + span, stride, axis)
 
     def shifted(self, x: jax.Array, axis: int, before: Size, between: int, count: int, fill: Any) -> jax.Array:
-        """The first `count` entries of x with `fill` around it: so many before it, and so many between its entries."""
+        """Pads the axis with `fill`, to `count` entries. With before=2, between=1, count=6, `a b` is `_ _ a _ b _`."""
         least, most = self.bucket.bounds(before)
         dilated = max((x.shape[axis] - 1) * (between + 1) + 1, 0)
         config = [(0, 0, 0)] * x.ndim
@@ -124,10 +128,13 @@ def resized(x: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 def identity_of(operation: str, dtype: Any) -> Any:
     """The value that an operation, such as "max", ignores."""
+    if operation == "and":
+        return ~np.int8(0)  # Cast to any type, it has all bits set.
     if operation not in ("max", "min"):
-        return {"sum": 0, "add": 0, "sub": 0, "or": 0, "xor": 0, "prod": 1, "mul": 1}.get(operation, ~np.int8(0))
+        return {"sum": 0, "add": 0, "sub": 0, "or": 0, "xor": 0, "prod": 1, "mul": 1}[operation]
     if jnp.issubdtype(dtype, jnp.inexact):
-        largest = math.inf if np.isinf(np.array(math.inf, dtype)) else float(jnp.finfo(dtype).max)  # As in float8.
+        has_infinity = np.isinf(np.array(math.inf, dtype))  # Most float8 types have none.
+        largest = math.inf if has_infinity else float(jnp.finfo(dtype).max)
         return -largest if operation == "max" else largest
     low, high = (False, True) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return np.array(low if operation == "max" else high, dtype)

@@ -12,7 +12,7 @@ import jax
 
 from jax_npu.buckets import rewriting, tracing
 from jax_npu.buckets.padding import Bucket, Padding
-from jax_npu.buckets.reading import Call, Static, without_wrappers
+from jax_npu.buckets.reading import Call, Static, with_static_values
 from jax_npu.buckets.sizes import substituted, value_of, variables_of
 from jax_npu.buckets.tracing import Trace, Type
 from jax_npu.jax_bridge import PLATFORM
@@ -36,11 +36,11 @@ class Program:
     jitted: Any
     bucket: Bucket
     trace: Trace
-    siblings: dict[Hashable, "Program"]  # All the programs of its signature.
+    siblings: dict[Hashable, "Program"]  # All the programs for these types of arguments, by their buckets' sizes.
 
     @cached_property
     def closed_over(self) -> dict[int, jax.Array]:
-        """The trace's constants that are on the NPU, by number. Only as arguments can all the buckets share them."""
+        """The NPU's arrays that the function closes over, by index. As constants, each bucket would copy them."""
         arrays = {number: x for number, x in enumerate(self.trace.jaxpr.consts) if isinstance(x, jax.Array)}
         return {number: x for number, x in arrays.items() if any(d.platform == PLATFORM for d in x.devices())}
 
@@ -84,7 +84,7 @@ class Programs:
             return siblings[key]
 
     def _trace_for(self, call: Call, limits: Mapping[str, int]) -> tuple[Signature, Trace]:
-        """A trace that holds for the call. It has some variables at their exact values, if it must."""
+        """A trace that holds for the call. If the symbolic one assumed `t != 1` and t is 1, t is traced as 1."""
         exact = {name for name, size in call.sizes.items() if not size}  # JAX takes a symbolic size to be 1 or more.
         while True:
             largest = {x: self._sizes[x][-1] if x in self._sizes else n for x, n in limits.items() if x not in exact}
@@ -105,7 +105,7 @@ class Programs:
 
     def _trace(self, call: Call, types: tuple[Type, ...], largest: Mapping[str, int]) -> Trace:
         def flat(*leaves: Any) -> Any:
-            args, kwargs = without_wrappers(call.tree.unflatten(leaves))
+            args, kwargs = with_static_values(call.tree.unflatten(leaves))
             return jax.tree.map(_as_a_result, self._fn(*args, **kwargs))
 
         try:
@@ -131,7 +131,7 @@ class Programs:
 
 
 def _as_a_result(leaf: Any) -> Any:
-    """A training step may return a module, with its activations and flags."""
+    """Wraps a result that is no array, such as the activation function or a flag of a module that is returned."""
     return Static(leaf, type(leaf)) if callable(leaf) or isinstance(leaf, str | bool) else leaf
 
 

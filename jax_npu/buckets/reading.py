@@ -31,10 +31,10 @@ class Call(NamedTuple):
     """A call without the values of its arrays."""
 
     tree: Any  # Of (args, kwargs), with the static leaves as a part of it.
-    traced: list[int]  # The numbers of the other leaves.
-    types: tuple[Type, ...]  # Theirs.
-    sizes: dict[str, int]
-    settings: Hashable
+    traced: list[int]  # The indices of the leaves that are not static.
+    types: tuple[Type, ...]  # Of those traced leaves.
+    sizes: dict[str, int]  # The true size of each variable.
+    settings: Hashable  # JAX's configuration, such as the default precision of dots.
 
 
 class Reader:
@@ -49,15 +49,15 @@ class Reader:
 
     def flatten(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Any, tuple[Any, ...]]:
         """The leaves, their tree, and each one's *kind*: its abstract value, or a `Static`. Every call runs this."""
-        if kwargs and isinstance(self._shapes, tuple):
+        if kwargs and isinstance(self._shapes, tuple):  # `shapes` goes by position, so f(a, b=1) becomes f(a, 1).
             kwargs = dict(kwargs)
             for name in self._parameters[len(args) : len(self._shapes)]:
                 if name not in kwargs:
                     break
                 args = (*args, kwargs.pop(name))
         if static := self._static:
-            args = tuple(self._fixed(x) if {i, i - len(args)} & static else x for i, x in enumerate(args))
-            kwargs = {name: self._fixed(x) if name in static else x for name, x in kwargs.items()}
+            args = tuple(self._as_static(x) if {i, i - len(args)} & static else x for i, x in enumerate(args))
+            kwargs = {name: self._as_static(x) if name in static else x for name, x in kwargs.items()}
         leaves, tree = jax.tree.flatten((args, kwargs))
         arrays = {kind for kind in set(map(type, leaves)) if issubclass(kind, jax.Array)}
         kinds = [x.aval if type(x) in arrays else self._kind(x, i, tree) for i, x in enumerate(leaves)]
@@ -69,9 +69,9 @@ class Reader:
         if hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type):
             raise TypeError(f"{self._name} got a {type(leaf).__name__}, and bucket takes arrays of JAX and NumPy")
         is_number = isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
-        return jax.typeof(leaf) if is_number and number not in self._in_modules(tree) else self._fixed(leaf)
+        return jax.typeof(leaf) if is_number and number not in self._in_modules(tree) else self._as_static(leaf)
 
-    def _fixed(self, value: Any) -> Static:
+    def _as_static(self, value: Any) -> Static:
         try:
             hash(value)
         except TypeError:
@@ -107,9 +107,8 @@ class Reader:
         found = []
         for position, (shape, argument) in enumerate(zip(shapes, args, strict=True)):
             try:
-                specs = jax.tree.leaves(
-                    jax.tree.broadcast(jax.tree.map(lambda x: x or "", shape, is_leaf=lambda x: x is None), argument)
-                )
+                prefix = jax.tree.map(lambda x: x or "", shape, is_leaf=lambda x: x is None)  # None is no leaf.
+                specs = jax.tree.leaves(jax.tree.broadcast(prefix, argument))
             except ValueError as error:
                 raise ValueError(f"argument {position} of {self._name} lacks the structure of {shape}") from error
             for (path, number), spec in zip(jax.tree.leaves_with_path(argument), specs, strict=True):
@@ -117,13 +116,16 @@ class Reader:
         return found
 
 
-def without_wrappers(tree: Any) -> Any:
+def with_static_values(tree: Any) -> Any:
     """The tree with the value of each `Static` in its place."""
     return jax.tree.map(lambda x: x.value if type(x) is Static else x, tree, is_leaf=lambda x: type(x) is Static)
 
 
 def _leaves_in_modules(tree: Any) -> frozenset[int]:
-    """Those in a node that can be called. It may branch on its numbers, as Equinox's dropout does on a rate of 0."""
+    """The indices of the leaves inside a callable node, such as an Equinox model.
+
+    Python numbers there are static, since a module may branch on them, as Equinox's dropout does on a rate of 0.
+    """
     parts = jax.tree.leaves(tree.unflatten(range(tree.num_leaves)), is_leaf=callable)
     return frozenset(jax.tree.leaves([part for part in parts if callable(part)]))
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from jax_npu.buckets.lines import source_line
+from jax_npu import source_lines
 from jax_npu.buckets.padding import Bucket, Padding, resized
 from jax_npu.buckets.rules import RULES, Op, Unpaddable, merging, softmax
 from jax_npu.buckets.sizes import Size, is_symbolic
-from jax_npu.jax_bridge.symbols import JAX_FOLDER
+from jax_npu.source_lines import JAX_FOLDER
 
 # These primitives only call the jaxpr in this parameter. Nothing differentiates the padded function, so it can drop
 # their custom derivatives: those of a gradient inside the function have been applied already.
@@ -22,24 +22,27 @@ _CALLS = {
 
 
 def lengths_in(jaxpr: Any) -> set[Size]:
-    """The symbolic lengths of all its arrays."""
+    """The symbolic lengths of all the arrays that the jaxpr computes."""
     return {size for op in _ops_in(jaxpr) for shape in op.results for size in shape if is_symbolic(size)}
 
 
 def lengths_with_extremes(jaxpr: Any) -> set[Size]:
-    """The symbolic lengths along which it takes a maximum or a minimum. An empty axis has none, and no softmax."""
+    """The symbolic lengths along which the jaxpr takes a maximum or a minimum, which an empty axis does not have."""
     ops = (op for op in _ops_in(jaxpr) if op.name in ("reduce_max", "reduce_min", "argmax", "argmin"))
     return {size for op in ops for axis in op.params["axes"] if is_symbolic(size := op.shapes[0][axis])}
 
 
 def bucket_for(jaxpr: Any, limits: Mapping[str, int]) -> Bucket:
-    """Lets each merged axis keep its gaps, unless the caller pads it or some op counts along it."""
+    """Decides which merged axes, such as `b * t`, keep padding between their real entries, as a reshape leaves it.
+
+    An argument's axis may not, and neither may one along which an op goes by position, as a slice or a cumsum does.
+    """
     ops, bucket = list(_ops_in(jaxpr)), Bucket(limits)
-    counted = {size for each in jaxpr.invars for size in each.aval.shape}
-    counted.update(size for op in ops if op.name in RULES for size in RULES[op.name].along(op))
+    contiguous = {size for each in jaxpr.invars for size in each.aval.shape}
+    contiguous.update(size for op in ops if op.name in RULES for size in RULES[op.name].along(op))
     for op in ops:
         for size, factors in merging.merges_of(op, bucket):
-            if size not in counted:
+            if size not in contiguous:
                 bucket.merged.setdefault(size, factors)
     return bucket
 
@@ -56,10 +59,9 @@ def run(jaxpr: Any, padding: Padding, arguments: Sequence[Any], caller: Any = No
     for equation in jaxpr.eqns:
         traceback = caller or equation.source_info.traceback
         names = source_info_util.current_name_stack() + equation.source_info.name_stack
+        op = Op(equation, is_in_a_softmax=not in_a_softmax.isdisjoint(equation.outvars))
         with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
-            results = _write(
-                Op(equation, not in_a_softmax.isdisjoint(equation.outvars)), padding, read(equation.invars), traceback
-            )
+            results = _write(op, padding, read(equation.invars), traceback)
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
@@ -85,7 +87,7 @@ def _write(op: Op, padding: Padding, operands: list[Any], traceback: Any) -> Seq
         shapes = ", ".join(map(str, op.shapes or op.results))
         frames = ((frame.file_name, frame.line_num) for frame in traceback.frames) if traceback else ()
         raise ValueError(
-            f"bucket cannot pad {op.name} of {shapes}, at {source_line(frames)}: {reason}. "
+            f"bucket cannot pad {op.name} of {shapes}, at {source_lines.describe(frames)}: {reason}. "
             "Move that line out of the bucketed function, or keep that axis fixed."
         ) from None
     return [resized(x, padding.bucket.capacities(shape)) for x, shape in zip(results, op.results, strict=True)]

@@ -24,7 +24,7 @@ def variables_of(size: Size) -> list[str]:
 
 
 def value_of(size: Size, values: Mapping[str, Any], larger: Callable[..., Any] = max, smaller: Any = min) -> Any:
-    """The size, or its text, for these values of its variables. Arrays need functions of their own for max and min."""
+    """Evaluates a size, or its formula as text. If the values are arrays, pass their elementwise max and min too."""
     functions = {"floordiv": operator.floordiv, "mod": operator.mod, "max": larger, "min": smaller}
     return eval(_compiled(str(size)), {"__builtins__": {}, "values": values, **functions})
 
@@ -42,7 +42,7 @@ def _compiled(formula: str) -> CodeType:
 
 
 def bounds_of(size: Size, limits: Mapping[str, int]) -> tuple[int, int]:
-    """The least and the greatest value, if each variable is from 1 to its limit. For a huge range they may be wide."""
+    """The least and the greatest value, if each variable is from 1 to its limit. For a huge range they may be loose."""
     if not is_symbolic(size):
         return int(size), int(size)
     return _bounds(str(size), tuple((name, limits[name]) for name in variables_of(size)))
@@ -57,7 +57,7 @@ def _bounds(formula: str, limits: tuple[tuple[str, int], ...]) -> tuple[int, int
 
 
 def all_values_of(size: Size, limits: Mapping[str, int]) -> np.ndarray | None:
-    """Has an axis for each of the size's variables, which is from 1 to its limit. None if the values are too many."""
+    """The size's values on a grid, with each variable from 1 to its limit. None if the grid would be too large."""
     names = variables_of(size)
     if len(names) > 1 and math.prod(limits[name] for name in names) > _MOST_COMBINATIONS:
         return None
@@ -71,7 +71,7 @@ def _ends(x: Any) -> tuple[int, int]:
 
 
 def _quotient(dividend: Any, divisor: Any) -> "_Span":
-    """It is extreme at the divisor's ends, or where that is next to 0."""
+    """A quotient is least and greatest where the divisor is at an end of its span, or is 1 or -1."""
     low, high = _ends(divisor)
     values = [x // y for x in _ends(dividend) for y in (low, high, -1, 1) if y and low <= y <= high]
     return _Span(min(values, default=0), max(values, default=0))

@@ -13,14 +13,17 @@ from jax_npu.runtime import background
 
 
 class Standby:
-    """Jobs in the background run in order, so a program is ready at a job that was queued after its first call."""
+    """Knows which programs have been compiled.
+
+    A program's first call queues its compile. Background jobs run in order, so a job queued after that marks it ready.
+    """
 
     def __init__(self) -> None:
         self.ready: set[Program] = set()
         self._started: set[Program] = set()
 
     def substitute_for(self, program: Program, sizes: Mapping[str, int]) -> Program | None:
-        # Only a call starts a compile, and that further call would repeat the function's prints and callbacks.
+        # After a substitute, `start` calls the right program too, which would repeat its prints and callbacks.
         if not Options().background or (program.trace.jaxpr.effects and program not in self._started):
             return None
         ready = (other for other in program.others_for(sizes) if other in self.ready)

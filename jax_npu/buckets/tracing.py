@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jax_npu import source_lines
 from jax_npu.buckets import rewriting
-from jax_npu.buckets.lines import source_line
 from jax_npu.buckets.sizes import Size, all_values_of, bounds_of, is_symbolic, value_of, variables_of
 from jax_npu.jax_bridge import symbols
 
@@ -28,7 +28,7 @@ class Type(NamedTuple):
 
 
 class Assumption(NamedTuple):
-    """`size != 0`, or else `size >= 0`."""
+    """What a trace took to be true without a proof: `size != 0` if `is_nonzero`, and otherwise `size >= 0`."""
 
     size: str
     is_nonzero: bool
@@ -40,19 +40,23 @@ class Assumption(NamedTuple):
 
 @dataclass
 class Trace:
-    """`limits` has the largest value of each variable."""
+    """A function's jaxpr, valid while each variable is from 1 to its value in `limits` and the assumptions hold.
+
+    Its methods make it the `symbols.Watcher` of its own tracing.
+    """
 
     limits: Mapping[str, int]
     scope: jax.export.SymbolicScope
     jaxpr: Any = None
-    results: Any = None  # Their pytree's structure.
+    results: Any = None  # The structure of the function's results.
     assumptions: dict[Assumption, str] = field(default_factory=dict)  # Each has the line that made it.
-    spellings: dict[Any, tuple[Size, int]] = field(default_factory=dict)  # By its steps: a size, and its first value.
+    spellings: dict[Any, tuple[Size, int]] = field(default_factory=dict)  # See `respelled`.
 
     def respelled(self, size: Size) -> Size:
         """JAX compares sizes by their spelling, but a ResNet adds sides of `-(-h // 2)` and `(h - 1) // 2 + 1`.
 
-        So a size that is an earlier one or its negative, plus a constant, is written as that.
+        So a size that equals `±earlier + constant` for all values of its variables is written as that. Such sizes
+        have the same `±(values - values[0])`, by which `spellings` holds the earliest one, and its first value.
         """
         if size.scope is not self.scope or (values := all_values_of(size, self.limits)) is None:
             return size
@@ -71,7 +75,7 @@ class Trace:
             self.assumptions.setdefault(Assumption(str(size), True), _line_of(frame))
 
     def is_not_negative(self, size: Size, frame: FrameType) -> bool | None:
-        """JAX's own checks, such as that a window fits, get the answer for the largest sizes. A user's get none."""
+        """Answers JAX's own checks, such as that a window fits, as for the largest sizes. A user's `t > 4` raises."""
         if not symbols.is_in_jax(frame):
             return None
         answer = value_of(size, self.limits) >= 0
@@ -80,7 +84,7 @@ class Trace:
 
 
 def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits: Mapping[str, int]) -> Trace:
-    """Raises ValueError, with the line at fault, unless the function can be traced and padded."""
+    """Raises `Untraceable`, with the line at fault, unless the function can be traced with symbolic sizes."""
     scope = jax.export.SymbolicScope([f"{variable} <= {limit}" for variable, limit in limits.items()])
 
     def size_of(formula: int | str) -> Size:
@@ -92,7 +96,7 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
             traced.jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract(types, size_of))
             traced.jaxpr = symbols.expanded(traced.jaxpr)
     except Exception as error:
-        line = source_line(symbols.lines_of(error))
+        line = source_lines.describe(symbols.lines_of(error))
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise Untraceable(f"bucket cannot trace {name} with sizes that vary, at {line}: {cause}. {_ADVICE}") from error
     traced.results = jax.tree.structure(results)
@@ -106,7 +110,7 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
 
 
 class Untraceable(ValueError):
-    pass
+    """The function raised while its sizes were symbolic."""
 
 
 def abstract(types: Sequence[Type], size_of: Callable[[int | str], Size]) -> list[jax.ShapeDtypeStruct]:
@@ -114,4 +118,4 @@ def abstract(types: Sequence[Type], size_of: Callable[[int | str], Size]) -> lis
 
 
 def _line_of(frame: FrameType) -> str:
-    return source_line((each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))
+    return source_lines.describe((each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))

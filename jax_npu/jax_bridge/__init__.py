@@ -1,6 +1,5 @@
 """The only code that touches private names of JAX and jaxlib."""
 
-import os
 import sys
 import threading
 import traceback
@@ -10,6 +9,8 @@ from typing import Any
 
 import jax
 from jax.extend.backend import register_backend_factory
+
+from jax_npu.source_lines import JAX_FOLDER
 
 PLATFORM = "npu"
 TESTED_VERSIONS = "0.10.2 to 0.12.2"
@@ -66,10 +67,9 @@ def stablehlo_version() -> list[int]:
 
 def threads_in_jax() -> dict[int, tuple[int, int]]:
     """Where each other thread is, if it is running JAX's code."""
-    folder = os.path.dirname(jax.__file__) + os.sep  # Without the separator, jax_npu's folder would match too.
     tops, places = sys._current_frames(), {}
     del tops[threading.get_ident()]
     for thread, top in tops.items():
-        if any(frame.f_code.co_filename.startswith(folder) for frame, _ in traceback.walk_stack(top)):
+        if any(frame.f_code.co_filename.startswith(JAX_FOLDER) for frame, _ in traceback.walk_stack(top)):
             places[thread] = id(top), top.f_lasti
     return places

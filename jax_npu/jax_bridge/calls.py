@@ -1,15 +1,12 @@
-"""What JAX knows of a call, and does not tell in public."""
+"""Facts about a jitted call that only JAX's private names give."""
 
-import os
 import traceback
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from jax._src import config, core, pjit
 
-from jax_npu.jax_bridge.symbols import JAX_FOLDER
-
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from jax_npu.source_lines import JAX_FOLDER, OUR_FOLDER, is_installed
 
 
 class JittedCall(NamedTuple):
@@ -30,17 +27,17 @@ def settings() -> Hashable:
 
 
 def static_arguments(function: Any) -> frozenset[int | str]:
-    """Their positions and names, if the function is a `jax.jit`."""
+    """The positions and names of a `jax.jit`'s static arguments. Any other function has none."""
     info = getattr(function, "_jit_info", None)
     return frozenset([*info.static_argnums, *info.static_argnames] if info else [])
 
 
 def first_call() -> JittedCall | None:
-    """The call on this thread's stack, if it is the first at its shapes. It has the pytrees, which a module lacks."""
+    """The jitted call that this thread is in, if JAX is compiling it. StableHLO lacks the arguments' pytrees."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     found = next((x for x in frames if (x.f_code.co_name, x.f_code.co_filename) == ("cache_miss", pjit.__file__)), None)
     if found is None or not {"fun", "args", "kwargs"}.issubset(names := found.f_locals):
         return None
     caller = next((x.f_code.co_filename for x in frames if not x.f_code.co_filename.startswith(JAX_FOLDER)), "")
-    is_library = f"-packages{os.sep}" in caller or caller.startswith(_OUR_FOLDER)
+    is_library = is_installed(caller) or caller.startswith(OUR_FOLDER)
     return JittedCall(names["fun"], names["args"], names["kwargs"], is_library)

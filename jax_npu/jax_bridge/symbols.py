@@ -24,8 +24,8 @@ from jax._src.lax import convolution
 from jax._src.numpy import indexing
 
 from jax_npu.jax_bridge import private_names
+from jax_npu.source_lines import JAX_FOLDER
 
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _PASSING_ON = os.path.dirname(np.__file__) + os.sep, __file__
 # JAX's core is written for symbolic sizes, but much of its NumPy and SciPy is not.
 _LIKE_A_USER = tuple(os.path.join(JAX_FOLDER, "_src", name, "") for name in ("numpy", "scipy", "third_party"))

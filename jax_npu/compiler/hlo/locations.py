@@ -1,40 +1,20 @@
 """What an op's location tells: the line of the user's source, and whether JAX's differentiation made the op."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from pathlib import PurePath
 
 from jax.extend.mlir import ir
 
+from jax_npu import source_lines
 from jax_npu.compiler.hlo.program import Op
 
 _RECOMPUTED = "rematted_computation"
-_INSTALLED = {"site-packages", "dist-packages"}
-_OUR_FOLDER = PurePath(__file__).parents[2]  # `explain` and `quantize` call the user's function from there.
 
 
 def source_line(op: Op) -> str:
-    """The op's line in the user's code, and in the libraries that this calls: "main.py:41 (flax/linear.py:287)".
-
-    Of several libraries, it names the one that defines the model, and the one that calls JAX. A model calls a layer,
-    which calls an op, so in the frames from the innermost outwards the model's library is the last to turn up.
-    """
+    """The op's line in the user's code, and in the libraries that this calls: "main.py:41 (flax/linear.py:287)"."""
     if op.operation is None:
         return source_line(op.inputs[0]) if op.inputs else "unknown"
-    own, libraries = "", dict[str, str]()
-    for frame in _frames_of(op):
-        path = PurePath(frame.filename)
-        line = f"{path.name}:{frame.start_line}"
-        if path.is_relative_to(_OUR_FOLDER):
-            continue
-        if _is_own(frame):
-            own = line
-            break
-        library = [path.name, *takewhile(lambda part: part not in _INSTALLED, reversed(path.parts))][-1]
-        libraries.setdefault(library, line if library == path.name else f"{library}/{line}")
-    lines = list(libraries.values())
-    inside = ", ".join(dict.fromkeys(lines[-1:] + lines[:1]))
-    return f"{own} ({inside})" if own and inside else own or inside or "unknown"
+    return source_lines.describe((frame.filename, frame.start_line) for frame in _frames_of(op))
 
 
 def source_position(op: Op) -> tuple[str, ...]:
@@ -45,7 +25,7 @@ def source_position(op: Op) -> tuple[str, ...]:
 
 
 def _is_own(frame: ir.FileLineColLoc) -> bool:
-    return not _INSTALLED & set(PurePath(frame.filename).parts)
+    return not source_lines.is_installed(frame.filename)
 
 
 def _frames_of(op: Op) -> list[ir.FileLineColLoc]:

@@ -23,7 +23,7 @@ class Arguments(NamedTuple):
 
     name: str = ""
     tree: Any = None  # Of the parts of the positional arguments. None if the user's own arguments are not known.
-    parts: Sequence[Sequence[tuple[int, ...]]] = ()  # The shapes of each one's leaves.
+    parts: Sequence[Sequence[tuple[int, ...]]] = ()  # For each part, the shapes of its leaves.
     is_bucketed: bool = False
 
 
@@ -49,7 +49,7 @@ def current_arguments() -> Arguments:
 
 
 def notice(source: Source, arguments: Arguments | None) -> None:
-    """Counts a shape of the function that has got regions."""
+    """Counts one more shape for which the function is compiled for the NPU, and warns if there are too many."""
     if arguments is None or arguments.is_bucketed:
         return
     first_dot = next(op for op in source.program.ops if op.is_dot)
@@ -70,7 +70,7 @@ def _structure(arguments: Arguments) -> Any:
 
 
 def _call_of_bucket(seen: Sequence[Arguments]) -> str:
-    variables: dict[tuple[int, ...], str] = {}  # By its lengths in all calls, so axes that moved together share one.
+    variables: dict[tuple[int, ...], str] = {}  # Axes that had equal lengths in every call share a variable.
 
     def axis(lengths: tuple[int, ...]) -> str:
         name = _VARIABLES[count] if (count := len(variables)) < len(_VARIABLES) else f"n{count}"
