@@ -68,8 +68,15 @@ class Reader:
             return jax.typeof(leaf)
         if hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type):
             raise TypeError(f"{self._name} got a {type(leaf).__name__}, and bucket takes arrays of JAX and NumPy")
+        if number in self._in_modules(tree):
+            return self._as_static(leaf)
+        if type(leaf).__hash__ is object.__hash__ and not callable(leaf) and getattr(leaf, "__dict__", None):
+            raise TypeError(
+                f"{self._name} got a {type(leaf).__name__}, and would not notice a change of its attributes. "
+                "Pass a pytree or a frozen dataclass."
+            )
         is_number = isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
-        return jax.typeof(leaf) if is_number and number not in self._in_modules(tree) else self._as_static(leaf)
+        return jax.typeof(leaf) if is_number else self._as_static(leaf)
 
     def _as_static(self, value: Any) -> Static:
         try:

@@ -1,4 +1,4 @@
-"""Watches how a traced function compares symbolic sizes.
+"""Wraps JAX's symbolic sizes, so that a `Watcher` sees how a traced function compares them.
 
 JAX answers `t == 1` with False, although t may be 1. It raises for `t >= 2` unless it can prove the answer.
 """
@@ -8,7 +8,6 @@ import operator
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,27 +23,28 @@ from jax._src.lax import convolution
 from jax._src.numpy import indexing
 
 from jax_npu.jax_bridge import private_names
-from jax_npu.source_lines import JAX_FOLDER
+from jax_npu.source_lines import JAX_FOLDER, is_installed
 
-_PASSING_ON = os.path.dirname(np.__file__) + os.sep, __file__
-# JAX's core is written for symbolic sizes, but much of its NumPy and SciPy is not.
+_PASSING_ON = os.path.dirname(np.__file__) + os.sep, __file__  # Code that only compares on behalf of its caller.
+# JAX's core knows that `t == 1` may wrongly be False. Much of its NumPy and SciPy believes the answer, as a user does.
 _LIKE_A_USER = tuple(os.path.join(JAX_FOLDER, "_src", name, "") for name in ("numpy", "scipy", "third_party"))
-_ONLY_SHORTCUTS = "einsum.py", "indexing.py", "util.py", "vectorize.py"  # Equal sizes only save these some work.
+# In these files of those folders, equal sizes only save some work, and the result is the same.
+_ONLY_SHORTCUTS = "einsum.py", "indexing.py", "util.py", "vectorize.py"
 _OPERATORS = {"__ge__", "__gt__", "__le__", "__lt__"}
 
 
 class Watcher(Protocol):
     def respelled(self, size: Any) -> Any:
-        """An equal size, to stand for a new quotient, remainder, maximum or minimum."""
+        """JAX has made this quotient, remainder, maximum or minimum. Returns an equal size to use in its place."""
 
     def bounds(self, size: Any) -> tuple[int, int] | None:
-        """The size's least and greatest value. With None JAX reasons, which takes minutes after seven strides."""
+        """The size's least and greatest value. None leaves it to JAX, which needs minutes for seven nested `//`."""
 
     def taken_as_nonzero(self, size: Any, frame: FrameType) -> None:
-        """This code has been told that this size is not 0, which nothing has proved."""
+        """The frame's code got False for `a == b`, without a proof. `size` is `a - b`."""
 
     def is_not_negative(self, size: Any, frame: FrameType) -> bool | None:
-        """Answers what JAX cannot prove. With None, JAX raises its own error."""
+        """Answers `size >= 0`, which JAX cannot decide. With None, JAX raises its own error."""
 
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
@@ -123,15 +123,20 @@ def _lift_refusals(kind: Any) -> None:
         return isinstance(size, kind) and bool(_watcher.get())
 
     def power(size: Any, exponent: Any, modulo: Any = None) -> Any:
-        """As in `t**-0.5`."""
+        """Allows `t**-0.5`."""
         is_a_float = isinstance(exponent, float | np.floating) or (isinstance(exponent, int) and exponent < 0)
         if is_a_float and is_watched(size):
             return size.__jax_array__() ** float(exponent)
         return jax_power(size, exponent, modulo)
 
+    def as_an_index(index: Any) -> Any:
+        """Allows `x[t - 1]`. And JAX would warn of its own use of int64, if a NumPy array indexes a symbolic axis."""
+        if isinstance(index, np.ndarray) and index.dtype == np.int64 and _watcher.get():
+            return index.astype(jax.dtypes.canonicalize_dtype(np.int64))
+        return index.__jax_array__() if is_watched(index) else index
+
     def indices(given: Any) -> tuple[Any, ...]:
-        """As in `x[t - 1]`."""
-        return tuple(each.__jax_array__() if is_watched(each) else each for each in jax_indices(given))
+        return tuple(map(as_an_index, jax_indices(given)))
 
     def index(size: Any) -> Any:
         """The gradient of a strided convolution has a symbolic padding, which only this conversion refuses."""
@@ -139,12 +144,10 @@ def _lift_refusals(kind: Any) -> None:
 
     kind.__pow__, vars(indexing)["eliminate_deprecated_list_indexing"] = power, indices
     vars(convolution)["operator"] = SimpleNamespace(**vars(operator) | {"index": index})
-    # JAX asks for this type itself, when it indexes an axis of symbolic length by NumPy's integers.
-    warnings.filterwarnings("ignore", "Explicitly requested dtype int64 .* convert_element", module=indexing.__name__)
 
 
 def expanded(jaxpr: Any) -> Any:
-    """With each composite primitive, such as later releases have for `searchsorted`, replaced by its plain ones."""
+    """The jaxpr with plain primitives for each high-level one, such as later releases have for `searchsorted`."""
     return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
 
@@ -162,21 +165,25 @@ def is_in_jax(frame: FrameType) -> bool:
 
 
 def _trusts_equality(frame: FrameType) -> bool:
-    """Whether its result may depend on the answer, as those of `jnp.squeeze` and `jnp.array_equal` do."""
+    """Whether the frame's result may depend on the answer of `==`, as that of `jnp.array_equal` does."""
     file = frame.f_code.co_filename
     return not is_in_jax(frame) or (file.startswith(_LIKE_A_USER) and not file.endswith(_ONLY_SHORTCUTS))
 
 
 @lru_cache(1024)
 def _is_a_search(code: CodeType, offset: int) -> bool:
-    """Whether the instruction is `key in table` or `table.get(key)`, which do not raise for a missing key."""
+    """Whether the instruction is `key in table`, `table.get(key)` or the user's own `table[key]`.
+
+    A missing key gives no error there, or one that may be caught. A library's `table[key]` reads its own cache.
+    """
     *earlier, last = (each for each in dis.get_instructions(code) if each.offset <= offset)
 
     def start(each: dis.Instruction) -> Any:
         return each.positions and (each.positions.lineno, each.positions.col_offset)
 
     calls_get = "CALL" in last.opname and any(each.argval == "get" and start(each) == start(last) for each in earlier)
-    return calls_get or last.opname == "CONTAINS_OP"
+    is_a_subscript = last.opname == "BINARY_SUBSCR" or (last.opname, last.argrepr) == ("BINARY_OP", "[]")
+    return calls_get or last.opname == "CONTAINS_OP" or (is_a_subscript and not is_installed(code.co_filename))
 
 
 def _asker() -> FrameType:

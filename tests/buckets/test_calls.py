@@ -1,6 +1,8 @@
 """A bucketed function takes what `jax.jit` takes, and a new length costs it nothing."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -15,6 +17,11 @@ from support import assert_close, counting, normal, on_npu
 
 WEIGHTS = {"w": normal(32, 32, scale=0.2), "b": normal(32)}
 SHAPES, SIZES = (None, "t, _"), {"t": (4, 8)}
+
+
+class Settings:
+    def __init__(self):
+        self.scale = 2
 
 
 def centred(params, x):
@@ -175,6 +182,19 @@ def test_threads_share_one_trace_and_each_compile():
     assert_close(results, [*map(expected, inputs)])
 
 
+def test_no_array_outlives_its_use():
+    params, x = on_npu(WEIGHTS), normal(3, 32).copy()
+    function = jax_npu.bucket(lambda x, params=params: centred(params, x), "t, _", SIZES)
+    arrays = [weakref.ref(each) for each in (x, function(x), params["w"])]
+    del params, x
+    jax.effects_barrier()
+    gc.collect()
+    assert [each() is None for each in arrays] == [True, True, False]
+    del function
+    gc.collect()
+    assert arrays[2]() is None
+
+
 def test_an_outer_transformation_calls_the_function_itself():
     x, cubes = normal(3), jax_npu.bucket(lambda x: (x**3).mean(), "t")
     assert_close(jax.jit(jax.grad(cubes))(x), x**2)
@@ -200,6 +220,7 @@ def test_a_size_that_the_function_compares_is_compiled_exactly():
         (jnp.add, ("t",), [normal(3), normal(3)], "It has 1, and add got 2"),
         (jnp.sum, ({"a": "t"},), [{"a": normal(3), "b": 1}], "argument 0 of sum lacks the structure"),
         (jnp.add, ("t", None), [normal(3), {1}], "got a set, which is static but has no hash"),
+        (lambda x, s: x * s.scale, ("t", None), [normal(3), Settings()], "got a Settings, and would not notice"),
         (lambda x: x / len(x), "t", [normal(3)], r"at test_calls.py:\d+.*x.shape\[0\] for len\(x\)"),
         (jnp.sum, (3,), [], "`shapes` must hold strings and None"),
     ],

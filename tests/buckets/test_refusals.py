@@ -1,5 +1,7 @@
 """What `bucket` cannot prove is an error, which names the user's line and says what to do."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ REFUSED = {
     "a branch": (lambda x: x if x.shape[0] > 4 else -x, "jnp.where for a branch"),
     "a set": (lambda x: x * (x.shape[0] in {1, 5}), "cannot be searched for t, but a tuple can"),
     "a dict": (lambda x: x * {5: 2}.get(x.shape[0], 3), "cannot be searched for t"),
+    "a dict with a default": (lambda x: x * Counter([5, 5])[x.shape[0]], "cannot be searched for t"),
     "squeeze": (lambda x: x.squeeze(), "axis=None"),
     "associative_scan": (lambda x: lax.associative_scan(jnp.add, x), "use another or keep that axis fixed"),
     "a search of the axis": (lambda x: jnp.searchsorted(x, 0.5), "use another or keep that axis fixed"),
