@@ -8,7 +8,7 @@ from jax.extend import core, source_info_util
 
 from jax_npu import source_lines
 from jax_npu.buckets.padding import Bucket, Padding, resized
-from jax_npu.buckets.rules import RULES, Op, Unpaddable, merging, softmax
+from jax_npu.buckets.rules import RULES, Op, Unpaddable, merging, reductions, softmax
 from jax_npu.buckets.sizes import Size, is_symbolic
 from jax_npu.source_lines import JAX_FOLDER
 
@@ -44,6 +44,7 @@ def bucket_for(jaxpr: Any, limits: Mapping[str, int]) -> Bucket:
         for size, factors in merging.merges_of(op, bucket):
             if size not in contiguous:
                 bucket.merged.setdefault(size, factors)
+        reductions.note(op, bucket)
     return bucket
 
 
@@ -74,7 +75,8 @@ def _write(op: Op, padding: Padding, operands: list[Any], traceback: Any) -> Seq
 
     if op.name in _CALLS:
         return run_inner(op.params[_CALLS[op.name]], padding, operands)
-    if not any(inner.is_symbolic for inner in (op, *_ops_under(op))):
+    # The division that ends a mean may have no varying axis left.
+    if op.name != "div" and not any(inner.is_symbolic for inner in (op, *_ops_under(op))):
         return op.as_list(op.equation.primitive.bind(*operands, **op.params))
     op.padding, op.run = padding, run_inner
     try:

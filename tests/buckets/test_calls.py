@@ -13,7 +13,7 @@ import pytest
 
 import jax_npu
 from jax_npu.runtime import background
-from support import assert_close, counting, normal, on_npu
+from support import assert_close, counting, normal, on_cpu, on_npu
 
 WEIGHTS = {"w": normal(32, 32, scale=0.2), "b": normal(32)}
 SHAPES, SIZES = (None, "t, _"), {"t": (4, 8)}
@@ -170,6 +170,26 @@ def test_weights_keep_their_format(kind):
         assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
         assert_close(result, layer(WEIGHTS, x), 0.1)
         assert ("int8" in str(jax_npu.explain(function, *weights, x))) == (kind != "frozen")
+
+
+def windowed(params, x):
+    distance = jnp.arange(x.shape[0])[:, None] - jnp.arange(x.shape[0])
+    return jax.nn.softmax(jnp.where(abs(distance) < 2, x @ params["w"] @ x.T, -jnp.inf)) @ x
+
+
+def standardised(params, x):
+    y = jnp.abs(x @ params["w"])
+    return ((y - y.mean(0)) / y.std(0)) @ params["w"]
+
+
+@pytest.mark.parametrize(("function", "length"), [(windowed, 9), (standardised, 70_000)])
+def test_padding_causes_no_fallback(function, length, monkeypatch):
+    monkeypatch.setenv("JAX_NPU_VERIFY", "on")
+    monkeypatch.setenv("JAX_NPU_DEVICE", "emulator-fp16")
+    with counting() as grown:
+        result = jax_npu.bucket(function, SHAPES)(on_npu(WEIGHTS), x := normal(length, 32))
+    assert (grown["region_calls"], grown["host_fallbacks"]) == (1, 0)
+    assert_close(result, on_cpu(function, WEIGHTS, x), 2e-2)
 
 
 def test_threads_share_one_trace_and_each_compile():

@@ -42,6 +42,11 @@ def attended(x):
     return jax.nn.dot_product_attention(*[x.reshape(*x.shape[:2], 2, 2)] * 3)
 
 
+def windowed(x):
+    distance = jnp.arange(x.shape[1])[:, None] - jnp.arange(x.shape[1])
+    return jax.nn.softmax(jnp.where(abs(distance) < 2, x @ x.mT, -jnp.inf)) @ x
+
+
 def gradient(function):
     return jax.grad(lambda x: jnp.sin(jax.tree.leaves(function(x))[-1]).mean())
 
@@ -49,6 +54,7 @@ def gradient(function):
 PROGRAMS = {
     "reductions": lambda x: (x.mean(1), x.var((0, 1)), x.max(0), x.argmin(1), (x > -9).all(), x.prod(1)),
     "attention": attended,
+    "sliding window": lambda x: (windowed(x), gradient(windowed)(x)),
     "log-softmax": lambda x: jax.nn.log_softmax(x, 1),
     "strided convolution": lambda x: convolved(convolved(x, 2), 2).mean(1),
     "two spellings of a half": lambda x: convolved(x, 2) + convolved(x, 2, [(1, 1)]) + x[:, ::2],

@@ -7,9 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
-from jax_npu.buckets.padding import identity_of
+from jax_npu.buckets.padding import Bucket, identity_of
 from jax_npu.buckets.rules.table import Op, Unpaddable, lengths, rule
+
+_MOST_PLAIN_TERMS = 2048  # Half precision holds each count up to this, and a sum of so many ordinary values.
+
+
+def note(op: Op, bucket: Bucket) -> None:
+    """Notes the masks, sums and counts, which rules that come later in the function need to know of."""
+    first, outputs = next((x for x in op.equation.invars[:1] if isinstance(x, core.Var)), None), op.equation.outvars
+    if op.name in ("lt", "le", "gt", "ge", "eq", "ne", "slice") and outputs[0].aval.dtype == np.bool_:
+        bucket.masked.add(op.results[0][-2:])
+    elif op.name == "reduce_sum" and any(map(bucket.varies, summed := [op.shapes[0][i] for i in op.params["axes"]])):
+        bucket.terms[outputs[0]] = math.prod(bucket.capacities(summed))
+    elif op.name in ("broadcast_in_dim", "reshape") and first in bucket.terms:
+        bucket.terms[outputs[0]] = bucket.terms[first]
+    elif op.name == "dim_as_value" or (op.name in ("convert_element_type", "sub") and first in bucket.counts):
+        bucket.counts.add(outputs[0])
 
 
 @rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
@@ -22,10 +38,30 @@ def reduce(op: Op, x: jax.Array) -> jax.Array:
         # An entry that is there already changes no extreme. The NPU takes no infinity, except in a softmax's mask.
         fill = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
         return op.bind(op.padding.filled(x, op.shapes[0], axes, fill))
-    filled = op.padding.filled(x, op.shapes[0], axes, fill)
     if fill == -math.inf and len(axes) == 1:  # It may start a softmax.
-        op.padding.note_twin(x, axes[0], fill, filled)
-    return op.bind(filled)
+        op.padding.note_twin(x, axes[0], fill, scores := _without_padded_keys(op, x, axes[0]))
+        return op.bind(scores)
+    return op.bind(op.padding.filled(x, op.shapes[0], axes, fill))
+
+
+def _without_padded_keys(op: Op, scores: jax.Array, axis: int) -> jax.Array:
+    """Under a mask, a padded query keeps all its keys. A sliding window may show it no real one, which gives NaN."""
+    padding, shape = op.padding, op.shapes[0]
+    others = padding.varying(shape, (other for other in range(len(shape)) if other != axis))
+    if not (queries := [other for other in others if (shape[other], shape[axis]) in padding.bucket.masked]):
+        return padding.filled(scores, shape, [axis], -math.inf)
+    is_kept = padding.is_real(shape, [axis]) | ~padding.is_real(shape, queries)
+    return jnp.where(is_kept, scores, jnp.asarray(-math.inf, scores.dtype))
+
+
+@rule("div")
+def divide(op: Op, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Writes a long mean as `(sum / capacity) / (count / capacity)`, since a sum or a count may overflow f16."""
+    total, count = (each if isinstance(each, core.Var) else None for each in op.equation.invars)
+    terms = op.padding.bucket.terms.get(total, 0)
+    if terms > _MOST_PLAIN_TERMS and count in op.padding.bucket.counts and x.dtype == np.float32:
+        x, y = (lax.div(each, lax.full_like(each, terms, shape=())) for each in (x, y))
+    return op.bind(x, y)
 
 
 @rule("argmax argmin", along=lambda op: [op.shapes[0][axis] for axis in op.params["axes"]])

@@ -20,6 +20,7 @@ _BEFORE_A_JUMP = "it is small, and a sine or a step function after it would magn
 _ROUTES = "it gives the scores for a choice, which half precision could tip"
 _FACTORISED = "a factorisation or a solve reads its result, and would magnify the rounding"
 _COUNTS = f"it sums whole numbers, and half precision cannot count past {HALF_WHOLE}"
+_SCALES_A_COUNT = "it scales a count, which may be beyond half precision until then"
 
 _LONGEST_CHEAP_SUM = 3  # A dot that sums so few terms costs the host about as much as an elementwise op.
 _MOST_ROUTING = 0.05  # The share of a block's FLOPs that its routers may bring to the host.
@@ -91,10 +92,10 @@ def cancelling_ops(block: Block, constants: Collection[Op], quantising: Collecti
     """The sums and differences of the user's data before any dot, and the arithmetic that follows them there.
 
     A mean or a baseline may be far larger than what is left after it is subtracted. The `quantising` ops round to
-    int8, so what follows them is no longer exact.
+    int8, so what follows them is no longer exact. Also lists each division of one count by a constant.
     """
     ops = [op for op in block.ops if op not in constants]
-    counts = (op for op in ops if op.name == "convert" and op.dtype == F32 and _is_wide(op.inputs[0]))
+    counts = {op for op in ops if op.name == "convert" and op.dtype == F32 and _is_wide(op.inputs[0])}
     sources = (*(op for op in f32_inputs(block) if op not in constants), *counts)
     rounded = downstream(ops, (*(op for op in ops if op.is_dot), *quantising))
     early = [op for op in ops if op not in rounded]
@@ -102,7 +103,9 @@ def cancelling_ops(block: Block, constants: Collection[Op], quantising: Collecti
     data = downstream(early, sources)
     sums = (op for op in early if op in data and op.dtype == F32 and op.name in ("add", "fma", "subtract"))
     sums = (op for op in sums if op.name == "subtract" or op not in with_epsilon)
-    return {op: _CANCELS for op in downstream(early, sums) if op.name not in LAYOUTS}
+    scalars = (op for op in early if op.name == "divide" and not op.shape)
+    scaled = {op: _SCALES_A_COUNT for op in scalars if op.inputs[0] in counts and op.inputs[1] in constants}
+    return scaled | {op: _CANCELS for op in downstream(early, sums) if op.name not in LAYOUTS}
 
 
 def _is_wide(op: Op) -> bool:
