@@ -19,6 +19,7 @@ _ADVICE = (
     "over it, and jnp.where for a branch on it. To slice a table by it, give `sizes` no larger than the table. If a "
     "function of JAX needs a fixed size, as associative_scan does, use another or keep that axis fixed."
 )
+_ADVICE_ON_SHAPES = "Axes that must be equally long need the same variable in `shapes`, or must both be fixed."
 
 
 class Type(NamedTuple):
@@ -98,7 +99,8 @@ def trace(function: Callable[..., Any], name: str, types: Sequence[Type], limits
     except Exception as error:
         line = source_lines.describe(symbols.lines_of(error))
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise Untraceable(f"bucket cannot trace {name} with sizes that vary, at {line}: {cause}. {_ADVICE}") from error
+        advice = f"{_ADVICE_ON_SHAPES} {_ADVICE}" if "incompatible shapes" in cause.lower() else _ADVICE
+        raise Untraceable(f"bucket cannot trace {name} with sizes that vary, at {line}: {cause}. {advice}") from error
     traced.results = jax.tree.structure(results)
     for size in rewriting.lengths_in(traced.jaxpr):  # For a short input, the formula of a length may be negative.
         if bounds_of(size, limits)[0] < 0:

@@ -20,6 +20,7 @@ import numpy as np
 from jax._src.export import shape_poly
 from jax._src.interpreters import partial_eval
 from jax._src.lax import convolution
+from jax._src.nn import functions
 from jax._src.numpy import indexing
 
 from jax_npu.jax_bridge import private_names
@@ -142,6 +143,11 @@ def _lift_refusals(kind: Any) -> None:
         """The gradient of a strided convolution has a symbolic padding, which only this conversion refuses."""
         return size if is_watched(size) else operator.index(size)
 
+    def positions(*ends: Any) -> Any:
+        """`dot_product_attention` makes the mask of its `local_window_size` from `range(t)`."""
+        return jax.numpy.arange(*ends) if any(map(is_watched, ends)) else range(*ends)
+
+    vars(functions)["range"] = positions
     kind.__pow__, vars(indexing)["eliminate_deprecated_list_indexing"] = power, indices
     vars(convolution)["operator"] = SimpleNamespace(**vars(operator) | {"index": index})
 

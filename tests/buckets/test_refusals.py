@@ -39,3 +39,8 @@ def test_the_maximum_of_an_empty_slice_raises_as_without_buckets():
     bucketed = jax_npu.bucket(lambda x: x[1:].max(), ("t",), {"t": (8,)})
     with pytest.raises(ValueError, match="zero-size array"):
         bucketed(np.ones(1, np.float32))
+
+
+def test_two_variables_for_one_length_are_named_as_the_cause():
+    with pytest.raises(ValueError, match="need the same variable"):
+        jax_npu.bucket(lambda x, y: x + y, ("s", "t"))(np.ones(3), np.ones(3))

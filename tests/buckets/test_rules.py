@@ -55,6 +55,7 @@ PROGRAMS = {
     "reductions": lambda x: (x.mean(1), x.var((0, 1)), x.max(0), x.argmin(1), (x > -9).all(), x.prod(1)),
     "attention": attended,
     "sliding window": lambda x: (windowed(x), gradient(windowed)(x)),
+    "local attention": lambda x: jax.nn.dot_product_attention(*[x[:, :, None]] * 3, local_window_size=(2, 1)),
     "log-softmax": lambda x: jax.nn.log_softmax(x, 1),
     "strided convolution": lambda x: convolved(convolved(x, 2), 2).mean(1),
     "two spellings of a half": lambda x: convolved(x, 2) + convolved(x, 2, [(1, 1)]) + x[:, ::2],
