@@ -1,11 +1,14 @@
 """Real models take any length through `bucket`. `make test-models` runs all their layers, at ten lengths."""
 
+import subprocess
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_npu
+import sound
 from jax_npu.runtime.guard.comparison import relative_error
 from models import minilm, wav2vec2
 from support import WHOLE_MODELS, check, counting, normal, on_cpu, on_npu, with_few_words
@@ -40,20 +43,20 @@ def test_minilm(tolerance):
     assert_each_is_one_launch_and_unpadded(minilm.embed, (None, "1, t", "1, t"), sizes, params, inputs, tolerance)
 
 
-def voice(samples):
-    """A hum whose pitch and loudness wander, in a little noise."""
-    time = np.arange(samples) / wav2vec2.SAMPLE_RATE
-    phase = 2 * np.pi * (140 * time + 8 * np.sin(3 * time))
-    hum = sum(np.sin(n * phase) * np.cos(n * time) ** 2 / n for n in range(1, 20))
-    return (hum * np.sin(7 * time) ** 2).astype(np.float32)[None] + normal(1, samples, scale=0.01)
+def speech(path):
+    words = "The keeper of the lighthouse went up every evening, and lit the lamp before the boats came home. "
+    subprocess.run(["espeak-ng", "-s", "140", "-w", path, 2 * words], check=True)
+    return sound.read(path)[0][None]
 
 
-def test_wav2vec2(tolerance):
-    params, lengths = wav2vec2.load(), np.arange(1, 11) * 16_000 - np.arange(10) * 37
-    sizes = {"t": (40_000, 80_000, 120_000, 160_000)}
-    if not WHOLE_MODELS:
-        params["encoder"]["layers"], lengths, sizes = {"0": params["encoder"]["layers"]["0"]}, [5001], {"t": (8000,)}
-    inputs = [(voice(n),) for n in lengths]
+def test_wav2vec2(tolerance, tmp_path):
+    params = wav2vec2.load()
+    if WHOLE_MODELS:
+        talk, sizes = speech(str(tmp_path / "talk.wav")), {"t": (40_000, 80_000, 120_000, 160_000)}
+        inputs = [(talk[:, : seconds * (wav2vec2.SAMPLE_RATE - 7)],) for seconds in range(1, 11)]
+    else:
+        params["encoder"]["layers"] = {"0": params["encoder"]["layers"]["0"]}
+        inputs, sizes = [(normal(1, 5001),)], {"t": (8000,)}
     assert_each_is_one_launch_and_unpadded(wav2vec2.logits, (None, "1, t"), sizes, params, inputs, tolerance)
 
 
