@@ -13,7 +13,9 @@ import jax_npu
 from jax_npu.buckets import arguments, rewriting
 from varying_programs import Program
 
-FIRST, COUNT = (int(os.environ.get(f"JAX_NPU_TEST_{name}", n)) for name, n in (("FIRST_SEED", 0), ("PROGRAMS", 16)))
+KNOWN_TO_PASS = 16  # No seed below this may be refused, or else refusing every program would pass.
+FIRST = int(os.environ.get("JAX_NPU_TEST_FIRST_SEED", 0))
+COUNT = int(os.environ.get("JAX_NPU_TEST_PROGRAMS", KNOWN_TO_PASS))
 
 
 def poison_for(dtype):
@@ -76,6 +78,7 @@ def test_a_random_program(seed, monkeypatch, record_property):
 
     record_property("share", ("valid programs were refused by bucket", bool(refusal)))
     if refusal:
+        assert seed >= KNOWN_TO_PASS, f"{case}: {refusal}"
         print(refusal)
         assert re.match(r"bucket cannot .* at varying_programs\.py:\d+", refusal), case
         return

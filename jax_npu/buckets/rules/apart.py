@@ -1,4 +1,7 @@
-"""Primitives that treat the rows of a varying axis apart, and so need nothing."""
+"""Primitives that need no change, since no entry along a varying axis affects another.
+
+Some mix the entries of certain axes, as an FFT does. Those axes must then be fixed.
+"""
 
 from jax_npu.buckets.rules.table import RULES, Along, Rule, no_axis
 
@@ -19,15 +22,15 @@ _ANNOTATIONS = """
 _MATRICES = "cholesky eig eigh geqrf lu qr svd triangular_solve"
 
 
-def _leave(names: str, along: Along) -> None:
+def _keep_unchanged(names: str, along: Along) -> None:
     RULES.update(dict.fromkeys(names.split(), Rule(along, None)))
 
 
-_leave(f"{_ELEMENTWISE} {_VIEWS} {_ANNOTATIONS} empty", no_axis)
-_leave("integer_pow", lambda op: [op.params["y"]])
-_leave("unstack", lambda op: [op.shapes[0][op.params["axis"]]])
-_leave("reduce", lambda op: [op.shapes[0][axis] for axis in op.params["dimensions"]])
-_leave("fft", lambda op: [*op.params["fft_lengths"], *op.shapes[0][-len(op.params["fft_lengths"]) :]])
-_leave(_MATRICES, lambda op: op.shapes[0][-2:])
-_leave("householder_product", lambda op: [*op.shapes[0][-2:], op.shapes[1][-1]])
-_leave("lu_pivots_to_permutation", lambda op: [op.shapes[0][-1], op.results[0][-1]])
+_keep_unchanged(f"{_ELEMENTWISE} {_VIEWS} {_ANNOTATIONS} empty", no_axis)
+_keep_unchanged("integer_pow", lambda op: [op.params["y"]])
+_keep_unchanged("unstack", lambda op: [op.shapes[0][op.params["axis"]]])
+_keep_unchanged("reduce", lambda op: [op.shapes[0][axis] for axis in op.params["dimensions"]])
+_keep_unchanged("fft", lambda op: [*op.params["fft_lengths"], *op.shapes[0][-len(op.params["fft_lengths"]) :]])
+_keep_unchanged(_MATRICES, lambda op: op.shapes[0][-2:])
+_keep_unchanged("householder_product", lambda op: [*op.shapes[0][-2:], op.shapes[1][-1]])
+_keep_unchanged("lu_pivots_to_permutation", lambda op: [op.shapes[0][-1], op.results[0][-1]])

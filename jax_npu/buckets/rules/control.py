@@ -18,7 +18,7 @@ def _call(op: Op, jaxpr: Any, *arguments: Any) -> list[Any]:
 
 
 def _chosen(condition: jax.Array, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
-    """The condition has the values' leading axes, or none."""
+    """`where(condition, new, old)` for each pair. The condition is a scalar, or has the values' leading axes."""
     spread = partial(lax.broadcast_in_dim, condition, broadcast_dimensions=range(condition.ndim))
     return [lax.select(spread(jnp.shape(x)), x, y) for x, y in zip(new, old, strict=True)]
 
@@ -82,7 +82,7 @@ def while_loop(op: Op, *operands: Any) -> list[Any]:
 
 @rule("custom_linear_solve")
 def solve(op: Op, *operands: Any) -> list[Any]:
-    """Only derivatives need its other three functions."""
+    """Runs `solve` alone. Only derivatives need `matvec`, `vecmat` and `transpose_solve`."""
     counts = op.params["const_lengths"]
     own = operands[counts.matvec + counts.vecmat :][: counts.solve]
     return _call(op, op.params["jaxprs"].solve, *own, *operands[sum(counts) :])

@@ -13,11 +13,11 @@ from jax_npu.buckets.padding import Padding, identity_of, resized
 from jax_npu.buckets.rules.table import Op, Unpaddable, rule
 from jax_npu.buckets.sizes import Shape, Size, is_symbolic
 
-_IN_ANY_ORDER = {"indices_are_sorted": False, "unique_indices": False}  # Padding repeats an index.
+_IN_ANY_ORDER = {"indices_are_sorted": False, "unique_indices": False}  # Padded indices may repeat, in any order.
 
 
 def _window_of(op: Op) -> Shape:
-    """The shape of what one index reads or writes. An axis that only pairs operand and indices counts as whole."""
+    """The shape of what one index reads or writes. A batching axis gets its full length, as it is not indexed."""
     if op.name in ("dynamic_slice", "dynamic_update_slice"):
         return op.params["slice_sizes"] if op.name == "dynamic_slice" else op.shapes[1]
     numbers, shape = op.params["dimension_numbers"], op.shapes[0]
@@ -31,6 +31,7 @@ def _window_of(op: Op) -> Shape:
 
 
 def _partial_axes(op: Op) -> list[int]:
+    """The operand's axes of which one index reads or writes only a part."""
     return [
         axis for axis, (length, size) in enumerate(zip(op.shapes[0], _window_of(op), strict=True)) if length != size
     ]
@@ -70,14 +71,14 @@ def dynamic_slice(op: Op, x: jax.Array, *starts: jax.Array) -> jax.Array:
 @rule("dynamic_update_slice", along=_indexed_lengths)
 def dynamic_update_slice(op: Op, x: jax.Array, update: jax.Array, *indices: jax.Array) -> jax.Array:
     x, starts = _with_room(op, x), _clamped(op, indices)
-    if axes := op.padding.varying(op.shapes[1], _partial_axes(op)):  # The update's padding writes what is there.
+    if axes := op.padding.varying(op.shapes[1], _partial_axes(op)):  # The update's padding keeps the old values.
         old = lax.dynamic_slice(x, starts, update.shape, allow_negative_indices=False)
         update = jnp.where(op.padding.is_real(op.shapes[1], axes), update, old)
     return op.bind(x, update, *starts)
 
 
 def _widened(indices: jax.Array) -> jax.Array:
-    """So that the type's largest number is out of range."""
+    """At least 32 bits, so that the type can hold the index that `_outside` gives."""
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
 
 
@@ -101,7 +102,8 @@ def gather(op: Op, x: jax.Array, indices: jax.Array) -> jax.Array:
     if _ends_vary(op, axes := op.params["dimension_numbers"].start_index_map):
         fills = op.params["mode"] == GatherScatterMode.FILL_OR_DROP
         indices = _within_true_ends(op, _widened(indices), axes, not fills)
-        indices = _with_index_in_padding(indices, op.shapes[1], 0, op.padding) if fills else indices  # Or it gets NaN.
+        if fills:  # An index out of range would put NaN into the result's padding.
+            indices = _with_index_in_padding(indices, op.shapes[1], 0, op.padding)
     return op.bind(_with_room(op, x), indices, **_IN_ANY_ORDER)
 
 

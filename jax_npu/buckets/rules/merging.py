@@ -16,7 +16,7 @@ from jax_npu.buckets.sizes import Shape, Size, is_symbolic
 
 
 def merges_of(op: Op, bucket: Bucket) -> Iterator[tuple[Size, Shape]]:
-    """Each axis that the op makes of several and that could keep their gaps, with their lengths."""
+    """Each merged length that could keep padding between its real entries, with its factors: `b * t` and (b, t)."""
     if op.name == "reshape":
         for old, new in _groups(_as_read(op), op.results[0]):
             has_room = len(new) == 1 and bucket.capacity(new[0]) == math.prod(bucket.capacities(old))
@@ -49,7 +49,7 @@ def iota(op: Op) -> jax.Array:
 
 @rule("random_bits random_split")
 def random(op: Op, keys: jax.Array) -> Any:
-    """Threefry makes each number from the key and its flat index alone, so more of them begin with the same ones."""
+    """Threefry makes each number from the key and its flat index alone, so a longer draw begins with the shorter."""
     bucket, shape = op.padding.bucket, op.params["shape"]
     varies, is_by_index = any(map(is_symbolic, shape)), jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
     if "threefry2x32" not in str(jax.random.key_impl(keys)) or (varies and not is_by_index):
@@ -63,16 +63,16 @@ def random(op: Op, keys: jax.Array) -> Any:
         flat = _regrouped(flat, keys.ndim, (math.prod(shape),), bucket.factors(shape), op.padding)
         return flat.reshape(bucket.capacities(op.results[0]))
 
-    return jax.tree.map(shaped, op.bind(keys, shape=(bucket.capacity(math.prod(shape)),)))  # One, or a list.
+    return jax.tree.map(shaped, op.bind(keys, shape=(bucket.capacity(math.prod(shape)),)))  # The result may be a list.
 
 
 def _as_read(op: Op) -> Shape:
-    """A reshape may transpose its operand first."""
+    """The shape of a reshape's operand, after the transpose that its `dimensions` may ask for."""
     return tuple(op.shapes[0][axis] for axis in op.params["dimensions"] or range(len(op.shapes[0])))
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[Shape, Shape]]:
-    """The shortest runs of axes that have equal products: (b, t, 8) to (b * t, 2, 4) has two."""
+    """The shortest groups of axes that have equal products: (b, t, 8) to (b * t, 2, 4) has two."""
     old, new = (tuple(size for size in shape if size != 1) for shape in (old, new))
     ends = {product: j + 1 for j, product in enumerate(accumulate(new[:-1], mul))}
     cuts = [(i + 1, ends[product]) for i, product in enumerate(accumulate(old[:-1], mul)) if product in ends]
@@ -80,7 +80,10 @@ def _groups(old: Shape, new: Shape) -> list[tuple[Shape, Shape]]:
 
 
 def _runs(factors: Shape, bucket: Bucket) -> list[tuple[Size, int]]:
-    """Where the gaps are: the length and the capacity of each varying factor together with the fixed ones after it."""
+    """The length and the capacity of each varying factor, times the fixed ones after it.
+
+    Shapes with equal runs have their padding in the same places: (t, 2, 4) and (t, 8) both end in (8 * t, 8 * limit).
+    """
     runs = [(1, 1)]
     for size in factors:
         if bucket.varies(size):

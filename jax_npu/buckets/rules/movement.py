@@ -20,16 +20,16 @@ def size_as_a_value(op: Op) -> jax.Array:
     return jnp.asarray((op.padding if dtype == np.int32 else wide).true(op.params["dim"]), dtype)
 
 
-def _sliced_axes(op: Op) -> list[int]:
+def _resized_axes(op: Op) -> list[int]:
     return [axis for axis, (old, new) in enumerate(zip(op.shapes[0], op.results[0], strict=True)) if old != new]
 
 
-@rule("slice", along=lambda op: lengths(op, _sliced_axes(op)))
+@rule("slice", along=lambda op: lengths(op, _resized_axes(op)))
 def slice_(op: Op, x: jax.Array) -> jax.Array:
     starts, strides = op.params["start_indices"], op.params["strides"] or [1] * x.ndim
     if has_symbols(strides):
         raise Unpaddable("its strides must be fixed")
-    for axis in _sliced_axes(op):
+    for axis in _resized_axes(op):
         x = op.padding.window(x, axis, starts[axis], op.padding.bucket.capacity(op.results[0][axis]), strides[axis])
     return x
 
@@ -78,9 +78,9 @@ def reverse(op: Op, x: jax.Array) -> jax.Array:
     return lax.rev(x, [axis for axis in op.params["dimensions"] if axis not in varying])
 
 
-@rule("tile", along=lambda op: lengths(op, _sliced_axes(op)))
+@rule("tile", along=lambda op: lengths(op, _resized_axes(op)))
 def tile(op: Op, x: jax.Array) -> jax.Array:
-    varying = op.padding.varying(op.shapes[0], _sliced_axes(op))
+    varying = op.padding.varying(op.shapes[0], _resized_axes(op))
     for axis in varying:
         x = take(x, op.padding.positions((op.results[0][axis],)) % op.padding.true(op.shapes[0][axis]), axis)
     counts = op.padding.bucket.capacities(op.params["reps"])

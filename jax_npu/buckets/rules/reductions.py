@@ -30,12 +30,10 @@ def note(op: Op, bucket: Bucket) -> None:
 
 @rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
 def reduce(op: Op, x: jax.Array) -> jax.Array:
-    fill, axes = (
-        identity_of(op.name.removeprefix("reduce_"), x.dtype),
-        op.padding.varying(op.shapes[0], op.params["axes"]),
-    )
+    fill = identity_of(op.name.removeprefix("reduce_"), x.dtype)
+    axes = op.padding.varying(op.shapes[0], op.params["axes"])
     if axes and op.name in ("reduce_max", "reduce_min") and not op.is_in_a_softmax:
-        # An entry that is there already changes no extreme. The NPU takes no infinity, except in a softmax's mask.
+        # Copies of the first entry stand in for infinity, which the NPU takes only in a softmax's mask.
         fill = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
         return op.bind(op.padding.filled(x, op.shapes[0], axes, fill))
     if fill == -math.inf and len(axes) == 1:  # It may start a softmax.
@@ -87,7 +85,7 @@ def cumulative(op: Op, x: jax.Array) -> jax.Array:
 
 @rule("sort", along=lambda op: lengths(op, [op.params["dimension"]]))
 def sort(op: Op, *operands: jax.Array) -> Any:
-    """A first key of its own keeps the padding last."""
+    """Sorts by `is_padding` first, which keeps the padding last."""
     if not (axes := op.padding.varying(op.shapes[0], [op.params["dimension"]])):
         return op.bind(*operands)
     is_padding = jnp.broadcast_to(~op.padding.is_real(op.shapes[0], axes), operands[0].shape)

@@ -14,9 +14,10 @@ from jax.extend import core
 
 from jax_npu.buckets.rules.table import Op, Write
 
-_APPLIED_BY = {"reduce_max": "sub", "reduce_sum": "div"}
+_APPLIED_BY = {"reduce_max": "sub", "reduce_sum": "div"}  # As in `x - max(x)` and `x / sum(x)`.
 _COPIES = "convert_element_type", "stop_gradient", "transpose"  # `vmap` puts transposes inside a softmax.
-# `max` brings in a first value, and `select_n` replaces a maximum that is not finite.
+# Ops between a reduction and its use. `max` applies jnp.max's `initial`, and
+# `select_n` replaces a maximum that is not finite.
 _AFTER_A_REDUCTION = "broadcast_in_dim", "max", "reshape", "select_n", *_COPIES
 
 
@@ -37,7 +38,7 @@ def shifts_in(jaxpr: Any) -> set[core.Var]:
 def normalisations_in(jaxpr: Any) -> set[core.Var]:
     """Each `x - max(x)` and `x / sum(x)`. Another divisor could be 0, and so make NaN of the padding alone."""
     originals, found = dict[core.Var, core.Var](), set[core.Var]()
-    reductions = defaultdict[core.Var, set[tuple[str, core.Var]]](set)  # Those that it is made of, with their operands.
+    reductions = defaultdict[core.Var, set[tuple[str, core.Var]]](set)  # For `sum(x)` or a copy of it, ("div", x).
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [x for x in equation.invars if isinstance(x, core.Var)]
         if not inputs or len(equation.outvars) != 1:

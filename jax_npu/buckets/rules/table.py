@@ -8,7 +8,7 @@ from jax_npu.buckets.sizes import Shape, Size, is_symbolic
 
 
 class Unpaddable(Exception):
-    """Its text says why."""
+    """A rule cannot give the unpadded result. The message says why."""
 
 
 class Op:
@@ -51,8 +51,13 @@ Write = Callable[..., Any]  # Takes the Op and its padded operands. Its results 
 
 
 class Rule(NamedTuple):
-    along: Along  # The lengths of the axes along which it counts, so that their real entries must come first.
-    write: Write | None  # Without one, the primitive stays as it is, and none of those lengths may vary.
+    """`along` gives the lengths of the axes along which the primitive goes by position, as a slice or a cumsum does.
+
+    Their real entries must come first. If `write` is None, the primitive stays as it is, and they must be fixed.
+    """
+
+    along: Along
+    write: Write | None
 
 
 RULES: dict[str, Rule] = {}
@@ -71,5 +76,5 @@ def rule(names: str, along: Along = no_axis) -> Callable[[Write], Write]:
 
 
 def lengths(op: Op, axes: Iterable[int]) -> list[Size]:
-    """Those of the op's operands and results along these axes. All must have one rank, or be scalars."""
+    """The lengths of the op's operands and results along these axes. All must have the same rank, or be scalars."""
     return [shape[axis] for axis in axes for shape in (*op.shapes, *op.results) if shape]

@@ -18,10 +18,14 @@ class _Sweep(NamedTuple):
     axis: int
     window: Size  # With its dilation.
     stride: int
-    before: Size
+    before: Size  # The op's own padding, before and after the axis.
     after: Size
     dilation: int  # Of the operand.
-    count: Size
+    count: Size  # Of the windows.
+
+    @property
+    def changes_nothing(self) -> bool:
+        return (self.window, self.stride, self.before, self.after, self.dilation) == (1, 1, 0, 0, 1)
 
 
 def _needs_a_shift(before: Size, padding: Padding) -> bool:
@@ -92,7 +96,7 @@ def _pool_sweeps(op: Op, counts: Shape) -> list[_Sweep]:
 
 def _pooled_lengths(op: Op) -> list[Size]:
     sweeps = _pool_sweeps(op, op.results[0])
-    return lengths(op, [each.axis for each in sweeps if each[1:-1] != (1, 1, 0, 0, 1)])
+    return lengths(op, [each.axis for each in sweeps if not each.changes_nothing])
 
 
 def _require_fixed_windows(op: Op) -> None:
@@ -152,7 +156,7 @@ def pool_gradient(op: Op, cotangent: jax.Array, x: jax.Array) -> jax.Array:
     windows = [
         (n + sum(pad) - each.window) // each.stride + 1 for n, pad, each in zip(x.shape, pads, sweeps, strict=True)
     ]
-    pooled = [each.axis for each in sweeps if each[1:-1] != (1, 1, 0, 0, 1)]
+    pooled = [each.axis for each in sweeps if not each.changes_nothing]
     gradient = op.bind(resized(padding.filled(cotangent, counts, pooled, 0), windows), x, padding=pads)
     for each in sweeps:
         if _needs_a_shift(each.before, padding):  # The operand was shifted, so its gradient is shifted back.
