@@ -22,9 +22,9 @@ from jax_npu.buckets.sizes import Shape, Size, bounds_of, is_symbolic, value_of
 class Bucket:
     limits: Mapping[str, int]  # Each variable is from 1 to this.
     merged: dict[Size, Shape] = field(default_factory=dict)  # The factors of each length that has gaps.
-    masked: set[Shape] = field(default_factory=set)  # The lengths of the queries and the keys of each mask.
-    terms: dict[Any, int] = field(default_factory=dict)  # By its variable: how many terms a padded sum has.
-    counts: set[Any] = field(default_factory=set)  # The variables that hold a size as a number.
+    masked: set[Shape] = field(default_factory=set)  # The last two lengths of each possible attention mask.
+    terms: dict[Any, int] = field(default_factory=dict)  # For a sum's result in the jaxpr: its padded count of terms.
+    counts: set[Any] = field(default_factory=set)  # The jaxpr's values that are a size, as a mean's divisor is.
 
     def bounds(self, size: Size) -> tuple[int, int]:
         return bounds_of(size, self.limits)

@@ -44,7 +44,7 @@ def bucket_for(jaxpr: Any, limits: Mapping[str, int]) -> Bucket:
         for size, factors in merging.merges_of(op, bucket):
             if size not in contiguous:
                 bucket.merged.setdefault(size, factors)
-        reductions.note(op, bucket)
+        reductions.note_masks_and_means(op, bucket)
     return bucket
 
 

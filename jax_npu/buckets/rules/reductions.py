@@ -15,8 +15,8 @@ from jax_npu.buckets.rules.table import Op, Unpaddable, lengths, rule
 _MOST_PLAIN_TERMS = 2048  # Half precision holds each count up to this, and a sum of so many ordinary values.
 
 
-def note(op: Op, bucket: Bucket) -> None:
-    """Notes the masks, sums and counts, which rules that come later in the function need to know of."""
+def note_masks_and_means(op: Op, bucket: Bucket) -> None:
+    """Fills in the bucket's `masked`, `terms` and `counts`, which `_without_padded_keys` and `divide` read."""
     first, outputs = next((x for x in op.equation.invars[:1] if isinstance(x, core.Var)), None), op.equation.outvars
     if op.name in ("lt", "le", "gt", "ge", "eq", "ne", "slice") and outputs[0].aval.dtype == np.bool_:
         bucket.masked.add(op.results[0][-2:])
@@ -43,7 +43,11 @@ def reduce(op: Op, x: jax.Array) -> jax.Array:
 
 
 def _without_padded_keys(op: Op, scores: jax.Array, axis: int) -> jax.Array:
-    """Under a mask, a padded query keeps all its keys. A sliding window may show it no real one, which gives NaN."""
+    """The scores, with -inf for the padded keys.
+
+    If the function has a mask of its own, the rows of padded queries stay as they are. A sliding window may show such a
+    query only padded keys, and the softmax of a row that is all -inf is NaN.
+    """
     padding, shape = op.padding, op.shapes[0]
     others = padding.varying(shape, (other for other in range(len(shape)) if other != axis))
     if not (queries := [other for other in others if (shape[other], shape[axis]) in padding.bucket.masked]):
