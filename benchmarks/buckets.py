@@ -50,10 +50,12 @@ def estimates(params: Any) -> list[harness.Row]:
 def times(params: Any) -> list[harness.Row]:
     bucketed, jitted = jax_npu.bucket(minilm.embed, (None, "b, t", "b, t"), SIZES), jax.jit(minilm.embed)
     ids, mask = tokens(1, 100), np.ones((1, 100), np.int32)
+    # Each has weights of its own, since a second function on the same arrays would get them as resident ones.
+    copies = jax.device_put(minilm.load(), jax.devices("npu")[0])
     seconds = timing.median_seconds(
         {
             "bucket": lambda: np.asarray(bucketed(params, ids, mask)),
-            "By hand": lambda: np.asarray(jitted(params, *by_hand(ids, (1, 128)))),
+            "By hand": lambda: np.asarray(jitted(copies, *by_hand(ids, (1, 128)))),
         }
     )
     ratio = {"Ratio": f"{seconds['bucket'] / seconds['By hand']:.2f}"}
