@@ -32,9 +32,9 @@ Times = dict[tuple[str, str], float]  # Microseconds, by stage and platform.
 def ours(model: str, compress: str) -> Times:
     """The token is the cache's last, since NPUW reads the whole cache for any."""
     params = billion.random_weights(compress) if model == "billion" else jax_npu.freeze(llama.load(), compress)
-    cache = jax.device_put(llama.empty_cache(params, npuw.POSITIONS), jax.devices("npu")[0])
+    cache = jax.device_put(llama.empty_cache(params, billion.POSITIONS), jax.devices("npu")[0])
     times = {}
-    for stage, tokens, position in (("token", 1, npuw.POSITIONS - 1), ("prompt", npuw.PROMPT, 0)):
+    for stage, tokens, position in (("token", 1, billion.POSITIONS - 1), ("prompt", billion.PROMPT, 0)):
         # With abstract tokens, the report does not run the whole model in f32 to find the error of compression.
         ids = jax.ShapeDtypeStruct((1, tokens), np.int32)
         report = jax_npu.explain(jax.jit(llama.step, donate_argnums=1), params, cache, ids, position)
@@ -95,8 +95,9 @@ def main() -> None:
     models = harness.parser_of(__doc__, MODELS).parse_args().workloads or MODELS
     os.environ["JAX_NPU_STRICT"] = "1"  # Otherwise the host's work could pass for the device's.
     caption = (
-        f"A token with {npuw.POSITIONS} positions in use, and a prompt's first {npuw.PROMPT} tokens. Estimates by "
-        f"Intel's compiler, not timings, with {LAUNCH} µs for each launch. Work on the host is not in them."
+        f"A token with {billion.POSITIONS} positions in use, and a prompt's first {billion.PROMPT} tokens. "
+        f"Estimates by Intel's compiler, not timings, with {LAUNCH} µs for each launch. "
+        "Work on the host is not in them."
     )
     harness.print_table(caption, [row for model in models for each in PLATFORMS for row in rows_of(model, each)])
 

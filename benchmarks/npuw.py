@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from billion import POSITIONS, PROMPT
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.config import Options
 from jax_npu.runtime.device.worker import offline_properties
 from jax_npu.target import TILES
 
-POSITIONS, PROMPT = 1024, 128
 # Without a device, NPUW cannot ask the compiler what it supports. So these are spelled out, for its fastest form:
 # integer weights that the compiler widens itself, and one piece for all layers.
 _SETTINGS = {

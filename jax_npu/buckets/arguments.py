@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_npu.buckets.padding import Bucket
-from jax_npu.buckets.sizes import Shape, is_symbolic, value_of
+from jax_npu.buckets.sizes import Shape, value_of
 
 
 def padded(x: Any, shape: tuple[int, ...]) -> Any:
@@ -23,13 +23,11 @@ def padded(x: Any, shape: tuple[int, ...]) -> Any:
     values = _on_the_host(x)
     for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
         values = values.take(np.arange(new), axis, mode="clip") if old != new else values
-    return _like(x, values) if isinstance(x, jax.Array) else values
+    return _like(x, values)
 
 
 def cut(x: jax.Array, shape: Shape, bucket: Bucket, sizes: Mapping[str, int]) -> jax.Array:
     """The real entries of a result that has this symbolic shape."""
-    if not any(map(is_symbolic, shape)):
-        return x
     # A merged axis, such as `b * t`, may have padding after each row of t. It is split into its factors to be cut.
     groups = [[value_of(size, sizes) for size in bucket.factors([length])] for length in shape]
     if (true_shape := tuple(map(math.prod, groups))) == x.shape:
@@ -45,8 +43,8 @@ def _on_the_host(x: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(x) if _has_keys(x) else x)
 
 
-def _like(x: jax.Array, values: np.ndarray) -> Any:
-    """The values on x's device, and with its kind of random keys."""
+def _like(x: Any, values: np.ndarray) -> Any:
+    """The values on x's device, and with its kind of random keys. For a NumPy array, they stay as they are."""
     if not isinstance(x, jax.Array):
         return values
     placed = jax.device_put(values, x.sharding if x.committed else None)

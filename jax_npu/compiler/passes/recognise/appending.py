@@ -11,21 +11,18 @@ from jax_npu.compiler.ir.builders import concat, constant, elementwise, for_host
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
-from jax_npu.compiler.passes.recognise.attention import steps_to
+from jax_npu.compiler.passes.recognise.attention import steps_before_values
 from jax_npu.compiler.passes.recognise.updates import Cache, as_cache
 
 
 def append_new_rows(node: Node, lowest: float) -> Node | None:
     """Matches softmax(queries @ keys.T + mask) @ values on updated caches. A mask of `lowest` hides a score."""
-    if not isinstance(node, ops.Matmul) or not (found := steps_to(builders.unviewed(node.x, ops.Reshape))):
+    if not isinstance(node, ops.Matmul) or not (found := steps_before_values(node)):
         return None
     product, steps = found
-    steps += [node.x] if isinstance(node.x, ops.Reshape) else []
     match [step for step in steps if not isinstance(step, ops.Reshape)]:
         case [*earlier, ops.Add(is_mask=True) as masked, _] if all(map(_can_follow_keys, earlier)):
             by_key = [masked, *filter(_zeroes_keys, earlier)]
-            if node.x.users > 1 or any(step.shape[-1:] != product.shape[-1:] for step in steps):
-                return None
         case _:
             return None
     if not (keys := as_cache(swap_last_axes(product.y))) or not (values := as_cache(node.y)):

@@ -109,6 +109,15 @@ def steps_to(weights: Node) -> tuple[ops.Matmul, list[Node]] | None:
     return (x, steps) if isinstance(x, ops.Matmul) and all(each.users <= 1 for each in (x, *steps)) else None
 
 
+def steps_before_values(node: ops.Matmul) -> tuple[ops.Matmul, list[Node]] | None:
+    """`steps_to` the weights of `weights @ values`, and a last reshape. Each step keeps the keys as its last axis."""
+    if node.x.users > 1 or not (found := steps_to(unviewed(node.x, ops.Reshape))):
+        return None
+    product, steps = found
+    steps += [node.x] if isinstance(node.x, ops.Reshape) else []
+    return (product, steps) if all(step.shape[-1:] == product.shape[-1:] for step in steps) else None
+
+
 def recognise(node: Node) -> Node | None:
     """Makes one op of softmax(queries @ keys + bias) @ values, with or without the bias."""
     if not isinstance(node, ops.Matmul):

@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import axis_groups, concat, narrow, reshape, unviewed
+from jax_npu.compiler.ir.builders import axis_groups, concat, narrow, reshape
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import with_length
 from jax_npu.compiler.passes.normalise import simplify
-from jax_npu.compiler.passes.recognise.attention import steps_to
+from jax_npu.compiler.passes.recognise.attention import steps_before_values
 
 # A mask of this value or less counts as hiding its key. That includes -10,000, the mildest mask in common use.
 # Each query's mask peaks at 0, and exp(-104) is 0 in f32. So such a key has weight only if its score leads all visible
@@ -81,20 +81,15 @@ class _Attention(NamedTuple):
 
 def _as_attention(node: Node) -> _Attention | None:
     """Matches softmax(f(queries @ keys) + mask) @ values, where a mask from the host meets joined keys and values."""
-    if not isinstance(node, ops.Matmul) or not (found := steps_to(unviewed(node.x, ops.Reshape))):
+    if not isinstance(node, ops.Matmul) or not (found := steps_before_values(node)):
         return None
     product, steps = found
-    steps += [node.x] if isinstance(node.x, ops.Reshape) else []
     match [step for step in steps if not isinstance(step, ops.Reshape)]:
-        case [*_, ops.Add(_, ops.Input() as port, True), _]:
-            if node.x.users > 1 or any(x.shape[-1:] != product.shape[-1:] for x in (port, *steps)):
-                return None
-        case _:
-            return None
-    old_rows = _first_part(product.y, product.y.rank - 1)
-    if old_rows < _GROWTH * _FEWEST_ROWS or old_rows != _first_part(node.y, node.y.rank - 2):
-        return None
-    return _Attention(product, steps, Mask(port, old_rows))
+        case [*_, ops.Add(_, ops.Input() as port, True), _] if port.shape[-1:] == product.shape[-1:]:
+            old_rows = _first_part(product.y, product.y.rank - 1)
+            if old_rows >= _GROWTH * _FEWEST_ROWS and old_rows == _first_part(node.y, node.y.rank - 2):
+                return _Attention(product, steps, Mask(port, old_rows))
+    return None
 
 
 def _weights_without(product: Node, steps: list[Node], hole: range) -> Node:
