@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jax_npu.api.explanation import explain
+    from jax_npu.api.exporting import to_openvino
     from jax_npu.api.freezing import freeze
     from jax_npu.api.profiling import profile
     from jax_npu.api.quantization import quantize
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from jax_npu.profiler.counters import stats
     from jax_npu.runtime.background import wait_for_compiles
 
-__all__ = ["bucket", "explain", "freeze", "profile", "quantize", "stats", "wait_for_compiles"]
+__all__ = ["bucket", "explain", "freeze", "profile", "quantize", "stats", "to_openvino", "wait_for_compiles"]
 
 # JAX imports this package in every program, so the public names load on first use.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "profile": "api.profiling",
     "quantize": "api.quantization",
     "stats": "profiler.counters",
+    "to_openvino": "api.exporting",
     "wait_for_compiles": "runtime.background",
 }
 

@@ -68,7 +68,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     offload = Offload(Source(prepare(module), signature)).as_last_run()
 
     arrays = dict(zip((i for i, port in enumerate(signature.arguments) if port.dtype), leaves, strict=True))
-    values = {index: _value(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
+    values = {index: value_of_leaf(leaf, signature.arguments[index]) for index, leaf in arrays.items()}
     handles = {index: handle for index, leaf in arrays.items() if (handle := handle_of(leaf))}
     is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     options = Options()
@@ -175,7 +175,7 @@ def _quantisation_error(program: Program, form: Format, arguments: Mapping[int, 
     return max(map(relative_error, map(np.multiply, outputs, region.units), values[count:]))
 
 
-def _value(leaf: Any, port: Port) -> np.ndarray:
+def value_of_leaf(leaf: Any, port: Port) -> np.ndarray:
     if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return np.asarray(jax.random.key_data(leaf))
     if handle := handle_of(leaf):

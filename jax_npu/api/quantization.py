@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
+from itertools import compress
 from typing import Any
 
 import jax
@@ -12,23 +13,26 @@ from jax_npu.jax_bridge import PLATFORM
 from jax_npu.runtime.quantise.calibration import Calibration
 
 
+def over_arrays(fn: Callable[..., Any], params: Any) -> tuple[Any, list[Any]]:
+    """Jits `fn(params, *inputs)` to take a list of the arrays in `params`, and returns that list too."""
+    leaves, tree = jax.tree.flatten(params)
+    is_array = [isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves]
+
+    def function(listed_weights: list[Any], *inputs: Any) -> Any:
+        given = iter(listed_weights)
+        merged = (next(given) if array else x for x, array in zip(leaves, is_array, strict=True))
+        return fn(jax.tree.unflatten(tree, merged), *inputs)
+
+    function.__name__ = getattr(fn, "__name__", "function")
+    return jax.jit(function, keep_unused=True), list(compress(leaves, is_array))  # Unused inputs stay arguments.
+
+
 class Quantized:
     """What `quantize` returns: call it with a batch."""
 
     def __init__(self, fn: Callable[..., Any], params: Any, calibration: Calibration, structure: Any) -> None:
-        leaves, tree = jax.tree.flatten(freeze_with(params, calibration.tag))
-        is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
-
-        def function(calibrated_weights: list[jax.Array], *batch: Any) -> Any:
-            given = iter(calibrated_weights)
-            return fn(
-                jax.tree.unflatten(tree, (next(given) if a else x for x, a in zip(leaves, is_array, strict=True))),
-                *batch,
-            )
-
-        self.__name__ = function.__name__ = getattr(fn, "__name__", "quantized")
-        self._jitted = jax.jit(function, keep_unused=True)  # Each leaf of a batch stays an argument, even if unused.
-        self._weights = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        self._original, self.__name__ = fn, getattr(fn, "__name__", "quantized")
+        self._jitted, self._weights = over_arrays(fn, freeze_with(params, calibration.tag))
         self._calibration = calibration  # `Calibration.by_tag` holds only a weak reference.
         self._structure = structure
 

@@ -14,6 +14,7 @@ from jax_npu.compiler.emit.openvino_ops import constant
 from jax_npu.compiler.ir.types import HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON, LEAST_RMS_EPSILON
 
 _EXACT = {"Broadcast", "Concat", "Convert", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
+_EXACT |= {"GatherElements", "TopK"}
 _INTEGERS = (ov.Type.i4, ov.Type.u4, ov.Type.i8, ov.Type.u8)
 _LEAST_EPSILONS = {"MVN": LEAST_LAYER_EPSILON, "NormalizeL2": LEAST_RMS_EPSILON}
 _OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
@@ -50,7 +51,9 @@ def round_to_half(model: Any, saturate: bool) -> None:
     scalar = cache(constant)  # Each node adds to the time that the CPU device takes to compile, so these are shared.
     for node in model.get_ordered_ops():
         kind = node.get_type_name()
-        if kind == "Result" or kind in _EXACT or node.get_output_element_type(0) != ov.Type.f32:
+        if kind == "Result" or node.get_output_element_type(0) != ov.Type.f32:
+            continue
+        if kind in _EXACT and not (kind == "Convert" and node.get_input_element_type(0) == ov.Type.i32):
             continue
         if _scales_levels_exactly(node):  # Rounding it would take several buffers of the weights' size in f32.
             continue

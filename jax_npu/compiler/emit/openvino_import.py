@@ -14,6 +14,7 @@ try:
     import openvino as ov
     import openvino.opset1
     import openvino.opset13 as opset
+    import openvino.opset15
 finally:
     if _is_first:
         del sys.modules[_CONVERTER]

@@ -9,7 +9,7 @@ import numpy as np
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import dequantised
 from jax_npu.compiler.emit.openvino_rows import rows_of, takes_rows_of_weights
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import exact_ops, ops
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32
 
@@ -53,7 +53,7 @@ def emit(node: Node, *operands: Value) -> Value:
         case ops.MaxPool(window=window):
             return ov.opset1.max_pool(*operands, kernel_shape=list(window), **_window(node))
         case ops.Pad(_, widths, fill):
-            return opset.pad(*operands, *map(_ints, zip(*widths, strict=True)), "constant", constant(fill))
+            return opset.pad(*operands, *map(_ints, zip(*widths, strict=True)), "constant", constant(fill, node.dtype))
         case ops.Reshape():
             return opset.reshape(*operands, _ints(node.shape), False)
         case ops.Reverse():
@@ -72,8 +72,8 @@ def emit(node: Node, *operands: Value) -> Value:
             return rows_of(operands[0], operands[1], table.shape[0])
         case ops.Take(axis=axis):
             return opset.gather(*operands, _ints(axis))
-        case ops.ToFloat():
-            return opset.convert(*operands, ov.Type.f32)
+        case ops.ToFloat() | exact_ops.FromInteger() | exact_ops.ToInteger():
+            return opset.convert(*operands, ov.Type(node.dtype))
         case ops.Transpose(_, order):
             return opset.transpose(*operands, _ints(order))
         case ops.Unclamped():  # Intel's compiler clamps no divisor that is written as `constant - x`.
@@ -82,6 +82,14 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.scatter_update(*operands, _ints(axis))
         case ops.Upsample():
             return _upsample(node, *operands)
+        case exact_ops.Integer():
+            return getattr(ov.opset15, node.name.removeprefix("integer_"))(*operands)
+        case exact_ops.Largest(_, count):  # Each value has one output, and a TopK has the positions as its second.
+            return opset.convert(opset.topk(*operands, count, 1, "max", "value", "i32").output(1), ov.Type.i32)
+        case exact_ops.Pick():
+            return opset.gather_elements(*operands, 1)
+        case exact_ops.RunningSum():
+            return opset.cum_sum(*operands, _ints(1))
         # The other ops have the same names in OpenVINO.
         case ops.Reduction(_, axes):
             return getattr(opset, node.name)(*operands, _ints(axes), True)
@@ -100,9 +108,10 @@ def operands_of(node: Node) -> tuple[Node, ...]:
     return node.inputs
 
 
-def as_type(value: Value, shape: Sequence[int], dtype: np.dtype) -> Value:
-    if value.get_output_element_type(0) != ov.Type(dtype):
-        value = opset.convert(value, ov.Type(dtype))
+def as_type(value: Value, shape: Sequence[int], dtype: Any) -> Value:
+    """`dtype` is NumPy's or OpenVINO's."""
+    if value.get_output_element_type(0) != (element := dtype if isinstance(dtype, ov.Type) else ov.Type(dtype)):
+        value = opset.convert(value, element)
     return value if list(value.get_output_shape(0)) == list(shape) else opset.reshape(value, _ints(shape), False)
 
 

@@ -43,6 +43,10 @@ class Op:
         return self.name in DOTS
 
     @property
+    def is_integer(self) -> bool:
+        return self.dtype is not None and "int" in self.dtype.name
+
+    @property
     def is_opaque(self) -> bool:
         """Whether its inputs alone do not tell what it does, so that it may be neither moved, merged nor folded."""
         return bool(self.blocks) or self.has_effect or self.name == "custom_call"

@@ -227,7 +227,7 @@ def pad(x: Node, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Node:
     kept = [range(max(0, -low), n - max(0, -high)) for n, (low, high) in zip(x.shape, widths, strict=True)]
     shape = tuple(n + low + high for n, (low, high) in zip(x.shape, widths, strict=True))
     if not all(kept):
-        return constant(np.broadcast_to(fill, shape))
+        return constant(np.broadcast_to(fill, shape), x.dtype)
     x = take_ranges(x, kept)
     return x if x.shape == shape else ops.Pad(x, tuple((max(0, low), max(0, high)) for low, high in widths), fill)
 

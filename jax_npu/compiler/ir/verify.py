@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import exact_ops, ops
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import BOOL, F32, I32, with_length
@@ -70,12 +70,12 @@ def _dtypes_fit(node: Node) -> bool:
             return dtypes[0] == BOOL and dtypes[1] == dtypes[2]
         case ops.ToFloat() | ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor() | ops.LogicalNot():
             return set(dtypes) == {BOOL}
-        case ops.Take():
-            return dtypes in ([F32, I32], [I32, I32])
-        case ops.Update() | ops.SetRow():
-            return dtypes[:2] == [F32, I32]
-        case ops.Movement() | ops.Note():
+        case ops.Take() | ops.Update() | ops.SetRow() | exact_ops.Pick():
+            return dtypes[1] == I32
+        case ops.Movement() | ops.Pad() | ops.Note():
             return len(set(dtypes)) == 1
-        case ops.Comparison():  # The host compares positions with whole numbers.
-            return BOOL not in dtypes
+        case ops.Comparison() | exact_ops.Largest() | exact_ops.RunningSum():
+            return set(dtypes) in ({F32}, {I32})
+        case exact_ops.Integer() | exact_ops.FromInteger():
+            return set(dtypes) == {I32}
     return set(dtypes) <= {F32}

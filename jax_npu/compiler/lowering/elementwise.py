@@ -40,7 +40,7 @@ _ONE_TO_ONE: dict[str, type[ops.Elementwise]] = {
     "tanh": ops.Tanh,
     "xor": ops.LogicalXor,
 }
-_COMPARISONS = {
+COMPARISONS = {
     "EQ": ops.Equal,
     "NE": ops.NotEqual,
     "LT": ops.Less,
@@ -145,7 +145,7 @@ def _compare(op: Op, node: Operands) -> Node:
     _require_no_rounding_test(x, y)
     if x is y and op.direction in ("EQ", "NE"):  # This is how a program tests for NaN.
         return ops.IfFinite(node(x), op.direction == "EQ")
-    return elementwise(_COMPARISONS[op.direction], node(x), node(y))
+    return elementwise(COMPARISONS[op.direction], node(x), node(y))
 
 
 @lowers("is_finite")

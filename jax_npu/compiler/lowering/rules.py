@@ -15,7 +15,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, Derivation, Shape
+from jax_npu.compiler.ir.types import BOOL, F32, FLOATS, I32, Derivation, Shape
 
 Build = Callable[[ir.Value], ir.Value]
 # Any other rule gets only ops whose result is a float.
@@ -30,12 +30,13 @@ class Operands:
     integers: Mapping[Op, Integers | None]
     residents: Mapping[Op, ops.Magnitudes | None]  # The resident arguments, and their views, which have None.
     derived: Mapping[Op, Derivation]  # Their views are among `residents`.
+    has_host: bool = True  # If not, as in an exported model, nodes also hold integers, each as an int32.
     _nodes: dict[Op, Node] = field(default_factory=dict)
     _helpers: dict[Hashable, Op] = field(default_factory=dict)
 
     def __call__(self, op: Op) -> Node:
         if op not in self._nodes:
-            dtype = F32 if op.dtype in FLOATS else op.dtype
+            dtype = F32 if op.dtype in FLOATS else I32 if op.is_integer and not self.has_host else op.dtype
             if op in self.known:
                 node = builders.with_integers(builders.constant(self.known[op], dtype), self.integers.get(op))
             elif op in self.derived:  # Its values are not known while planning, so no pass may scale it.
@@ -91,10 +92,14 @@ def lower(op: Op, operands: Operands) -> Lowered:
     if len(op.types) != 1:
         raise Unsupported("it has several results")
     require_floats(op, or_bool=op.name in _OF_BOOLEANS)
+    return apply_rule(RULES[op.name], op, operands)
+
+
+def apply_rule(rule: LoweringRule, op: Op, operands: Operands) -> Lowered:
     if not all(x.size for x in (op, *op.inputs)):
         raise Unsupported("it has an empty array")
     with falling_back_on_a_crash(f"the rule for {op.name}"):
-        node = RULES[op.name](op, operands)
+        node = rule(op, operands)
     node, covers = (node.x, node.steps) if isinstance(node, ops.Covers) else (node, ())
     made = nodes_of([node])
     for new in made:

@@ -46,14 +46,14 @@ class RegionBuilder:
         # The tail is what the host computes from the region's last dots.
         tail = [op for op, own in parts.recomputed.items() if own == stage and op not in parts.members]
         patched = {op for op, state in self.states.items() if state.block is block}
-        outputs, conditions = _join([self.lowered[op].node for op in results], self.lowered, inside, patched)
+        outputs, conditions = join([self.lowered[op].node for op in results], self.lowered, inside, patched)
         crossing = [op for op in _back_to_frames(outputs, frames) if op not in frames]
         self._require_worth(work := self._work(block, nodes_of(outputs), crossing, results, ops, tail))
 
         # Seeds are chosen before frames: a seed crosses times the loss scale, so it cannot cross as bytes.
         outputs, is_scaled = with_scaled_cotangents(outputs, self.backward)
         if steps := [op for op in _back_to_frames(outputs, frames) if op in frames]:
-            outputs, _ = _join(outputs, frames, set(steps), patched)
+            outputs, _ = join(outputs, frames, set(steps), patched)
             inside.update(steps, *(frames[op].covers for op in steps))
         before_norms = set(upstream(filter(normalises, tail), lambda op: op in results or op.is_dot))
         normalised = [i for i, op in enumerate(results) if op in before_norms]
@@ -110,7 +110,7 @@ class RegionBuilder:
             raise Unsupported(reason)
 
 
-def _join(
+def join(
     outputs: list[Node], lowered: Mapping[Op, Lowered], inside: set[Op], states: Container[Op]
 ) -> tuple[list[Node], list[Op]]:
     """Joins the lowered ops `inside` into one graph. Returns its outputs, and the conditions that it assumes."""

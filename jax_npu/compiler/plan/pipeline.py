@@ -1,6 +1,7 @@
 """The passes over a region's graph, in their order."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 from jax_npu import config
@@ -13,6 +14,9 @@ from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.fit import experts, long_attention, long_norms, shapes, wide_windows
 from jax_npu.compiler.passes.fold import affine, tables, weights
+from jax_npu.compiler.passes.hostless import angles, mask_units, set_aside_for_host
+from jax_npu.compiler.passes.hostless import caches as hostless_caches
+from jax_npu.compiler.passes.hostless import nan as hostless_nan
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
 from jax_npu.compiler.passes.precision import (
     cross_entropy,
@@ -116,6 +120,35 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
     ]
 
 
+def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]]:
+    """The passes of an exported model. `splice` joins the graph with the ops that the host would run."""
+    usual = dict(passes(target))
+    changed: dict[str, list[tuple[str, Pass]]] = {
+        "assume-finite": [
+            ("drop-tests-of-softplus", _with_simplify(hostless_nan.drop_test_of_softplus)),
+            ("reduce-angles", angles.reduce_angles),
+        ],
+        "move-masks-to-host": [("set-masks-aside", mask_units.set_masks_aside)],
+        "blend-other-updates": [("write-other-updates", _alone(hostless_caches.as_select))],
+        "move-row-masks-to-host": [("set-row-masks-aside", _alone(set_aside_for_host))],
+        "check-ranges": [
+            ("check-ranges", partial(ranges.require_half_precision_suffices, has_host=False)),
+            ("round-epsilons-up", _alone(ranges.round_epsilon_up)),
+        ],
+        "add-nan-checks": [],
+        "fit-shapes": [
+            ("splice", splice),
+            ("simplify-exact-ops", _alone(*simplify.FOR_ANY_TYPE, hostless_caches.as_select)),
+            ("keep-nan", hostless_nan.keep_after_last_layer),
+            ("test-for-nan", _alone(hostless_nan.test_for_real)),
+            ("fit-shapes", usual["fit-shapes"]),
+        ],
+        # The model may run on any platform, so it gets the fences of one that has all the hazards.
+        "keep-meaning": [("keep-meaning", partial(meaning.keep, target=replace(target, platform="5010")))],
+    }
+    return [step for name, run in usual.items() for step in changed.get(name, [(name, run)])]
+
+
 def optimise(
     outputs: list[Node], target: Target, normalised: Collection[int], from_the_fork: bool = False
 ) -> tuple[list[Node], list[str], list[Node]]:
@@ -124,11 +157,14 @@ def optimise(
     `normalised` numbers the outputs that a norm on the host reads. A graph `from_the_fork` skips the passes before it.
     Raises Unsupported if the device cannot hold some value.
     """
+    steps = passes(target, normalised)
+    return run_passes(steps[[name for name, _ in steps].index(_FORK) + 1 :] if from_the_fork else steps, outputs)
+
+
+def run_passes(steps: list[tuple[str, Pass]], outputs: list[Node]) -> tuple[list[Node], list[str], list[Node]]:
     is_debugged = config.DEBUG.get()
     history, text, fork = list[str](), list[str](), outputs
-    steps: list[tuple[str, Pass]] = [("lower", list), *passes(target, normalised)]
-    if from_the_fork:
-        del steps[1 : [name for name, _ in steps].index(_FORK) + 1]
+    steps = [("lower", list), *steps]
     for name, run in steps:
         with falling_back_on_a_crash(f"the pass {name}", graph=text):
             outputs = run(outputs)

@@ -7,14 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from jax_npu.compiler.hlo.dots import whole_operands
-from jax_npu.compiler.hlo.locations import backward_ops
-from jax_npu.compiler.hlo.program import Block, Op, Program, trip_count, upstream, with_sources
-from jax_npu.compiler.hlo.roles import is_plain
+from jax_npu.compiler.hlo.program import Block, Op, Program, trip_count, with_sources
 from jax_npu.compiler.ir.graph import Unsupported, walk
-from jax_npu.compiler.ir.ops import Magnitude, Magnitudes
-from jax_npu.compiler.ir.types import FLOATS, HALF_MAX
-from jax_npu.compiler.lowering import RULES, Lowered, Operands, lower
+from jax_npu.compiler.ir.types import HALF_MAX
+from jax_npu.compiler.lowering import Lowered, lower
 from jax_npu.compiler.lowering.state import State, states_of
 from jax_npu.compiler.plan import cost
 from jax_npu.compiler.plan.building import RegionBuilder
@@ -23,9 +19,8 @@ from jax_npu.compiler.plan.partition import Partition, partition
 from jax_npu.compiler.plan.region import Region, Schedules
 from jax_npu.compiler.plan.rounding.ends import follow_results
 from jax_npu.compiler.plan.rounding.exactness import cancelling_ops, exact_dots, small_dots_before_jumps
-from jax_npu.compiler.plan.weights import integers
-from jax_npu.compiler.plan.weights.derived import derivation_of, derived_weights, telling_constants
-from jax_npu.compiler.plan.weights.fold import Evaluate, decided_by, fold, resident_views
+from jax_npu.compiler.plan.weights.fold import Evaluate, decided_by
+from jax_npu.compiler.plan.weights.operands import Weights
 from jax_npu.compiler.request import Request
 
 
@@ -74,42 +69,11 @@ class Planner:
     def __init__(self, request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate) -> None:
         """`values` has at least the arguments that the request binds as constants."""
         self.program = program = request.source.program
-        self.magnitudes = request.binding.magnitudes
-        # A mask of -1e9 among the weights is not resident, so that the host brings it into range, as any input.
-        self.residents = residents = {
-            index: Magnitudes(Magnitude(typical), Magnitude(largest, high=HALF_MAX))
-            for index, (typical, largest) in self.magnitudes.items()
-            if largest < HALF_MAX and is_plain(program.main.arguments[index])
-        }
-        given = {program.main.arguments[index]: values[index] for index in request.binding.constants}
-        folded = decided_by(program, given)
-        views: dict[Op, Magnitudes | None] = {program.main.arguments[index]: each for index, each in residents.items()}
-        views |= dict.fromkeys(resident_views(program, views, folded))
-        self.backward = backward_ops(list(program.main.all_ops()))
-        weights = {program.main.arguments[index] for index in self.magnitudes}
-        # A training step gets new weights in each call.
-        steady = set() if self.backward else {op for op in weights if op.index in request.binding.model}
-        derived = derived_weights(program, weights, steady, folded, views)
-        views |= dict.fromkeys(op for op in resident_views(program, derived, folded) if op not in derived)
-        self.fixed = folded | views.keys() | set(upstream(derived))
-
-        varying = [op for op in program.main.all_ops() if op not in self.fixed]
-        wanted = [x for op in (*varying, *views) if op.name in RULES for x in op.inputs if x in folded and x.dtype]
-        read = (x for op in varying if op.is_dot for x in whole_operands(op))
-        layers = dict.fromkeys(x for x in read if x in folded and x.dtype in FLOATS)
-        telling, kinds = telling_constants(layers, derived, folded), request.target.level_types
-        told = {op: value for op, value in fold(program, telling, given, evaluate).items() if op in telling}
-        narrow = {x: found for x in layers if (found := integers.dequantisation(x, told, kinds))}
-        wanted += (x for _, steps in narrow.values() for x in (steps[0], *integers.operands_of(steps)))
-        known = fold(program, wanted, given, evaluate)
-        operands = Operands(
-            known,
-            {x: integers.integers_of(found, known) for x, found in narrow.items()},
-            views,
-            {op: derivation_of(op, told, kinds, request.source.numbers) for op in derived},
-        )
+        self.magnitudes, weights = request.binding.magnitudes, Weights(request, values, evaluate)
+        self.residents, self.fixed, self.backward = weights.residents, weights.fixed, weights.backward
+        operands, varying = weights.operands, [op for op in program.main.all_ops() if op not in self.fixed]
         self.states = states_of(program.main, operands)
-        self.widened = widenings((op for op in varying if op not in self.backward), known, self.fixed)
+        self.widened = widenings((op for op in varying if op not in self.backward), operands.known, self.fixed)
         self.lowered: dict[Op, Lowered] = {}
         self.unsupported = exact_dots(program)
         for op in varying:

@@ -4,7 +4,9 @@ A weight that is indexed at run time cannot become a constant, and XLA copies ev
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from jax_npu.compiler.hlo.dots import has_batch_axes, terms
 from jax_npu.compiler.hlo.groups import RECASTS, SUMS
@@ -17,7 +19,15 @@ _MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop 
 
 def unroll_layers(program: Program) -> None:
     if any(op.name == "while" for op in program.main.all_ops()):
-        program.main = _Unroller(_activations(program.main)).copy_block(program.main)
+        program.main = _Unroller(partial(_runs_over_layers, activations=_activations(program.main))).copy_block(
+            program.main
+        )
+
+
+def unroll_all(program: Program) -> None:
+    """Unrolls any loop of a known length, as far as the limits allow."""
+    if any(op.name == "while" for op in program.main.all_ops()):
+        program.main = _Unroller(lambda loop: True).copy_block(program.main)
 
 
 def _activations(main: Block) -> set[Op]:
@@ -61,8 +71,8 @@ def _is_layer(dot: Op, weights: Op) -> bool:
 
 
 class _Unroller:
-    def __init__(self, activations: set[Op]) -> None:
-        self.activations = activations
+    def __init__(self, is_wanted: Callable[[Op], bool]) -> None:
+        self.is_wanted = is_wanted
         self.budget = UNROLL_BUDGET
         self.copies: dict[Op, Op] = {}
         self.unrolled: dict[Op, list[Op]] = {}
@@ -92,7 +102,7 @@ class _Unroller:
     def _trips_to_unroll(self, op: Op) -> int:
         if op.has_effect or not (trips := trip_count(op)):
             return 0
-        if trips > _MOST_LAYERS or not _runs_over_layers(op, self.activations):
+        if trips > _MOST_LAYERS or not self.is_wanted(op):
             return 0
         added = trips * sum(1 for _ in op.blocks[1].all_ops())
         if added > self.budget:

@@ -1,6 +1,6 @@
 """Reads a module, and runs the rewrites on it in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from jax.extend.mlir import ir
 
@@ -44,15 +44,17 @@ REWRITES: dict[str, Callable[[Program], None]] = {
     "add-gradients-apart": streams.add_gradients_apart,
     "pick-rows-first": picks.pick_rows_first,
 }
+# An exported model has no host to run its loops. They are unrolled last, since some rewrites take work out of a loop.
+FOR_EXPORT = REWRITES | {"unroll-loops": loops.unroll_all, "merge-values-of-trips": duplicates.merge_equal_values}
 
 
-def prepare(module: ir.Module) -> Program:
+def prepare(module: ir.Module, rewrites: Mapping[str, Callable[[Program], None]] = REWRITES) -> Program:
     """The part of the pipeline that needs no weights."""
     program, is_debugged = read_program(module), config.DEBUG.get()
     folder = config.DUMP_DIR.get() if is_debugged else None
     text = printed(program) if folder else []
     history = ["# as read", *text]
-    for name, run in REWRITES.items():
+    for name, run in rewrites.items():
         try:
             with falling_back_on_a_crash(f"the rewrite {name}", graph=text):
                 run(program)

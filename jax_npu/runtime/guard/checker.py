@@ -27,15 +27,13 @@ from jax_npu.runtime.device import refusals
 from jax_npu.runtime.device.messages import ran_out_of_time, reason_in, spoils_the_context
 from jax_npu.runtime.device.opening import Device
 from jax_npu.runtime.guard.blame import Blame, Cause, Finding
-from jax_npu.runtime.guard.comparison import distances, miscounts, relative_error, worst_ratio
+from jax_npu.runtime.guard.comparison import miscounts, relative_error, worst_ratio
 from jax_npu.runtime.guard.history import Failures, History
-from jax_npu.runtime.guard.reference import Answer, Reference
+from jax_npu.runtime.guard.reference import LARGE_COMPRESSION_ERROR, Answer, Reference
 from jax_npu.runtime.quantise.exact import run_in_f32
 from jax_npu.runtime.storage import cache, records
 
 _OPS_OF_A_QUICK_DIAGNOSIS = 1000  # A larger region is diagnosed only to move ops, never just for a warning.
-_LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
-_WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
 _MAGNIFIED = 4  # An error that the host's ops multiply by this much is judged with other signs too.
 # A first run on the host may be mostly start-up or noise, so it is repeated this often, while that takes this long.
 _MOST_TIMINGS, _SECONDS_OF_TIMING = 5, 0.1
@@ -68,7 +66,8 @@ class Checker:
             history,
         )
         program, self.tolerance = request.source.program, request.options.tolerance
-        self.reference, self.blame = Reference(program, bundle, stored.original), Blame(program.ops, stored)
+        self.reference = Reference(program, stored.original, bundle.fixed, bundle.is_training)
+        self.blame = Blame(program.ops, stored)
         # The bundle's key covers the driver, the compiler and the tolerance.
         self.record = bundle.key and cache.key_of(bundle.key, stored.name, stored.blob.key)
         self.failures, self._is_diagnosing = Failures(), False
@@ -247,25 +246,19 @@ class Checker:
         meant = answer.samples(
             [(x * unit).astype(op.dtype) for x, unit, op in zip(outputs, interface.units, results, strict=False)]
         )
-        if not (self.stored.quantised and self.stored.quantised.is_calibrated):
+        if not (is_calibrated := bool(self.stored.quantised and self.stored.quantised.is_calibrated)):
             self._tell_of_compression(max(map(relative_error, meant[: len(results)], expected)))
-            return meant, [tolerance * size for size in answer.sizes(meant)]
-        # Rounding tips int8 activations, so only the size of their error is comparable.
-        asked = [1.5 * distances(*pair) for pair in zip(meant, expected, strict=True)]
-        return expected, [
-            np.minimum(tolerance * size + np.maximum(more, more.mean()), _WORST_CALIBRATED_ERROR * size)
-            for size, more in zip(answer.expected_sizes, asked, strict=True)
-        ]
+        return answer.as_quantised(meant, is_calibrated, tolerance)
 
     def _read_quantised(self) -> Any:
         """The quantised model is not kept: it takes kilobytes for each op, and is quicker to read than to compile."""
         return (files := self.stored.quantised) and ov.Core().read_model(files.xml, files.weights)
 
     def _tell_of_compression(self, error: float) -> None:
-        if error > _LARGE_COMPRESSION_ERROR:
+        if error > LARGE_COMPRESSION_ERROR:
             warn_once(
                 f"compressed weights change the results of the region at {source_line(self.blame.dots[0])} by more "
-                f"than {_LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
+                f"than {LARGE_COMPRESSION_ERROR:.0%}. jax_npu.explain shows how much."
             )
 
     def _diagnose(

@@ -75,16 +75,17 @@ def diagnose(
 
     inputs = [*map(np.transpose, times(loss_scale, answer.given, region.inputs), region.orders.values())]
     inputs += ports_of(Format(region).copies, plan.program, weights)
-    return _experiment(region, inputs, error_of, error_in(actual) if actual else math.inf, device)
+    return experiment(region, inputs, error_of, error_in(actual) if actual else math.inf, device)
 
 
-def _experiment(
+def experiment(
     region: Region, inputs: Arrays, error_of: ErrorOf, device_error: float, device: Device
 ) -> Finding | None:
     """`device_error` is the failed call's error, as `error_of` measures it."""
     with progress(f"looking for the op at fault in {region.name}"):
         trial = Trial(region, inputs, device.saturates)
-        ports = [x for x in trial.values if isinstance(x, Input | Resident)] + [unmoved(x) for x in region.outputs]
+        ports: list[Node] = [x for x in trial.values if isinstance(x, Input | Resident)]
+        ports += [unmoved(x) for x in region.outputs if x.dtype == F32]
         at_fault = _not_finite(trial) or [x for x in ports if trial.largest.get(x, 0) >= device.target.input_limit]
         if device.is_half:
             rounding = error_of(trial.results(at_fault))

@@ -12,7 +12,7 @@ from jax_npu.compiler.hlo.program import Op, Program
 from jax_npu.compiler.hlo.write import part_module
 from jax_npu.compiler.ir.types import F32
 from jax_npu.jax_bridge.host import HostExecutable
-from jax_npu.runtime.bundle import Bundle, Original
+from jax_npu.runtime.bundle import Original
 from jax_npu.runtime.guard.comparison import as_samples, distances, norms, sizes, sizes_together
 
 _NOISE_IN_F16 = 2.0**16  # Half precision has 13 bits fewer than f32, and rounds at more places.
@@ -21,6 +21,8 @@ _FEWEST_FOR_A_YARDSTICK = 16
 _REDRAWS = 3
 _TOLERANCES_IN_TRAINING = 5
 _SHARE_BEYOND_A_TPU = 1 / 4
+LARGE_COMPRESSION_ERROR = 0.25  # Int4 usually gives half of this error.
+_WORST_CALIBRATED_ERROR = 1 / 3  # A larger error is rejected. Inputs far outside the calibrated range cause it.
 
 Arrays = Sequence[np.ndarray]
 
@@ -28,8 +30,8 @@ Arrays = Sequence[np.ndarray]
 class Reference:
     """A region's original ops, and the host's ops after them. Their arguments are the operands, then the weights."""
 
-    def __init__(self, program: Program, bundle: Bundle, original: Original) -> None:
-        self.program, self.fixed, self.is_training = program, bundle.fixed, bundle.is_training
+    def __init__(self, program: Program, original: Original, fixed: list[int], is_training: bool) -> None:
+        self.program, self.fixed, self.is_training = program, fixed, is_training
         self.ops, self.results, self.ends = map(self._ops, (original.ops, original.results, original.ends))
         self.operands, self.weights = (self._ops(x.op for x in each) for each in (original.operands, original.weights))
         self.arguments = [*self.operands, *self.weights]
@@ -169,6 +171,17 @@ class Answer:
         is_strict = [self.reference.is_f32 and x.size >= _FEWEST_FOR_A_YARDSTICK for x in self.expected]
         shares = (_SHARE_BEYOND_A_TPU if each else 1 for each in is_strict)
         return [share * tolerance * size for share, size in zip(shares, self.expected_sizes, strict=True)]
+
+    def as_quantised(self, meant: Arrays, is_calibrated: bool, tolerance: float) -> tuple[Arrays, Arrays]:
+        """The samples that a quantised model should give, and the error that each may have. `meant` is it in f32."""
+        if not is_calibrated:
+            return meant, [tolerance * size for size in self.sizes(meant)]
+        # Rounding tips int8 activations, so only the size of their error is comparable.
+        asked = [1.5 * distances(*pair) for pair in zip(meant, self.expected, strict=True)]
+        return self.expected, [
+            np.minimum(tolerance * size + np.maximum(more, more.mean()), _WORST_CALIBRATED_ERROR * size)
+            for size, more in zip(self.expected_sizes, asked, strict=True)
+        ]
 
     def _samples(self, results: Arrays, ends: Arrays) -> list[np.ndarray]:
         # An end may rightly be infinite or NaN, as masked logits are. It is judged where the host's is finite.

@@ -28,7 +28,7 @@ class Calibration:
     def require_same_function(self, program: Program, signature: Signature) -> None:
         """Allows `jax.jit(quantized)`, but not `jax.jit(lambda x: quantized(2 * x))`, which the batches do not fit."""
         ops = Counter(op.name for op in program.main.all_ops() if op.dtype in FLOATS and op.name != "constant")
-        if "calibrated_weights" in signature.groups:
+        if "listed_weights" in signature.groups:  # The quantised function itself names its first argument so.
             self.known_ops.append(ops)
         elif ops not in self.known_ops:
             raise RuntimeError(

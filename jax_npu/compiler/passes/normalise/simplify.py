@@ -6,12 +6,13 @@ from operator import itemgetter
 
 import numpy as np
 
-from jax_npu.compiler.ir import builders, ops
+from jax_npu.compiler.ir import builders, exact_ops, ops
 from jax_npu.compiler.ir.builders import add, broadcast, constant, folded, multiply, reshape, transpose, unbroadcast
 from jax_npu.compiler.ir.node import Node, Trait
 
 _HIGHEST_RANK = 5  # Merging two transposes must not make one of a higher rank than this.
 _NEUTRAL: dict[type[Node], float] = {ops.Add: 0.0, ops.Multiply: 1.0, ops.Maximum: -math.inf, ops.Minimum: math.inf}
+_NEUTRAL |= {exact_ops.IntegerAdd: 0, exact_ops.IntegerMultiply: 1, exact_ops.BitwiseLeftShift: 0}
 
 
 def merge_movement(node: Node) -> Node | None:
@@ -113,3 +114,4 @@ RULES = (
     identity,
     sum_to_mean,
 )
+FOR_ANY_TYPE = (merge_movement, slice_of_concat, implicit_broadcast, identity)

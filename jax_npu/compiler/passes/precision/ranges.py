@@ -1,25 +1,29 @@
 """Keeps out of a region what the device cannot hold. The NPU would silently clamp a large constant."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import unbroadcast
+from jax_npu.compiler.ir.builders import array_of, constant, unbroadcast
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_TINY
+from jax_npu.compiler.ir.types import F32, HALF_LEAST, HALF_MAX, HALF_TINY
 from jax_npu.compiler.passes.normalise.algebra import is_shifted_exp
 
 _LEAST_EPSILON = 2.0**-20  # Half precision holds the usual 1e-6 to 1.3%, and 1e-7 only to 19%.
 
 
-def require_half_precision_suffices(outputs: list[Node]) -> list[Node]:
-    """Raises Unsupported for the ops that need a constant or an epsilon which half precision cannot hold."""
+def require_half_precision_suffices(outputs: list[Node], has_host: bool = True) -> list[Node]:
+    """Raises Unsupported for the ops that need a constant or an epsilon which half precision cannot hold.
+
+    Without a host, an epsilon that only keeps a division from being 0 / 0 passes, for `round_epsilon_up`.
+    """
     order = nodes_of(outputs)
     uses = [(x, node) for node in order if not isinstance(node, ops.Broadcast) for x in node.inputs]
-    faults = _lost_epsilons(order)
+    faults = _lost_epsilons(order, has_host)
     for x, user in uses + [(x, x) for x in outputs]:
         if reason := _why_out_of_range(unbroadcast(x), user):
             faults[user.origin] = reason
@@ -28,7 +32,21 @@ def require_half_precision_suffices(outputs: list[Node]) -> list[Node]:
     return outputs
 
 
-def _lost_epsilons(order: list[Node]) -> dict[Any, str]:
+def round_epsilon_up(node: Node) -> Node | None:
+    """Raises an epsilon that half precision would round to 0 to its least number, as in `x / max(norm, 1e-12)`."""
+    if isinstance(node, ops.Input) or not 0 < (_epsilon_of(node) or 0) < HALF_LEAST:
+        return None
+    if isinstance(node, ops.Clamp):
+        return replace(node, low=HALF_LEAST)
+
+    def raised(x: Node) -> Node:
+        is_tiny = isinstance(x, ops.Constant) and x.dtype == F32 and np.abs(x.value).max() < HALF_LEAST
+        return constant(np.sign(array_of(x)) * HALF_LEAST) if is_tiny else x
+
+    return node.on(*map(raised, node.inputs))
+
+
+def _lost_epsilons(order: list[Node], has_host: bool) -> dict[Any, str]:
     """The ops from a tiny epsilon to the division, root or logarithm that it guards.
 
     All of them must go to the host, since a tiny divisor or its huge inverse could not cross to the device either.
@@ -43,7 +61,7 @@ def _lost_epsilons(order: list[Node]) -> dict[Any, str]:
         for x in filter(at_zero.__contains__, node.inputs):
             path = [*paths[x], node]
             is_divisor = isinstance(node, ops.Divide) and x is node.y
-            is_guarded = is_divisor or isinstance(node, ops.Log | ops.Power | ops.Sqrt)
+            is_guarded = isinstance(node, ops.Log | ops.Power) or (has_host and (is_divisor or type(node) is ops.Sqrt))
             if (is_guarded and at_zero[path[0]] < _LEAST_EPSILON) or at_zero[x] > HALF_MAX:
                 reason = f"an epsilon of {at_zero[path[0]]:g} is too small for half precision"
                 faults.update({step.origin: reason for step in path if not isinstance(step, ops.Input)})

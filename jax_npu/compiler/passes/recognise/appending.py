@@ -9,7 +9,7 @@ import numpy as np
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import concat, constant, elementwise, for_host, reduce_max, reshape, swap_last_axes
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import with_length
+from jax_npu.compiler.ir.types import I32, with_length
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand
 from jax_npu.compiler.passes.recognise.attention import steps_before_values
 from jax_npu.compiler.passes.recognise.updates import Cache, as_cache
@@ -87,12 +87,12 @@ def _reordered(mask: Node, cache: Cache, total: int, lowest: float) -> Node:
     mask = elementwise(ops.Maximum, mask, lowest)
     if cache.is_one_row:
         position = cache.positions if cache.has_position_per_sequence else along_keys(cache.positions)
-        is_replaced = elementwise(ops.Equal, along_keys(constant(np.arange(length))), position)
+        is_replaced = elementwise(ops.Equal, along_keys(constant(np.arange(length), I32)), position)
         new = reduce_max(elementwise(ops.Select, is_replaced, mask, lowest), (last,))
     else:
         count = cache.positions.size
         column, row = reshape(cache.positions, (count, 1)), reshape(cache.positions, (1, count))
-        is_replaced = along_keys(_any_row(elementwise(ops.Equal, column, constant(np.arange(length)[None]))))
+        is_replaced = along_keys(_any_row(elementwise(ops.Equal, column, constant(np.arange(length)[None], I32))))
         # If a scatter names a position twice, only its last row is kept.
         is_later = elementwise(ops.Greater, constant(np.arange(count)[:, None]), constant(np.arange(count)[None]))
         is_overwritten = _any_row(elementwise(ops.LogicalAnd, elementwise(ops.Equal, column, row), is_later))

@@ -13,7 +13,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, concat, elementwise, for_host, multiply, reshape, subtract, swap_last_axes
 from jax_npu.compiler.ir.graph import rewrite
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import with_length
+from jax_npu.compiler.ir.types import I32, with_length
 
 _ALIGNMENT = 16  # The NPU's matmul takes keys in sixteens. Padding here is far cheaper than in Intel's compiler.
 
@@ -93,7 +93,7 @@ def _as_scaled_cache(node: Node) -> tuple[Node, float] | None:
 
 def _here_and_elsewhere(position: Node, axis: int, length: int) -> tuple[Node, Node]:
     """A mask along `axis` that is 1 at the position, and one that is 1 elsewhere. The host computes both."""
-    places = builders.constant(np.arange(length).reshape(with_length((1,) * position.rank, axis, length)))
+    places = builders.constant(np.arange(length).reshape(with_length((1,) * position.rank, axis, length)), I32)
     here = elementwise(ops.ToFloat, elementwise(ops.Equal, places, position))
     return for_host(here), for_host(subtract(1, here))
 

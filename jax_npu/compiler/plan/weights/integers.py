@@ -12,7 +12,7 @@ from jax_npu.compiler.ir.integers import Integers
 from jax_npu.compiler.ir.levels import LEVELS, bits_of, encoded, holds, signed
 from jax_npu.compiler.ir.types import F32, FLOATS, without_repeats
 from jax_npu.compiler.plan.weights.fold import IN_NUMPY
-from jax_npu.compiler.plan.weights.levels import is_integer, possible_values, range_of
+from jax_npu.compiler.plan.weights.levels import possible_values, range_of
 
 _MOST_STEPS = 24
 _LARGEST_TABLE = 16
@@ -51,7 +51,7 @@ def dequantisation(weight: Op, known: Mapping[Op, np.ndarray], kinds: Collection
 def is_coded(op: Op) -> bool:
     """Whether the op is a stored array of integers or narrow floats, and more than a table or a few shifts."""
     is_stored = op.name in ("argument", "constant") and op.size > _LARGEST_TABLE
-    return is_stored and op.dtype is not None and op.dtype != bool and (is_integer(op) or op.dtype.itemsize == 1)
+    return is_stored and op.dtype is not None and op.dtype != bool and (op.is_integer or op.dtype.itemsize == 1)
 
 
 def _input_with_levels(op: Op, possible: Mapping[Op, np.ndarray]) -> Op | None:
@@ -74,7 +74,7 @@ def _largest_array(op: Op) -> int:
 
 def _cannot_wrap(op: Op, possible: Mapping[Op, np.ndarray]) -> bool:
     """Whether a conversion, a sum or a difference of integers is what it would be in floats."""
-    if not all(map(is_integer, (op, *op.inputs))):
+    if not all(x.is_integer for x in (op, *op.inputs)):
         return False
     if not all(x in possible for x in op.inputs):
         return op.name in SUMS and holds_any_byte(op)  # A zero point that could make it wrap is beyond f16 anyway.

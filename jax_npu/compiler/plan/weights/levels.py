@@ -32,10 +32,6 @@ def possible_values(last: Op, known: Mapping[Op, np.ndarray]) -> dict[Op, np.nda
     return {op: np.unique(found.values) for op, found in cases.items()}
 
 
-def is_integer(op: Op) -> bool:
-    return op.dtype is not None and "int" in op.dtype.name
-
-
 def range_of(op: Op) -> range:
     """The values of an op's integer type."""
     bits = int(op.dtype.name.partition("int")[2])
@@ -43,7 +39,7 @@ def range_of(op: Op) -> range:
 
 
 def _any_of(op: Op, values: Any) -> _Cases | None:
-    values = np.unique(np.asarray(values).astype(np.int64 if is_integer(op) or op.dtype == bool else np.float64))
+    values = np.unique(np.asarray(values).astype(np.int64 if op.is_integer or op.dtype == bool else np.float64))
     return _Cases(op, values) if 0 < values.size <= MOST_LEVELS else None
 
 
@@ -58,13 +54,13 @@ def _cases_of(op: Op, known: Mapping[Op, np.ndarray], inputs: list[Any]) -> _Cas
     if (value := known[op] if op in known else op.literal()) is not None:
         return _any_of(op, core) if (core := without_repeats(value)).size <= MOST_LEVELS else None
     if op.name == "iota":
-        return _any_of(op, range(op.shape[op.attribute("iota_dimension").value])) if is_integer(op) else None
+        return _any_of(op, range(op.shape[op.attribute("iota_dimension").value])) if op.is_integer else None
     if op.name in _MOVES or (op.name == "convert" and op.dtype in FLOATS):
         moved = inputs[0] and inputs[0].values
         return inputs[0] and _any_of(op, moved.astype(np.float64).astype(op.dtype) if op.dtype in FLOATS else moved)
     if parts := _choices(op, inputs):
         return _any_of(op, np.concatenate([x.values for x in parts])) if all(parts) else None
-    if not op.inputs or not all(x.dtype == bool or (is_integer(x) and x.dtype.itemsize <= 4) for x in (op, *op.inputs)):
+    if not op.inputs or not all(x.dtype == bool or (x.is_integer and x.dtype.itemsize <= 4) for x in (op, *op.inputs)):
         return None
     return _combined(op, inputs) if all(inputs) else _part_of_a_word(op, inputs)
 
@@ -79,7 +75,7 @@ def _choices(op: Op, inputs: list[Any]) -> list[Any]:
 
 def _part_of_a_word(op: Op, inputs: list[Any]) -> _Cases | None:
     """The few bits that `word & 15`, `word % 16` or `word >> 28` takes from an integer of which nothing is known."""
-    if not is_integer(op) or len(inputs) != 2 or not (small := inputs[1] or (op.name == "and" and inputs[0])):
+    if not op.is_integer or len(inputs) != 2 or not (small := inputs[1] or (op.name == "and" and inputs[0])):
         return None
     least, most, whole = int(small.values.min()), int(small.values.max()), range_of(op)
     if least < 0 or most > MOST_LEVELS:
@@ -104,7 +100,7 @@ def _combined(op: Op, inputs: list[_Cases]) -> _Cases | None:
     if not (compute := _in_numpy(op, grids)):
         return None
     values = np.asarray(compute(*grids), np.int64)
-    if is_integer(op):  # Integers wrap.
+    if op.is_integer:  # Integers wrap.
         values = values.astype(op.dtype).astype(np.int64)
     return _Cases(next(iter(sizes)), values) if len(sizes) == 1 else _any_of(op, values)
 
@@ -127,7 +123,7 @@ def _in_numpy(op: Op, operands: list[np.ndarray]) -> Callable[..., Any] | None:
         "add": np.add,
         "and": np.bitwise_and,
         "compare": _COMPARISONS.get(op.direction, np.greater_equal),
-        "convert": lambda x: x if is_integer(op) else x != 0,
+        "convert": lambda x: x if op.is_integer else x != 0,
         "divide": lambda x, y: (x - np.fmod(x, y)) // y,
         "maximum": np.maximum,
         "minimum": np.minimum,
@@ -140,4 +136,4 @@ def _in_numpy(op: Op, operands: list[np.ndarray]) -> Callable[..., Any] | None:
         "xor": np.bitwise_xor,
     }
     # On booleans, a sum is an `or`.
-    return None if op.name == "add" and not is_integer(op) else functions.get(op.name)
+    return None if op.name == "add" and not op.is_integer else functions.get(op.name)

@@ -1,0 +1,112 @@
+"""The ops that only an exported model has. They do what the plugin leaves to the host: integers, and choices.
+
+An integer of any width is held as int32. These are classes of their own, so that no rule for floats matches them.
+"""
+
+import numpy as np
+
+from jax_npu.compiler.ir.node import Node, Trait
+from jax_npu.compiler.ir.ops import Binary, Predicate, Unary
+from jax_npu.compiler.ir.types import F32, I32, Shape
+
+
+class Integer(Binary):
+    """Arithmetic that is exact for all of int32, and wraps around."""
+
+
+class IntegerAdd(Integer):
+    fold = np.add
+
+
+class IntegerSubtract(Integer):
+    fold = np.subtract
+
+
+class IntegerMultiply(Integer):
+    fold = np.multiply
+
+
+class IntegerMaximum(Integer):
+    fold = np.maximum
+
+
+class IntegerMinimum(Integer):
+    fold = np.minimum
+
+
+class BitwiseAnd(Integer):
+    fold = np.bitwise_and
+
+
+class BitwiseOr(Integer):
+    fold = np.bitwise_or
+
+
+class BitwiseXor(Integer):
+    fold = np.bitwise_xor
+
+
+class BitwiseLeftShift(Integer):
+    """Shifts x by y bits, from 0 to 31."""
+
+    fold = np.left_shift
+
+
+class BitwiseRightShift(Integer):
+    """Shifts x by y bits, from 0 to 31, and keeps its sign."""
+
+    fold = np.right_shift
+
+
+class IntegerDivide(Integer):
+    """About x // y, for x >= 0 and y > 0. OpenVINO's CPU device divides in f32, so it is exact only for x < 2**23."""
+
+
+class FromInteger(Unary):
+    traits, fold = Trait.ON_HOST, staticmethod(np.asarray)
+
+    def infer_dtype(self) -> np.dtype:
+        return F32
+
+
+class ToInteger(Unary):
+    """Drops the fraction of a float, which must be in the range of int32."""
+
+    def infer_dtype(self) -> np.dtype:
+        return I32
+
+
+class IsNan(Predicate, Unary): ...
+
+
+class IsFinite(Predicate, Unary): ...
+
+
+# These work on each row of a matrix, of floats or of integers.
+
+
+class RunningSum(Node):
+    x: Node
+
+
+class Largest(Node):
+    """The positions of the `count` largest elements, largest first. Equal ones come in any order, and none is NaN."""
+
+    x: Node
+    count: int
+
+    def infer_shape(self) -> Shape:
+        return self.x.shape[0], self.count
+
+    def infer_dtype(self) -> np.dtype:
+        return I32
+
+
+class Pick(Node):
+    """`take_along_axis(x, positions, axis=1)`"""
+
+    x: Node
+    positions: Node
+
+    def infer_shape(self) -> Shape:
+        return self.positions.shape

@@ -1,0 +1,39 @@
+"""The rules for the ops that the plugin leaves to the host. An exported model has no host, so it does them too."""
+
+from collections.abc import Callable
+
+from jax_npu.compiler.hlo.program import Op
+from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.lowering.rules import Lowered, Operands, apply_rule
+
+ExactRule = Callable[[Op, Operands], Node | None]  # It gives None for an op that is not its kind.
+EXACT_RULES: dict[str, list[ExactRule]] = {}
+
+
+def lowers_exactly(*names: str) -> Callable[[ExactRule], ExactRule]:
+    """For an op with several results, the rule is called for each "result" op."""
+
+    def register(rule: ExactRule) -> ExactRule:
+        for name in names:
+            EXACT_RULES.setdefault(name, []).append(rule)
+        return rule
+
+    return register
+
+
+def holder_of(op: Op) -> Op:
+    """The op of which this is one of several results, or else the op itself."""
+    return op.inputs[0] if op.name == "result" else op
+
+
+def lower_exactly(op: Op, operands: Operands, refusal: Unsupported) -> Lowered:
+    """Lowers an op that `lower` has refused. If it has no form here either, that refusal stands."""
+
+    def first_that_fits(op: Op, operands: Operands) -> Node:
+        for rule in EXACT_RULES.get(holder_of(op).name, ()):
+            if node := rule(op, operands):
+                return node
+        raise refusal
+
+    return apply_rule(first_that_fits, op, operands)

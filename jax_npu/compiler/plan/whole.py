@@ -1,0 +1,176 @@
+"""Makes one graph of a whole program, for a model that runs without the plugin.
+
+The ops that a region would take go through the passes as usual. The others, which the host would run, are *exact ops*:
+integers, choices such as `argmax`, and the booleans around them. The passes see their results as inputs, and their
+operands as outputs. They are spliced in before the last passes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.program import Op, after_dots, combines_by, upstream
+from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir.exact_ops import FromInteger
+from jax_npu.compiler.ir.graph import Unsupported, walk
+from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.types import BOOL, FLOATS
+from jax_npu.compiler.lowering import Lowered, holder_of, lower, lower_exactly
+from jax_npu.compiler.plan.building import join
+from jax_npu.compiler.plan.pipeline import passes_without_a_host, run_passes
+from jax_npu.compiler.plan.region import Region
+from jax_npu.compiler.plan.rounding.exactness import exact_dots
+from jax_npu.compiler.plan.weights.fold import Evaluate
+from jax_npu.compiler.plan.weights.operands import Weights
+from jax_npu.compiler.request import Request
+from jax_npu.compiler.rewrites.editing import Editor
+
+_ASSUMES = Unsupported("it may write out of range")
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The region's results are the program's. Then come, for a check, the `choices` and the floats that they read."""
+
+    region: Region
+    choices: list[Op]  # The exact ops that turn floats into integers or booleans, which rounding may tip.
+    fixed: set[Op]  # The ops that only weights decide.
+
+
+def plan_whole(request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate) -> Whole:
+    """`values` has the weights, which are all constants. Raises Unsupported, with the op at fault as its culprit."""
+    planner = _Planner(request, Weights(request, values, evaluate, has_host=False))
+    while True:
+        try:
+            return planner.plan()
+        except Unsupported as refusal:
+            # The -1e9 of `argmax(where(allowed, logits, -1e9))` may be clamped, since only its order counts.
+            harmless = refusal.culprits.keys() - planner.exact - planner.beyond_order()
+            if not (harmless := {op for op in harmless if op and not op.is_dot}):
+                raise
+            planner.exact |= harmless
+
+
+class _Planner:
+    def __init__(self, request: Request, weights: Weights) -> None:
+        self.program, self.target, self.weights = request.source.program, request.target, weights
+        self.main = main = self.program.main
+        self.inputs = [op for op in main.arguments if op not in weights.fixed]
+        self.lowered: dict[Op, Lowered] = {}
+        self.exact: set[Op] = set()
+        self.readers: dict[Op, Op] = {}  # For each op that a rule has added, the op that it was added for.
+        self.refused = exact_dots(self.program)
+        for op in main.all_ops():
+            if reason := _why_it_has_no_form(op, weights.fixed):
+                raise Unsupported(reason, {op: reason})
+        walk(main.results, self._lower)
+        # A mask's booleans are inputs to the passes, as from the host. So are those that an exact op or a caller reads.
+        rounded = after_dots(main.ops)
+        self.exact.update(op for op in self.lowered if op.dtype == BOOL and op not in rounded)
+        read = [*main.results, *(x for op in self.exact for x in self.lowered[op].reads)]
+        self.exact.update(filter(self._is_boolean, upstream(read, lambda op: not self._is_boolean(op))))
+
+    def _is_boolean(self, op: Op) -> bool:
+        return op.dtype == BOOL and op in self.lowered
+
+    def _lower(self, op: Op) -> tuple[Op, ...]:
+        """Lowers the op, and returns the ops that it reads."""
+        if op in self.weights.fixed or op.name == "argument":
+            return ()
+        try:
+            self.lowered[op] = self._lowered(op)
+        except Unsupported as reason:
+            raise Unsupported(str(reason), {holder_of(op): str(reason)}) from reason
+        self.readers |= {x: op for x in self.lowered[op].reads if x.build}
+        return self.lowered[op].reads
+
+    def _lowered(self, op: Op) -> Lowered:
+        operands = self.weights.operands
+        if op in self.refused:
+            raise Unsupported(self.refused[op])
+        if op.build:  # A rule has written this for the host, in StableHLO, so it is read back as ops.
+            last = Editor(self.program, holder_of(self.readers[op])).add(op.build, *op.inputs)
+            self.exact.add(op)
+            return Lowered(operands(last), (last,), (), ())
+        try:
+            if (found := lower(op, operands)).conditions:
+                raise _ASSUMES
+        except Unsupported as refusal:
+            found = lower_exactly(op, operands, refusal)
+            # The passes look for a position's conversion to floats in the angle of a sine.
+            if not (isinstance(found.node, FromInteger) and isinstance(found.node.x, ops.Input)):
+                self.exact.add(op)
+        return found
+
+    def beyond_order(self) -> set[Op]:
+        """The ops whose values reach a result in some other way than by a choice, a maximum or a minimum."""
+
+        def is_by_order(op: Op) -> bool:
+            return op in self._choices() or (op.name == "reduce" and combines_by(op) in ("maximum", "minimum"))
+
+        return {op for op in upstream(self.main.results, is_by_order) if not is_by_order(op)}
+
+    def _choices(self) -> list[Op]:
+        exact = (op for op in self.main.ops if op in self.exact and op.dtype not in FLOATS)
+        return [op for op in exact if self._floats_of(op)]
+
+    def _floats_of(self, op: Op) -> list[Op]:
+        return [x for x in self.lowered[op].reads if x.dtype in FLOATS]
+
+    def plan(self) -> Whole:
+        choices = self._choices()
+        results = [*self.main.results, *choices, *dict.fromkeys(x for op in choices for x in self._floats_of(op))]
+        ordinary = self.lowered.keys() - self.exact
+        read = [*results, *(x for op in self.lowered if op in self.exact for x in self.lowered[op].reads)]
+        crossing = [op for op in dict.fromkeys(read) if op in ordinary]
+        outputs, _ = join([self.lowered[op].node for op in crossing], self.lowered, ordinary, ())
+        steps = passes_without_a_host(self.target, partial(self._spliced, results, crossing))
+        outputs, history, _ = run_passes(steps, outputs)
+        varying = [op for op in self.main.ops if op not in self.weights.fixed]
+        region = Region(
+            ops=varying,
+            results=results,
+            outputs=outputs,
+            inputs=self.inputs,
+            conditions=[],
+            extras=[],
+            weights=[op for op in upstream(results) if op.name == "argument" and op not in self.inputs],
+            states={},
+            scaled=set(),
+            units=[1.0] * len(results),
+            flops=sum(flops_of(op) for op in varying if op.is_dot),
+            target=self.target,
+            history=history,
+            name="the model",
+        )
+        return Whole(region, choices, self.weights.fixed)
+
+    def _spliced(self, results: list[Op], crossing: list[Op], outputs: list[Node]) -> list[Node]:
+        """The graph of the results, from the exact ops and from `outputs`, which has the value of each crossing op."""
+        values = {op: self.lowered[op].node for op in self.exact} | dict(zip(crossing, outputs, strict=True))
+
+        def inputs(node: Node) -> tuple[Node, ...]:
+            if not isinstance(node, ops.Input) or node.source in self.main.arguments:
+                return node.inputs
+            return (node.source if isinstance(node.source, Node) else values[node.source],)
+
+        roots, spliced = [*map(self.weights.operands, results)], dict[Node, Node]()
+        for node in walk(roots, inputs):
+            operands = [spliced[x] for x in inputs(node)]
+            spliced[node] = operands[0] if isinstance(node, ops.Input) and operands else node.on(*operands)
+        return [spliced[root] for root in roots]
+
+
+def _why_it_has_no_form(op: Op, fixed: set[Op]) -> str | None:
+    """Looks at each op of the program, even at one that no result needs."""
+    is_callback = op.name == "custom_call" and "callback" in op.attribute("call_target_name").value
+    if is_callback or (op.has_effect and not op.blocks):
+        return "it is a callback into Python, or has another side effect"
+    if op.name == "while":
+        return "it is a loop whose length is unknown, or too long to unroll"
+    if op not in fixed and op.dtype is not None and op.dtype.itemsize > 4:
+        return f"the NPU has no {op.dtype}"
+    return None
