@@ -119,7 +119,7 @@ stand-in: $(VENV)/installed
 
 test-models: $(VENV)/test-models.group $(VENV)/installed
 	@command -v espeak-ng >/dev/null || { echo "The tests of Whisper need speech: install espeak-ng" >&2; exit 1; }
-	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora pretrained chat transcribe any_length) $(ARGS)
+	JAX_NPU_TEST_WHOLE_MODELS=1 $(BIN)/pytest $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora pretrained chat transcribe any_length exported_generation) $(ARGS)
 
 test-grids: $(VENV)/test.group $(VENV)/installed
 	$(BIN)/pytest $(IN_PARALLEL) --whole-grids -m thinned $(ARGS)
@@ -147,6 +147,7 @@ bench-in-environment: $(VENV)/bench.group $(VENV)/installed $(if $(ARGS),,stand-
 	$(if $(ARGS),,$(BIN)/python benchmarks/resident.py)
 	$(if $(ARGS),,$(WITH_THE_STAND_IN) JAX_NPU_DEVICE=npu $(BIN)/python benchmarks/resident.py --only memory)
 	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/estimates.py $(ARGS)
+	JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/exported.py $(ARGS)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/quantized.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/generative.py)
 	$(if $(ARGS),,JAX_NPU_COMPILER=$${JAX_NPU_COMPILER:-$(INTEL_COMPILER)} $(BIN)/python benchmarks/against_npuw.py)
@@ -179,7 +180,8 @@ lint: $(VENV)/lint.group $(VENV)/installed
 	$(BIN)/mypy
 	! $(BIN)/stubtest jax_npu._plugin --concise 2>&1 | grep -Ev '$(NANOBIND_QUIRKS)'
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc tests/driver/stand_in/*.cc tests/driver/stand_in/*.h
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES) tests/plugin/*.cc tests/driver/stand_in/*.cc tests/driver/stand_in/*.h \
+	  examples/without_jax/*.cc
 
 lint-includes: $(VENV)/lint.group
 	BIN=$(BIN) tools/check_includes.sh $(CXX_FILES)
