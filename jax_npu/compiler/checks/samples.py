@@ -26,7 +26,7 @@ def sample_axes(inputs: Sequence[Op], results: Sequence[Op]) -> list[int | None]
         for position, x in enumerate(op.inputs):
             summed[op] |= summed[x]
             for axis, batches in enumerate(along[x]):
-                if batches and (new := axis_in_result(op, position, axis)) is not None:
+                if batches and op.dtype and (new := axis_in_result(op, position, axis)) is not None:
                     along[op][new] |= batches
                 elif op.is_dot:
                     summed[op] |= batches
