@@ -29,6 +29,8 @@ from jax_npu.runtime.quantise.compression import describe
 from jax_npu.runtime.quantise.formats import formats_of
 from jax_npu.target import Target
 
+_PORT_TYPES = "float32", "float16", "bfloat16", "int32", "uint32", "int16", "uint16", "int8", "uint8", "bool"
+
 
 def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     """Returns an `openvino.Model` of `fn(params, *inputs)`, with its weights in it, for inputs like the examples.
@@ -137,4 +139,6 @@ def _example(label: str, leaf: Any) -> np.ndarray:
         raise TypeError(f"the example for {label} is a {kind}, and must be an array of real values, for the check")
     if not np.size(leaf):
         raise ValueError(f"the example for {label} is empty: its shape is {np.shape(leaf)}")
-    return np.asarray(leaf, jax.numpy.result_type(leaf))
+    if (dtype := jax.numpy.result_type(leaf)).name not in _PORT_TYPES:
+        raise ValueError(f"the example for {label} has the type {dtype}, and the NPU takes {', '.join(_PORT_TYPES)}")
+    return np.asarray(leaf, dtype)

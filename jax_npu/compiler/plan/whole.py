@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from jax_npu.compiler.hlo.dots import flops_of
+from jax_npu.compiler.hlo.dots import flops_of, terms
 from jax_npu.compiler.hlo.program import Op, after_dots, combines_by, upstream
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.exact_ops import FromInteger
@@ -27,6 +27,7 @@ from jax_npu.compiler.plan.weights.fold import Evaluate
 from jax_npu.compiler.plan.weights.operands import Weights
 from jax_npu.compiler.request import Request
 from jax_npu.compiler.rewrites.editing import Editor
+from jax_npu.compiler.rewrites.resizes import _is_resampling_matrix
 
 _ASSUMES = Unsupported("it may write out of range")
 
@@ -66,6 +67,9 @@ class _Planner:
         for op in main.all_ops():
             if reason := _why_it_has_no_form(op, weights.fixed):
                 raise Unsupported(reason, {op: reason})
+            # JAX asks for the highest precision in each resize, and libraries do in the outer product of rotary angles.
+            if op.name == "dot_general" and (terms(op) == 1 or any(map(_is_resampling_matrix, op.inputs))):
+                op.waives_precision = True
         walk(main.results, self._lower)
         # A mask's booleans are inputs to the passes, as from the host. So are those that an exact op or a caller reads.
         rounded = after_dots(main.ops)
