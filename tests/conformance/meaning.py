@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from contextlib import chdir, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 
 from conformance.compiled_programs import options_of, small_programs
+from conformance.exported_programs import exported_programs
 from conformance.mutants import mutants, with_replaced
 from hazards import PAIRS
 from jax_npu.compiler.emit.half_precision import convert_to_half
@@ -104,6 +106,11 @@ def pair_faults(name, platform, keep=meaning.keep):
     return faults([graph], [("its pair", [rival]), *fenced], platform, keep)
 
 
+def _for_own_target(own, outputs, _):
+    """An exported model has the same fences on every platform."""
+    return meaning.keep(outputs, own)
+
+
 def program_faults(program, platform):
     with (
         mock.patch.dict(os.environ, JAX_NPU_PLATFORM=platform, JAX_NPU_COMPILER=""),
@@ -114,13 +121,14 @@ def program_faults(program, platform):
     if not last_pass.called:
         yield "it has no region"
     for call in last_pass.call_args_list:
-        yield from faults(call.args[0], [*mutants(call.args[0])], platform)
+        keep = partial(_for_own_target, call.kwargs["target"])
+        yield from faults(call.args[0], [*mutants(call.args[0])], platform, keep)
 
 
 def main():
     options = options_of(__doc__)
     trials = {f"hazard-{name}": (pair_faults, name) for name in PAIRS}
-    trials |= {name: (program_faults, program) for name, program in small_programs()}
+    trials |= {name: (program_faults, program) for name, program in (*small_programs(), *exported_programs())}
     chosen, failed = [name for name in trials if any(word in name for word in options.words)], set()
     with in_a_scratch_folder():
         for name in chosen:

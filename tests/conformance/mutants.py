@@ -7,7 +7,7 @@ import numpy as np
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Trait
-from jax_npu.compiler.ir.types import F32
+from jax_npu.compiler.ir.types import F32, I32
 
 
 def with_replaced(outputs, old, new):
@@ -52,7 +52,11 @@ def _changes(node):
             if x.dtype == F32 and len(node.inputs) > 1:
                 is_constant = isinstance(x, ops.Constant)
                 other = ops.Constant(x.value * np.float32(1.5) + np.float32(0.25)) if is_constant else ops.Tanh(x)
-                yield f"another operand {place}", node.on(*node.inputs[:place], other, *node.inputs[place + 1 :])
+            elif x.dtype == I32 and isinstance(x, ops.Constant):
+                other = ops.Constant(x.value + 1)  # In half precision, a large integer would not change.
+            else:
+                continue
+            yield f"another operand {place}", node.on(*node.inputs[:place], other, *node.inputs[place + 1 :])
 
     match node:
         case ops.Elementwise(inputs=(ops.Elementwise(inputs=(x, *its_others)) as inner, *others)):

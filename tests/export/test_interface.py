@@ -104,6 +104,16 @@ def test_a_known_loop_is_unrolled_and_a_resize_needs_no_host():
     assert_equal(run(jax_npu.to_openvino(fn, None, X), OTHER), on_cpu(fn, OTHER))
 
 
+def test_as_many_heads_as_tokens_are_right_with_the_cpu_devices_own_fusions():
+    w = RANDOM.standard_normal((3, 32, 32), np.float32) / 6
+
+    def attend(x):
+        return jax.nn.dot_product_attention(*((x @ each).reshape(1, 4, 4, 8) for each in w))
+
+    example, other = RANDOM.standard_normal((2, 1, 4, 32), np.float32)
+    assert_equal(run(jax_npu.to_openvino(attend, None, example), other), on_cpu(attend, other))
+
+
 def with_a_callback(x):
     return jax.pure_callback(np.sin, x, x) @ W
 

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from jax_npu.compiler.hlo.dots import flops_of, terms
+from jax_npu.compiler.hlo.groups import LOGIC, VIEWS
 from jax_npu.compiler.hlo.program import Op, after_dots, combines_by, upstream
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.exact_ops import FromInteger
@@ -19,6 +20,7 @@ from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, FLOATS
 from jax_npu.compiler.lowering import Lowered, holder_of, lower, lower_exactly
+from jax_npu.compiler.passes.hostless.cpu_device import keep_transposes_apart
 from jax_npu.compiler.plan.building import join
 from jax_npu.compiler.plan.pipeline import passes_without_a_host, run_passes
 from jax_npu.compiler.plan.region import Region
@@ -71,9 +73,11 @@ class _Planner:
             if op.name == "dot_general" and (terms(op) == 1 or any(map(_is_resampling_matrix, op.inputs))):
                 op.waives_precision = True
         walk(main.results, self._lower)
-        # A mask's booleans are inputs to the passes, as from the host. So are those that an exact op or a caller reads.
+        # The tests that make a mask are exact ops, but not its broadcasts, so that the passes see its true shape.
         rounded = after_dots(main.ops)
-        self.exact.update(op for op in self.lowered if op.dtype == BOOL and op not in rounded)
+        masks = (op for op in self.lowered if op.dtype == BOOL and op not in rounded)
+        self.exact.update(op for op in masks if op.name not in VIEWS | LOGIC)
+        # So is each boolean that an exact op or the caller reads.
         read = [*main.results, *(x for op in self.exact for x in self.lowered[op].reads)]
         self.exact.update(filter(self._is_boolean, upstream(read, lambda op: not self._is_boolean(op))))
 
@@ -132,7 +136,7 @@ class _Planner:
         crossing = [op for op in dict.fromkeys(read) if op in ordinary]
         outputs, _ = join([self.lowered[op].node for op in crossing], self.lowered, ordinary, ())
         steps = passes_without_a_host(self.target, partial(self._spliced, results, crossing))
-        outputs, history, _ = run_passes(steps, outputs)
+        outputs, history, _ = run_passes([*steps, ("keep-transposes-apart", keep_transposes_apart)], outputs)
         varying = [op for op in self.main.ops if op not in self.weights.fixed]
         region = Region(
             ops=varying,
