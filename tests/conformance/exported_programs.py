@@ -39,6 +39,7 @@ def angles(x, position):
 
 
 def frame(pixels):
+    layout = "NHWC", "HWIO", "NHWC"
     features = lax.conv_general_dilated(
         pixels / 255 - 0.5, KERNEL, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
     )

@@ -60,5 +60,5 @@ def _changes(node):
 
     match node:
         case ops.Elementwise(inputs=(ops.Elementwise(inputs=(x, *its_others)) as inner, *others)):
-            if {each.dtype for each in (x, inner, *others, *its_others)} == {F32}:
+            if {each.dtype for each in (node, x, inner, *others, *its_others)} == {F32}:
                 yield "its operand's op after it", inner.on(node.on(x, *others), *its_others)
