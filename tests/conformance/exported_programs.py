@@ -40,9 +40,7 @@ def angles(x, position):
 
 def frame(pixels):
     layout = "NHWC", "HWIO", "NHWC"
-    features = lax.conv_general_dilated(
-        pixels / 255 - 0.5, KERNEL, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
-    )
+    features = lax.conv_general_dilated(pixels / 255 - 0.5, KERNEL, (1, 1), "SAME", dimension_numbers=layout)
     return jax.nn.relu(features).mean((1, 2))
 
 

@@ -51,7 +51,8 @@ def _changes(node):
         for place, x in enumerate(node.inputs):
             if x.dtype == F32 and len(node.inputs) > 1:
                 is_constant = isinstance(x, ops.Constant)
-                other = ops.Constant(x.value * np.float32(1.5) + np.float32(0.25)) if is_constant else ops.Tanh(x)
+                with np.errstate(over="ignore"):
+                    other = ops.Constant(x.value * np.float32(1.5) + np.float32(0.25)) if is_constant else ops.Tanh(x)
             elif x.dtype == I32 and isinstance(x, ops.Constant):
                 other = ops.Constant(x.value + 1)  # In half precision, a large integer would not change.
             else:
