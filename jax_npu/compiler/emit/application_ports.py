@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jax_npu.compiler.emit.narrow_tables import narrow_tables
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_ops import Value, as_type
 from jax_npu.compiler.hlo.program import Op
@@ -26,7 +27,8 @@ def with_ports(model: Any, inputs: Sequence[tuple[str, Op]], outputs: Sequence[t
         # Two ports must not share a tensor, since they would share its names. So each gets a conversion of its own.
         value = as_type(x := old.input_value(0).get_node(), _shape_of(op), x.get_output_element_type(0))
         results.append(opset.result(_named(opset.convert(value, _type_of(op)), label), name=f"{label}/result"))
-    return ov.Model(results, parameters, name)
+    narrow_tables(model := ov.Model(results, parameters, name))
+    return model
 
 
 def _named(value: Value, label: str) -> Value:

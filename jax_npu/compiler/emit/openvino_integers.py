@@ -46,17 +46,24 @@ def dequantised(weights: Integers) -> Any:
 
 def compress_constant(layer: Any, node: ops.Layer, compression: Compression) -> None:
     """Gives an OpenVINO layer integers and f16 scales in place of its constant weights. `node` is the same layer."""
-    # The weights' last `summed` axes are those that one output sums, once a transposed kernel's channels are swapped.
     summed = 1 if isinstance(node, ops.Matmul) else node.rank - 1
     swap = (-node.rank, -summed) if isinstance(node, ops.TransposedConvolution) else (0, 0)
-    weights = np.ascontiguousarray(layer.input_value(1).get_node().data.swapaxes(*swap))
+    value = compressed_constant(layer.input_value(1).get_node().data, compression, summed, swap)
+    layer.input(1).replace_source_output(value.output(0))
+
+
+def compressed_constant(
+    weights: np.ndarray, compression: Compression, summed: int = 1, swap: tuple[int, int] = (0, 0)
+) -> Any:
+    """The weights as integers times f16 scales. Once the axes `swap` are swapped, an output sums the last `summed`."""
+    weights = np.ascontiguousarray(weights.swapaxes(*swap))
     shape = weights.shape if compression.is_by_channel else (*weights.shape[:-1], -1, compression.group)
     integers = compressed(weights, compression, False, _LEAST_SCALE).reshape(shape)
     scales = compressed(weights, compression, True, _LEAST_SCALE).reshape(*integers.shape[:-summed], *[1] * summed)
     value = _converted(integers.swapaxes(*swap), compression.kind, ov.Type.f16)
     value = opset.multiply(value, ov.op.Constant(np.array(scales.swapaxes(*swap), np.float16, order="C")))
     value = value if compression.is_by_channel else opset.reshape(value, np.array(weights.shape), False)
-    layer.input(1).replace_source_output(opset.convert(value, ov.Type.f32).output(0))
+    return opset.convert(value, ov.Type.f32)
 
 
 def scaled_afterwards(matmul: Any, target: Target, has_bias: bool = False) -> Any:
@@ -113,6 +120,10 @@ def _floats(values: np.ndarray) -> Any:
 
 def _converted(values: np.ndarray, integers: str, floats: Any = ov.Type.f32) -> Any:
     """A constant of the type `integers`, converted to the type `floats`."""
+    return opset.convert(levels_constant(values, integers), floats)
+
+
+def levels_constant(values: np.ndarray, integers: str) -> Any:
     tensor = ov.Tensor(kind := LEVEL_TYPES[integers], ov.Shape(values.shape))
     tensor.data.view(np.uint8).reshape(-1)[:] = packed(values) if kind.bitwidth == 4 else values.view(np.uint8).ravel()
-    return opset.convert(ov.op.Constant(tensor), floats)
+    return ov.op.Constant(tensor)

@@ -6,7 +6,12 @@ from typing import Any
 from jax_npu.compiler.crashes import falling_back_on_a_crash
 from jax_npu.compiler.emit.openvino_groups import by_groups
 from jax_npu.compiler.emit.openvino_import import opset, ov
-from jax_npu.compiler.emit.openvino_integers import LEVEL_TYPES, compress_constant, scaled_afterwards
+from jax_npu.compiler.emit.openvino_integers import (
+    LEVEL_TYPES,
+    compress_constant,
+    compressed_constant,
+    scaled_afterwards,
+)
 from jax_npu.compiler.emit.openvino_ops import Value, as_type, constant, emit, operands_of
 from jax_npu.compiler.emit.openvino_rows import in_rows, rows_of_tables
 from jax_npu.compiler.ir import ops
@@ -42,6 +47,8 @@ def build_named_model(region: Region, compressions: Compressions) -> tuple[Any, 
     for node in walk(region.outputs, operands_of):
         if isinstance(node, ops.Input):
             values[node] = as_type(ports[node.source], node.shape, node.dtype)
+        elif isinstance(node, ops.Constant) and node in compressions:
+            values[node] = compressed_constant(node.value, compressions[node])
         elif node not in values:
             values[node] = emit(node, *(values[x] for x in operands_of(node)))
         if isinstance(node, ops.Layer):

@@ -5,33 +5,52 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler.emit.openvino_model import build_model, renumber
+from jax_npu.compiler.emit.openvino_model import build_named_model, renumber
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.graph import Unsupported, walk
+from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.quantise.exact import as_inputs
 
 _console_lock = threading.RLock()
 
 
-def calibrated(region: Region, samples: Sequence[Sequence[np.ndarray]]) -> Any:
+def calibrated(region: Region, samples: Sequence[Sequence[np.ndarray]], has_host: bool) -> Any:
     nncf = import_nncf()
-    model = build_model(region)
+    model, names = build_named_model(region, {})
     dataset = nncf.Dataset([as_inputs(model, sample) for sample in samples])
     is_transformer = any(isinstance(node, ops.Attention | ops.Norm) for node in region.nodes)
     options = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
     # NNCF's overflow fix costs the first layer's weights one bit, to avoid a fault that only CPUs have.
     options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE)
+    if not has_host:
+        options["ignored_scope"] = nncf.IgnoredScope(_outside_the_layers(model, region, names), validate=False)
     with _running_nncf():
         model = nncf.quantize(model, dataset, subset_size=len(samples), **options)
     renumber(model)
     return model
+
+
+def _outside_the_layers(model: Any, region: Region, names: Mapping[Node, str]) -> list[str]:
+    """The ops of an exported model that the host would run exactly: look-ups, masks, and what follows the last layer.
+
+    Int8 would round a position, and in a sum with a mask it would leave nothing of the scores.
+    """
+    layers = {names[node] for node in region.nodes if isinstance(node, ops.Layer | ops.Attention)}
+    masked = {names[node] for node in region.nodes if isinstance(node, ops.Add) and node.is_mask}
+    order = model.get_ordered_ops()
+    starts = [op for op in order if op.get_friendly_name() in layers]
+    before = walk(starts, lambda op: [x.get_node() for x in op.input_values()])
+    after = walk(starts, lambda op: [x.get_node() for port in op.outputs() for x in port.get_target_inputs()])
+    between = set(before).intersection(after)
+    computed = (op for op in order if op.get_type_name() not in ("Constant", "Parameter", "Result"))
+    return [*masked, *(op.get_friendly_name() for op in computed if op not in between)]
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_npu.compiler.hlo.dots import whole_operands
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.compression import WIDEST, compression_of
@@ -21,11 +22,14 @@ _MOST_RESULTS_A_WEIGHT = 4
 _VOCABULARY = 16384  # A language model's last layer suffers most from int4, so a layer this wide gets int8.
 
 
-def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op]) -> dict[Node, int]:
+def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op], has_host: bool) -> dict[Node, int]:
     """The tag of each layer that is to be compressed: the highest of the arrays that its weights are made from."""
     found: dict[Node, int] = {}
     for node in region.nodes:
         match node:
+            # Only an exported model's stack of experts is a constant. The layer's op reads it through a gather.
+            case ops.Matmul() if not has_host and node.origin and _constant_of(node):
+                sources = walk(constants.intersection(whole_operands(node.origin)), lambda op: op.inputs)
             case ops.Layer(_, ops.Constant(integers=None)) if node.origin:
                 sources = walk(constants.intersection(node.origin.inputs), lambda op: op.inputs)
             case ops.Layer() if (weights := _resident_of(node)) and weights.has_floats:
@@ -36,6 +40,16 @@ def layer_tags(region: Region, tags: Mapping[Op, int], constants: set[Op]) -> di
         if is_calibration(tag) or (is_quantised(tag) and node.inputs[1].size >= _SMALLEST_WEIGHT):
             found[node] = tag
     return found
+
+
+def _constant_of(layer: Node) -> ops.Constant | None:
+    """The constant floats that are a dense layer's weights, or of which it picks some rows."""
+    match layer:
+        case ops.Matmul(_, ops.Constant(integers=None) as weights):
+            return weights
+        case ops.Matmul(_, ops.Take(ops.Constant(integers=None, rank=2) as weights, _, 0), (_, True)):
+            return weights
+    return None
 
 
 def _resident_of(layer: Node) -> ops.Resident | None:
@@ -66,7 +80,8 @@ def compressions_of(layers: Mapping[Node, int], narrowest: str) -> dict[Node, Co
         name = names.get(tag, narrowest) if may_be_narrow else WIDEST
         if name == "nf4" and weights.rank > 2:  # Intel's compiler takes NF4 for one matrix, but not for a stack.
             name = "int4"
-        found[_resident_of(layer) or layer] = compression_of(inputs, name)
+        table = _constant_of(layer) if isinstance(weights, ops.Take) else None
+        found[_resident_of(layer) or table or layer] = compression_of(inputs, name)
     return found
 
 

@@ -53,18 +53,20 @@ class Format:
         return build_model(self.region) if self.is_plain else self.quantised.clone()
 
 
-def formats_of(region: Region, plan: Plan, request: Request, weights: Mapping[int, np.ndarray]) -> Iterator[Format]:
-    """Yields each format to try, narrowest first. The last is the plain one."""
+def formats_of(
+    region: Region, plan: Plan, request: Request, weights: Mapping[int, np.ndarray], has_host: bool = True
+) -> Iterator[Format]:
+    """Yields each format to try, narrowest first. The last is the plain one. An exported model has no host."""
     tags = tags_in(plan.program, request.binding.tags)
     if any(map(is_quantised, tags.values())):
         from jax_npu.compiler.emit.openvino_model import build_model  # These load OpenVINO.
         from jax_npu.runtime.quantise.activations import calibrated
 
-        layers = layer_tags(region, tags, plan.fixed)
+        layers = layer_tags(region, tags, plan.fixed, has_host)
         if calibration := Calibration.by_tag.get(max(layers.values(), default=0)):
             calibration.require_same_function(plan.program, request.source.signature)
             if samples := _samples(calibration, region, plan, weights):
-                yield Format(region, "int8 activations", partial(calibrated, region, samples), True)
+                yield Format(region, "int8 activations", partial(calibrated, region, samples, has_host), True)
             else:
                 warn_once(
                     f"the region at {source_line(region.dots[0])} is in or after a loop, so only its weights are int8"
