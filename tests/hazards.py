@@ -5,7 +5,7 @@ The first of a pair is the one that it gets wrong. Each is named after the rule 
 
 import numpy as np
 
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import exact_builders, ops
 from jax_npu.compiler.ir.builders import (
     add,
     concat,
@@ -18,6 +18,8 @@ from jax_npu.compiler.ir.builders import (
     take_ranges,
     transpose,
 )
+from jax_npu.compiler.ir.exact_ops import FromInteger
+from jax_npu.compiler.ir.types import I32
 from small_graphs import given
 from support import normal
 
@@ -193,6 +195,11 @@ def depthwise_branches():
     return tuple(concat([branch(0, bias), branch(1, 2)], 1) for bias in (0, 1))
 
 
+def converted_sums():
+    ids = given(1, 16, 8, 8, dtype=I32)
+    return FromInteger(exact_builders.add(ids, 2**31 - 1)), add(FromInteger(ids), 2**31 - 1)
+
+
 PAIRS = {
     "unclamp_divisor": divisors((1, 64, 64)),
     "unclamp_divisor-of-rows": divisors((1, 64, 1)),
@@ -232,4 +239,5 @@ PAIRS = {
     "stacked_rows": stacked_rows(),
     "strided_channels": strided_channels(),
     "joined_channel_scales": depthwise_branches(),
+    "arithmetic_before_conversion": converted_sums(),
 }

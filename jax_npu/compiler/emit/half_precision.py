@@ -16,6 +16,7 @@ from jax_npu.compiler.ir.types import HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON
 _EXACT = {"Broadcast", "Concat", "Convert", "Gather", "Reshape", "ScatterUpdate", "Select", "Slice", "Transpose"}
 _EXACT |= {"GatherElements", "TopK"}
 _INTEGERS = (ov.Type.i4, ov.Type.u4, ov.Type.i8, ov.Type.u8)
+_WIDE_INTEGERS = (ov.Type.i16, ov.Type.u16, ov.Type.i32)
 _LEAST_EPSILONS = {"MVN": LEAST_LAYER_EPSILON, "NormalizeL2": LEAST_RMS_EPSILON}
 _OVERFLOWS = 65520.0  # From here up, a value rounds beyond the largest f16.
 
@@ -53,7 +54,7 @@ def round_to_half(model: Any, saturate: bool) -> None:
         kind = node.get_type_name()
         if kind == "Result" or node.get_output_element_type(0) != ov.Type.f32:
             continue
-        if kind in _EXACT and not (kind == "Convert" and node.get_input_element_type(0) == ov.Type.i32):
+        if kind in _EXACT and not (kind == "Convert" and node.get_input_element_type(0) in _WIDE_INTEGERS):
             continue
         if _scales_levels_exactly(node):  # Rounding it would take several buffers of the weights' size in f32.
             continue

@@ -10,8 +10,9 @@ from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import dequantised
 from jax_npu.compiler.emit.openvino_rows import rows_of, takes_rows_of_weights
 from jax_npu.compiler.ir import exact_ops, ops
+from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32
+from jax_npu.compiler.ir.types import BOOL, F32, I32
 
 Value = Any  # An OpenVINO node.
 
@@ -25,7 +26,7 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.avg_pool(*operands, kernel_shape=list(window), exclude_pad=False, **_window(node))
         case ops.Broadcast():
             return opset.broadcast(*operands, _ints(node.shape))
-        case ops.Clamp(_, low, high):
+        case ops.Clamp(_, low, high) | exact_ops.IntegerClamp(_, low, high):
             return opset.clamp(*operands, low, high)
         case ops.Concat(_, axis):
             return opset.concat(list(operands), axis)
@@ -39,6 +40,8 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.elu(*operands, 1.0)
         case ops.FakeQuantize(levels=levels):
             return opset.fake_quantize(*operands, levels)
+        case ops.Fence() if node.dtype != F32:
+            return (opset.logical_or if node.dtype == BOOL else opset.bitwise_or)(*operands, *operands)
         case ops.Fence():  # To Intel's compiler, the sum of two computed values is part of no pattern.
             half = opset.multiply(*operands, constant(0.5))
             return opset.add(half, half)
@@ -63,6 +66,12 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.multiply(unit, constant(length**0.5))
         case ops.Round():
             return opset.round(*operands, "half_to_even")
+        case ops.Select() if node.dtype == BOOL:  # The CPU device fails on a select whose condition is also a choice.
+            condition, on_true, on_false = operands
+            otherwise = opset.logical_and(opset.logical_not(condition), on_false)
+            return opset.logical_or(opset.logical_and(condition, on_true), otherwise)
+        case ops.Select() if node.dtype == I32:
+            return _select_integers(node, *operands)
         case ops.Slice(_, ranges):
             cuts = ((ranges[axis].start, ranges[axis][-1] + 1, ranges[axis].step, axis) for axis in node.cut_axes)
             return opset.slice(*operands, *map(_ints, zip(*cuts, strict=True)))
@@ -82,14 +91,23 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.scatter_update(*operands, _ints(axis))
         case ops.Upsample():
             return _upsample(node, *operands)
+        case exact_ops.Function(_, kind):
+            return getattr(opset, kind)(*operands)
         case exact_ops.Integer():
             return getattr(ov.opset15, node.name.removeprefix("integer_"))(*operands)
         case exact_ops.Largest(_, count):  # Each value has one output, and a TopK has the positions as its second.
             return opset.convert(opset.topk(*operands, count, 1, "max", "value", "i32").output(1), ov.Type.i32)
+        # OpenVINO drops a slice from 0 before a GatherElements, even one that cuts off rows.
+        case exact_ops.Pick(x) if isinstance(unviewed(x), ops.Slice):
+            return opset.gather(*operands, _ints(1), batch_dims=1)
         case exact_ops.Pick():
             return opset.gather_elements(*operands, 1)
+        case exact_ops.RoundAway():
+            return opset.round(*operands, "half_away_from_zero")
         case exact_ops.RunningSum():
             return opset.cum_sum(*operands, _ints(1))
+        case exact_ops.Scatter(reduction=reduction):
+            return opset.scatter_elements_update(*operands, _ints(1), reduction)
         # The other ops have the same names in OpenVINO.
         case ops.Reduction(_, axes):
             return getattr(opset, node.name)(*operands, _ints(axes), True)
@@ -154,6 +172,17 @@ def _convolution(node: ops.Convolving, x: Value, kernel: Value | None = None) ->
         kernel = opset.transpose(kernel, _ints(order)) if transposed else kernel
     name = "group_" * (groups > 1) + "convolution" + "_backprop_data" * transposed
     return getattr(opset, name)(x, kernel, dilations=list(node.dilations), **_window(node))
+
+
+def _select_integers(node: ops.Select, condition: Value, *choices: Value) -> Value:
+    """The CPU device fuses a select with the op that gives its condition, and then computes both in f32.
+
+    It does not if that op compares integers.
+    """
+    test = unviewed(node.condition, ops.Broadcast | ops.Reshape | ops.Transpose)
+    if isinstance(test, ops.Elementwise | ops.Fence) and test.inputs[0].dtype != I32:
+        condition = opset.not_equal(opset.convert(condition, ov.Type.i32), constant(0, I32))
+    return opset.select(condition, *choices)
 
 
 def _reverse(node: ops.Reverse, x: Value) -> Value:

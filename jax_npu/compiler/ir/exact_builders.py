@@ -6,14 +6,13 @@ from functools import partial
 import numpy as np
 
 from jax_npu.compiler.ir import builders, exact_ops, ops
-from jax_npu.compiler.ir.builders import constant, elementwise, narrow, reshape
+from jax_npu.compiler.ir.builders import array_of, constant, elementwise, narrow, reshape
 from jax_npu.compiler.ir.exact_ops import Largest, Pick
-from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F32, I32
 
 LEAST_INTEGER, LARGEST_INTEGER = -(2**31), 2**31 - 1
-_LONGEST_ORDER = 46340  # The square of this fits int32.
+_EXACT_IN_F32 = 2**24
 
 
 def of_integers(op: Callable[..., ops.Elementwise], *operands: Node | int) -> Node:
@@ -25,8 +24,6 @@ def of_integers(op: Callable[..., ops.Elementwise], *operands: Node | int) -> No
 add = partial(of_integers, exact_ops.IntegerAdd)
 subtract = partial(of_integers, exact_ops.IntegerSubtract)
 multiply = partial(of_integers, exact_ops.IntegerMultiply)
-maximum = partial(of_integers, exact_ops.IntegerMaximum)
-minimum = partial(of_integers, exact_ops.IntegerMinimum)
 bitwise_and = partial(of_integers, exact_ops.BitwiseAnd)
 bitwise_xor = partial(of_integers, exact_ops.BitwiseXor)
 shift_left = partial(of_integers, exact_ops.BitwiseLeftShift)
@@ -36,29 +33,70 @@ equal = partial(of_integers, ops.Equal)
 greater = partial(of_integers, ops.Greater)
 
 
+def as_integers(x: Node) -> Node:
+    """A boolean counts as 0 or 1."""
+    return elementwise(exact_ops.ToInteger, x) if x.dtype == BOOL else x
+
+
+def maximum(a: Node, b: Node | int) -> Node:
+    """It is a select, since Intel's compiler turns a Maximum with a constant into a clamp that ends at 65504."""
+    return select(greater(a, b), a, b)
+
+
+def minimum(a: Node, b: Node | int) -> Node:
+    return select(greater(a, b), b, a)
+
+
+def clamp(x: Node, low: int, high: int) -> Node:
+    if max(abs(low), abs(high)) > _EXACT_IN_F32 or low >= high or array_of(x) is not None:
+        return minimum(maximum(x, low), high)
+    return exact_ops.IntegerClamp(x, low, high)
+
+
 def negated(x: Node) -> Node:
     return subtract(0, x)
 
 
+def _with_sign(x: Node, sign: Node) -> Node:
+    """x where `sign` is 0, and -x where it is -1."""
+    return subtract(bitwise_xor(x, sign), sign)
+
+
 def magnitude(x: Node) -> Node:
-    return maximum(x, negated(x))
+    return _with_sign(x, shift_right(x, 31))
+
+
+def _natural_quotient(a: Node, b: Node) -> Node:
+    """a // b, for a >= 0 and b > 0. It is a long division, of the upper 23 bits and then of the rest."""
+    upper = shift_left(of_integers(exact_ops.IntegerDivide, shift_right(a, 8), b), 8)
+    guess = add(upper, of_integers(exact_ops.IntegerDivide, subtract(a, multiply(upper, b)), b))
+    if (known := array_of(b)) is not None and known.max() <= 2**15:  # The rest has at most 23 bits too.
+        return guess
+    rest = subtract(a, multiply(guess, b))  # It shows whether the guess is off by one.
+    return add(guess, select(greater(b, rest), shift_right(rest, 31), 1))
+
+
+def floor_quotient(a: Node, b: Node) -> Node:
+    """a // b as Python has it, for b > 0. For a negative a, that is ~(~a // b)."""
+    if (known := array_of(b)) is not None and not (known & (known - 1)).any():
+        return shift_right(a, constant(np.log2(known).round(), I32))
+    sign = shift_right(a, 31)
+    return bitwise_xor(_natural_quotient(bitwise_xor(a, sign), b), sign)
+
+
+def unsigned_quotient(a: Node, b: Node) -> Node:
+    """a // b for the bits of two uint32, if b is not 0. Twice the quotient of a // 2 is too small by at most one."""
+    half, fits = bitwise_and(shift_right(a, 1), LARGEST_INTEGER), greater(b, 0)
+    guess = multiply(_natural_quotient(half, select(fits, b, 1)), select(fits, 2, 0))
+    rest = subtract(a, multiply(guess, b))
+    return add(guess, select(greater(bitwise_xor(b, LEAST_INTEGER), bitwise_xor(rest, LEAST_INTEGER)), 0, 1))
 
 
 def quotient(a: Node, b: Node) -> Node:
-    """a / b as XLA has it: rounded towards zero, and -1 if b is 0.
-
-    It divides the magnitudes in two steps, the upper 23 bits first. The second step may be off by one, which the
-    remainder shows.
-    """
-    is_negative, divisor = greater(0, a), maximum(magnitude(b), 1)
-    rest = maximum(a, subtract(-1, a))  # For a negative a this is |a| - 1, since |a| itself may not fit.
-    upper = shift_left(of_integers(exact_ops.IntegerDivide, shift_right(rest, 8), divisor), 8)
-    lower = of_integers(exact_ops.IntegerDivide, subtract(rest, multiply(upper, divisor)), divisor)
-    guess = add(upper, lower)
-    rest = add(subtract(rest, multiply(guess, divisor)), select(is_negative, 1, 0))
-    size = add(guess, select(greater(divisor, rest), shift_right(rest, 31), 1))
-    signed = select(greater(0, bitwise_xor(a, b)), negated(size), size)
-    return select(equal(b, 0), -1, select(equal(b, LEAST_INTEGER), select(equal(a, b), 1, 0), signed))
+    """a / b, rounded towards zero, if b is not 0."""
+    if (known := array_of(b)) is not None and known.min() > 0:
+        return floor_quotient(add(a, bitwise_and(shift_right(a, 31), subtract(b, 1))), b)
+    return _with_sign(unsigned_quotient(magnitude(a), magnitude(b)), shift_right(bitwise_xor(a, b), 31))
 
 
 def along(axes: Sequence[int], work: Callable[..., Node], *operands: Node) -> Node:
@@ -74,11 +112,11 @@ def along(axes: Sequence[int], work: Callable[..., Node], *operands: Node) -> No
 def sort_keys(x: Node, is_rising: bool, nan_is_first: bool) -> Node:
     """Keys without NaN, whose largest belong to the elements that come first."""
     if x.dtype != F32:
-        x = select(x, 1, 0) if x.dtype == BOOL else x
-        return subtract(-1, x) if is_rising else x
+        return subtract(-1, as_integers(x)) if is_rising else as_integers(x)
     # The key of NaN is infinite, so no other key on that side may be.
     clip, side = (ops.Minimum, 1) if nan_is_first else (ops.Maximum, -1)
-    others = elementwise(clip, builders.multiply(x, -1) if is_rising else x, side * float(np.finfo(F32).max))
+    x = builders.multiply(x, -1) if is_rising else x
+    others = elementwise(clip, x, side * float(np.finfo(F32).max))
     return elementwise(ops.Select, exact_ops.IsNan(x), side * np.inf, others)
 
 
@@ -88,13 +126,11 @@ def stable_order(keys: Node, count: int) -> Node:
     Intel's compiler ignores a TopK's `stable`. So each search by value is followed by one among distinct integers.
     """
     length = keys.shape[1]
-    if count > _LONGEST_ORDER:
-        raise Unsupported(f"it sorts more than {_LONGEST_ORDER} elements")
     if count == length:
         return _whole_order(keys)
     last = Pick(keys, narrow(Largest(keys, count), 1, count - 1, count))
     leftmost = constant(np.arange(length, 0, -1)[None], I32)
-    ranks = select(equal(keys, last), leftmost, 0)
+    ranks = multiply(as_integers(equal(keys, last)), leftmost)
     if count == 1:
         return Largest(ranks, 1)
     chosen = Largest(select(elementwise(ops.Less, last, keys), add(leftmost, length), ranks), count)
@@ -102,13 +138,21 @@ def stable_order(keys: Node, count: int) -> Node:
 
 
 def _whole_order(keys: Node) -> Node:
-    order = Largest(keys, length := keys.shape[1])
+    order: Node = Largest(keys, length := keys.shape[1])
     if length == 1:
         return order
     falling = Pick(keys, order)
     previous = builders.concat([narrow(falling, 1, 0, 1), narrow(falling, 1, 0, length - 1)], 1)
-    runs = exact_ops.RunningSum(select(equal(falling, previous), 0, -length))  # It falls at each new value.
-    return Pick(order, Largest(subtract(runs, order), length))
+    runs = exact_ops.RunningSum(as_integers(of_integers(ops.NotEqual, falling, previous)))  # It numbers the values.
+    if length**2 <= LARGEST_INTEGER:
+        return Pick(order, Largest(subtract(multiply(runs, -length), order), length))
+    # A value's number and a position do not fit one int32. So this is a radix sort by that number, low digits first.
+    ranks, bits = Pick(runs, Largest(negated(order), length)), 31 - length.bit_length()
+    order = places = constant(np.broadcast_to(np.arange(length), keys.shape), I32)
+    for shift in range(0, length.bit_length(), bits):
+        digits = bitwise_and(shift_right(Pick(ranks, order), shift), 2**bits - 1)
+        order = Pick(order, Largest(subtract(multiply(digits, -length), places), length))
+    return order
 
 
 def extreme(x: Node, axes: Sequence[int], is_least: bool) -> Node:

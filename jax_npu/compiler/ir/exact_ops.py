@@ -3,6 +3,8 @@
 An integer of any width is held as int32. These are classes of their own, so that no rule for floats matches them.
 """
 
+from typing import Literal
+
 import numpy as np
 
 from jax_npu.compiler.ir.node import Node, Trait
@@ -24,14 +26,6 @@ class IntegerSubtract(Integer):
 
 class IntegerMultiply(Integer):
     fold = np.multiply
-
-
-class IntegerMaximum(Integer):
-    fold = np.maximum
-
-
-class IntegerMinimum(Integer):
-    fold = np.minimum
 
 
 class BitwiseAnd(Integer):
@@ -61,6 +55,15 @@ class BitwiseRightShift(Integer):
 class IntegerDivide(Integer):
     """About x // y, for x >= 0 and y > 0. OpenVINO's CPU device divides in f32, so it is exact only for x < 2**23."""
 
+    fold = np.floor_divide
+
+
+class IntegerClamp(Unary):
+    """OpenVINO clamps in f32, so the bounds must be within 2**24 of 0."""
+
+    low: int
+    high: int
+
 
 class FromInteger(Unary):
     traits, fold = Trait.ON_HOST, staticmethod(np.asarray)
@@ -70,7 +73,9 @@ class FromInteger(Unary):
 
 
 class ToInteger(Unary):
-    """Drops the fraction of a float, which must be in the range of int32."""
+    """Converts a float that is a whole number in the range of int32. A boolean becomes 0 or 1."""
+
+    fold = staticmethod(np.asarray)
 
     def infer_dtype(self) -> np.dtype:
         return I32
@@ -79,7 +84,27 @@ class ToInteger(Unary):
 class IsNan(Predicate, Unary): ...
 
 
-class IsFinite(Predicate, Unary): ...
+class Function(Unary):
+    """A function of floats that no pass needs to know."""
+
+    kind: str  # OpenVINO's name for it, such as "atan".
+
+
+class RoundAway(Unary):
+    """Rounds to a whole number, and a half away from zero."""
+
+
+class Mod(Binary):
+    """The remainder of floats, which has the sign of x."""
+
+
+class Scatter(Node):
+    """Combines each element of `values` into x, at its position along axis 1. Positions may repeat."""
+
+    x: Node
+    positions: Node
+    values: Node
+    reduction: Literal["sum", "prod", "max", "min"]
 
 
 # These work on each row of a matrix, of floats or of integers.

@@ -70,12 +70,14 @@ def _dtypes_fit(node: Node) -> bool:
             return dtypes[0] == BOOL and dtypes[1] == dtypes[2]
         case ops.ToFloat() | ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor() | ops.LogicalNot():
             return set(dtypes) == {BOOL}
-        case ops.Take() | ops.Update() | ops.SetRow() | exact_ops.Pick():
+        case ops.Take() | ops.Update() | ops.SetRow() | exact_ops.Pick() | exact_ops.Scatter():
             return dtypes[1] == I32
         case ops.Movement() | ops.Pad() | ops.Note():
             return len(set(dtypes)) == 1
         case ops.Comparison() | exact_ops.Largest() | exact_ops.RunningSum():
             return set(dtypes) in ({F32}, {I32})
-        case exact_ops.Integer() | exact_ops.FromInteger():
+        case exact_ops.Integer() | exact_ops.IntegerClamp() | exact_ops.FromInteger():
             return set(dtypes) == {I32}
+        case exact_ops.ToInteger():
+            return dtypes[0] in (F32, BOOL)
     return set(dtypes) <= {F32}

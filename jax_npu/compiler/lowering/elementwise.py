@@ -1,7 +1,7 @@
 """Arithmetic, functions of one value, comparisons and selection."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, subtract
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, F16, without_repeats
+from jax_npu.compiler.ir.types import BOOL, F16, F32, without_repeats
 from jax_npu.compiler.lowering.quantised import fake_quantize, int8_as_floats
 from jax_npu.compiler.lowering.rules import Operands, lowers, require_floats
 
@@ -166,9 +166,22 @@ def _select(op: Op, node: Operands) -> Node:
     is_a_guard = on_true.name == "gather" or picked_from(on_true) or test.size == 1
     if is_a_guard and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
         return ops.Assume(node(on_true), test)
+    if not node.has_host and _is_for_special_values(op, node):
+        raise Unsupported("it gives NaN, or replaces an infinity")  # The exact rule then takes it as it is.
     # In `where(abs(x) == 1, x * inf, y)`, as in erf_inv, the host computes `x * inf`, which no input may hold.
     for arm in (on_true, on_false):
         factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
         if any(np.isinf(without_repeats(factor)).any() for factor in factors):
             raise Unsupported("one of its choices is infinite")
     return elementwise(ops.Select, builders.with_rank(node(condition), len(op.shape)), node(on_true), node(on_false))
+
+
+def _is_for_special_values(select: Op, node: Operands) -> bool:
+    """Whether it is like `where(ok, x, nan)`, or like `where(x == inf, largest, x)` in `nan_to_num`."""
+    condition, *arms = select.inputs
+
+    def known(candidates: Iterable[Op]) -> list[np.ndarray]:
+        return [without_repeats(node.known[x]).astype(F32) for x in candidates if x in node.known]
+
+    bounds = known(condition.inputs) if condition.direction == "EQ" else []
+    return any(np.isnan(x).any() for x in known(arms)) or any(np.isinf(x).any() for x in bounds)

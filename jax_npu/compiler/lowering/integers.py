@@ -6,21 +6,22 @@ Each integer is held as int32: a narrower one as its value, and a uint32 as its 
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from jax_npu.compiler.hlo.groups import LAYOUTS
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import builders, exact_ops, ops
 from jax_npu.compiler.ir import exact_builders as exact
 from jax_npu.compiler.ir.builders import elementwise
 from jax_npu.compiler.ir.exact_builders import LARGEST_INTEGER, LEAST_INTEGER, of_integers
+from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, FLOATS, I32
+from jax_npu.compiler.ir.types import BOOL, FLOATS, I32, without_repeats
 from jax_npu.compiler.lowering.elementwise import COMPARISONS
 from jax_npu.compiler.lowering.exact import lowers_exactly
-from jax_npu.compiler.lowering.rules import RULES, Operands
+from jax_npu.compiler.lowering.rules import Operands
 
 _LARGEST_BELOW_INT32 = 2.0**31 - 128  # Among the values of f32.
 
@@ -48,15 +49,8 @@ def ordered(x: Node, dtype: np.dtype) -> Node:
 
 
 def _operands(op: Op, node: Operands) -> list[Node]:
-    """A boolean counts as 0 or 1, and a scalar gets the result's rank."""
-    nodes = (builders.with_rank(node(x), len(op.shape)) for x in op.inputs)
-    return [exact.select(x, 1, 0) if x.dtype == BOOL else x for x in nodes]
-
-
-@lowers_exactly(*LAYOUTS, "gather")
-def _movement(op: Op, node: Operands) -> Node | None:
-    """The rules for floats serve any type."""
-    return RULES[op.name](op, node) if op.is_integer or op.dtype == BOOL else None
+    """The operands as integers, without their repeats, at the result's rank."""
+    return [exact.as_integers(builders.with_rank(builders.unbroadcast(node(x)), len(op.shape))) for x in op.inputs]
 
 
 @lowers_exactly("constant", "iota")
@@ -68,9 +62,52 @@ def _constant(op: Op, node: Operands) -> Node | None:
     return builders.constant(np.broadcast_to(counts, op.shape), I32)
 
 
+def _is_same_boolean(op: Op, node: Operands) -> bool:
+    """Whether the op is `x != False` or `x.astype(bool)` of a boolean, which `jnp.logical_and` writes."""
+    is_with_false = op.direction == "NE" and op.inputs[1] in node.known and not node.known[op.inputs[1]].any()
+    return (is_with_false or op.name == "convert") and op.dtype == op.inputs[0].dtype == BOOL
+
+
+@lowers_exactly("compare", "convert")
+def _same_boolean(op: Op, node: Operands) -> Node | None:
+    return node(op.inputs[0]) if _is_same_boolean(op, node) else None
+
+
 @lowers_exactly("select")
 def _select(op: Op, node: Operands) -> Node:
+    if op.is_integer and (result := _floor_division(op, node)):
+        return result
     return elementwise(ops.Select, *(builders.with_rank(node(x), len(op.shape)) for x in op.inputs))
+
+
+def _floor_division(select: Op, node: Operands) -> Node | None:
+    """Lowers `a // b` or `a % b` for a positive constant b. JAX writes each as a division towards 0, and a select."""
+    division = select.inputs[2]
+    if division.name not in ("divide", "remainder") or not _is_signed(select.dtype):
+        return None
+
+    def spelled(op: Op, depth: int) -> Any:
+        if op in node.known:
+            return value.item() if (value := without_repeats(node.known[op])).size == 1 else None
+        if op is division.inputs[0] or not depth:
+            return op
+        if _is_same_boolean(op, node):
+            return spelled(op.inputs[0], depth)
+        return op.direction or op.name, *(spelled(x, depth - 1) for x in op.inputs)
+
+    a, b = (spelled(x, 0) for x in division.inputs)
+    if not isinstance(b, int) or b <= 0:
+        return None
+    whole, rest = ("divide", a, b), ("remainder", a, b)
+    floor = ("select", ("and", ("NE", ("sign", a), 1), ("NE", rest, 0)), ("subtract", whole, 1), whole)
+    modulo = ("select", ("and", ("LT", rest, 0), ("NE", rest, 0)), ("add", rest, b), rest)
+    if spelled(select, 5) not in (floor, modulo):
+        return None
+    x, divisor = _operands(division, node)
+    result = exact.floor_quotient(x, divisor)
+    if division.name == "remainder":
+        result = exact.subtract(x, exact.multiply(result, b)) if b & (b - 1) else exact.bitwise_and(x, b - 1)
+    return builders.broadcast(result, select.shape)
 
 
 _MAY_WRAP: dict[str, Callable[..., Node]] = {
@@ -87,46 +124,57 @@ _BITWISE: dict[str, Callable[..., Node]] = {
     "or": partial(of_integers, exact_ops.BitwiseOr),
     "xor": exact.bitwise_xor,
 }
-_BY_ORDER: dict[str, Callable[..., Node]] = {
-    "clamp": lambda low, x, high: exact.minimum(exact.maximum(x, low), high),
-    "maximum": exact.maximum,
-    "minimum": exact.minimum,
-}
+
+
+def _clamp(low: Node, x: Node, high: Node) -> Node:
+    if low.scalar is None or high.scalar is None:
+        return exact.minimum(exact.maximum(x, low), high)
+    return exact.clamp(x, int(low.scalar), int(high.scalar))
+
+
+_BY_ORDER: dict[str, Callable[..., Node]] = {"clamp": _clamp, "maximum": exact.maximum, "minimum": exact.minimum}
+
+
+def arithmetic(name: str, dtype: np.dtype, *operands: Node) -> Node:
+    """The StableHLO op of this name, on integers or booleans of this type."""
+    operands = tuple(map(exact.as_integers, operands))
+    if name in _BY_ORDER:
+        result = ordered(_BY_ORDER[name](*(ordered(x, dtype) for x in operands)), dtype)
+    else:
+        result = (_MAY_WRAP | _BITWISE)[name](*operands)
+    if dtype == BOOL:
+        return exact.greater(result, 0)
+    return wrapped(result, dtype) if name in _MAY_WRAP else result
 
 
 @lowers_exactly(*_MAY_WRAP, *_BITWISE, *_BY_ORDER)
 def _arithmetic(op: Op, node: Operands) -> Node | None:
     if not op.is_integer and op.dtype != BOOL:
         return None
-    operands = _operands(op, node)
-    if op.name in _BY_ORDER:
-        result = ordered(_BY_ORDER[op.name](*(ordered(x, op.dtype) for x in operands)), op.dtype)
-    else:
-        result = (_MAY_WRAP | _BITWISE)[op.name](*operands)
-    if op.dtype == BOOL:
-        return exact.greater(result, 0)
-    return wrapped(result, op.dtype) if op.name in _MAY_WRAP else result
+    return builders.broadcast(arithmetic(op.name, op.dtype, *_operands(op, node)), op.shape)
 
 
 @lowers_exactly("sign")
 def _sign(op: Op, node: Operands) -> Node | None:
-    return _BY_ORDER["clamp"](-1, node(op.inputs[0]), 1) if op.is_integer else None
+    return exact.clamp(node(op.inputs[0]), -1, 1) if op.is_integer else None
 
 
 @lowers_exactly("divide", "remainder")
 def _divide(op: Op, node: Operands) -> Node | None:
-    if not op.is_integer or op.dtype == np.uint32:
+    """In XLA, a / 0 has all its bits set, and a % 0 is a."""
+    if not op.is_integer:
         return None
-    a, b = map(builders.unbroadcast, _operands(op, node))
-    quotient = exact.quotient(a, b)
-    result = quotient if op.name == "divide" else exact.subtract(a, exact.multiply(quotient, b))
-    return builders.broadcast(wrapped(result, op.dtype), op.shape)
+    a, b = _operands(op, node)
+    quotient = (exact.unsigned_quotient if op.dtype == np.uint32 else exact.quotient)(a, b)
+    if op.name == "remainder":
+        return builders.broadcast(exact.subtract(a, exact.multiply(quotient, b)), op.shape)
+    return builders.broadcast(wrapped(exact.select(exact.equal(b, 0), -1, quotient), op.dtype), op.shape)
 
 
 @lowers_exactly("shift_left", "shift_right_arithmetic", "shift_right_logical")
 def _shift(op: Op, node: Operands) -> Node:
     """In XLA, a shift by the type's width or more, or by a negative amount, leaves no bit of x but its sign."""
-    x, amount = map(builders.unbroadcast, _operands(op, node))
+    x, amount = _operands(op, node)
     spare = 32 - _bits(op.dtype)
     last = _bits(op.dtype) - 1
     fits = exact.equal(exact.bitwise_and(amount, last), amount)
@@ -145,7 +193,16 @@ def _shift(op: Op, node: Operands) -> Node:
 def _compare(op: Op, node: Operands) -> Node | None:
     if not (x := op.inputs[0]).is_integer and x.dtype != BOOL:
         return None
-    return elementwise(COMPARISONS[op.direction], *(ordered(y, x.dtype) for y in _operands(op, node)))
+    operands = (ordered(y, x.dtype) for y in _operands(op, node))
+    return builders.broadcast(elementwise(COMPARISONS[op.direction], *operands), op.shape)
+
+
+@lowers_exactly("bitcast_convert")
+def _bitcast(op: Op, node: Operands) -> Node | None:
+    (source,) = op.inputs
+    if source.dtype in FLOATS or op.dtype in FLOATS:
+        raise Unsupported("it uses the bits of a float, as `jax.random` does, and the NPU has only float16")
+    return wrapped(node(source), op.dtype) if op.is_integer and source.is_integer and op.shape == source.shape else None
 
 
 @lowers_exactly("convert")
@@ -155,7 +212,7 @@ def _convert(op: Op, node: Operands) -> Node | None:
         return _from_floats(node(source), op)
     if not source.is_integer and source.dtype != BOOL:
         return None
-    (x,) = _operands(op, node)
+    x = exact.as_integers(node(source))
     if op.dtype in FLOATS:
         return _to_floats(x, source)
     if op.dtype == BOOL:
@@ -183,7 +240,12 @@ def _from_floats(x: Node, op: Op) -> Node | None:
     if not op.is_integer or op.dtype == np.uint32:
         return None
     limits = ml_dtypes.iinfo(op.dtype)
-    whole: Node = exact_ops.ToInteger(ops.Clamp(x, float(limits.min), min(float(limits.max), _LARGEST_BELOW_INT32)))
-    if op.dtype == I32:
-        whole = exact.select(elementwise(ops.Less, _LARGEST_BELOW_INT32, x), LARGEST_INTEGER, whole)
-    return exact.select(exact_ops.IsNan(x), 0, whole)
+    inside = ops.Clamp(x, float(limits.min), min(float(limits.max), _LARGEST_BELOW_INT32))
+    y = elementwise(ops.Select, exact_ops.IsNan(x), 0, inside)
+    # Intel's compiler merges two conversions in a row, so the conversion itself must have no fraction to drop.
+    cut = ops.Select(elementwise(ops.Less, y, 0), ops.Ceiling(y), ops.Floor(y)) if limits.min else ops.Floor(y)
+    whole = exact_ops.ToInteger(cut)
+    if op.dtype != I32:
+        return whole
+    is_beyond = exact.as_integers(elementwise(ops.Less, _LARGEST_BELOW_INT32, x))
+    return exact.add(whole, exact.multiply(is_beyond, LARGEST_INTEGER - int(_LARGEST_BELOW_INT32)))

@@ -45,7 +45,11 @@ def _reverse(op: Op, node: Operands) -> Node:
 
 @lowers("pad")
 def _pad(op: Op, node: Operands) -> Node:
-    x, value = node(op.inputs[0]), node.scalar(op.inputs[1], "padding value")
+    return padded(node(op.inputs[0]), op, node.scalar(op.inputs[1], "padding value"))
+
+
+def padded(x: Node, op: Op, value: float) -> Node:
+    """Pads x as the op does."""
     widths = list(zip(op.ints("edge_padding_low"), op.ints("edge_padding_high"), strict=True))
     for axis, gap in enumerate(op.ints("interior_padding")):
         if gap:  # This pads after the last element too, so the edge's padding shrinks by as much.

@@ -92,12 +92,16 @@ def lower(op: Op, operands: Operands) -> Lowered:
     if len(op.types) != 1:
         raise Unsupported("it has several results")
     require_floats(op, or_bool=op.name in _OF_BOOLEANS)
+    if has_empty_array(op):
+        raise Unsupported("it has an empty array")
     return apply_rule(RULES[op.name], op, operands)
 
 
+def has_empty_array(op: Op) -> bool:
+    return not all(x.size for x in (op, *op.inputs))
+
+
 def apply_rule(rule: LoweringRule, op: Op, operands: Operands) -> Lowered:
-    if not all(x.size for x in (op, *op.inputs)):
-        raise Unsupported("it has an empty array")
     with falling_back_on_a_crash(f"the rule for {op.name}"):
         node = rule(op, operands)
     node, covers = (node.x, node.steps) if isinstance(node, ops.Covers) else (node, ())

@@ -14,20 +14,12 @@ from jax_npu.compiler.hlo.locations import is_recomputed
 from jax_npu.compiler.hlo.program import Block, Op, Program, counters_of, trip_count, viewed
 
 UNROLL_BUDGET = 50_000  # The most ops that unrolling may add to one program.
-_MOST_LAYERS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.
+MOST_TRIPS = 128  # The deepest published models have fewer, so a longer loop runs over time or over data.
 
 
 def unroll_layers(program: Program) -> None:
     if any(op.name == "while" for op in program.main.all_ops()):
-        program.main = _Unroller(partial(_runs_over_layers, activations=_activations(program.main))).copy_block(
-            program.main
-        )
-
-
-def unroll_all(program: Program) -> None:
-    """Unrolls any loop of a known length, as far as the limits allow."""
-    if any(op.name == "while" for op in program.main.all_ops()):
-        program.main = _Unroller(lambda loop: True).copy_block(program.main)
+        program.main = Unroller(partial(_layers_of, activations=_activations(program.main))).copy_block(program.main)
 
 
 def _activations(main: Block) -> set[Op]:
@@ -38,6 +30,11 @@ def _activations(main: Block) -> set[Op]:
         if op.is_dot or op.blocks or (not is_merged and not found.isdisjoint(op.inputs)):
             found.add(op)
     return found
+
+
+def _layers_of(loop: Op, starts: list[Op], activations: set[Op]) -> int | None:
+    trips = trip_count(loop)
+    return trips if trips and trips <= MOST_TRIPS and _runs_over_layers(loop, activations) else None
 
 
 def _runs_over_layers(loop: Op, activations: set[Op]) -> bool:
@@ -70,9 +67,10 @@ def _is_layer(dot: Op, weights: Op) -> bool:
     return not has_batch_axes(dot) and 1 < terms(dot) < weights.size
 
 
-class _Unroller:
-    def __init__(self, is_wanted: Callable[[Op], bool]) -> None:
-        self.is_wanted = is_wanted
+class Unroller:
+    def __init__(self, trips_of: Callable[[Op, list[Op]], int | None]) -> None:
+        """`trips_of` gets a loop, and the copies of its first values. It gives None if the loop is to stay."""
+        self.trips_of = trips_of
         self.budget = UNROLL_BUDGET
         self.copies: dict[Op, Op] = {}
         self.unrolled: dict[Op, list[Op]] = {}
@@ -89,7 +87,7 @@ class _Unroller:
                 self.copies[op] = self.unrolled[op.inputs[0]][op.index]
                 continue
             inputs = [self.copies[x] for x in op.inputs]
-            if trips := self._trips_to_unroll(op):
+            if (trips := self._trips_to_unroll(op, inputs)) is not None:
                 for _ in range(trips):
                     inputs = self._copy_into(target, op.blocks[1], inputs)
                 self.unrolled[op] = inputs
@@ -99,13 +97,11 @@ class _Unroller:
                 target.ops.append(self.copies[op])
         return [self.copies[x] for x in block.results]
 
-    def _trips_to_unroll(self, op: Op) -> int:
-        if op.has_effect or not (trips := trip_count(op)):
-            return 0
-        if trips > _MOST_LAYERS or not self.is_wanted(op):
-            return 0
+    def _trips_to_unroll(self, op: Op, starts: list[Op]) -> int | None:
+        if op.name != "while" or op.has_effect or (trips := self.trips_of(op, starts)) is None:
+            return None
         added = trips * sum(1 for _ in op.blocks[1].all_ops())
         if added > self.budget:
-            return 0
+            return None
         self.budget -= added
         return trips

@@ -14,6 +14,8 @@ from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.rewrites import (
     barriers,
+    branches,
+    counted_loops,
     duplicates,
     experts,
     integer_dots,
@@ -44,8 +46,12 @@ REWRITES: dict[str, Callable[[Program], None]] = {
     "add-gradients-apart": streams.add_gradients_apart,
     "pick-rows-first": picks.pick_rows_first,
 }
-# An exported model has no host to run its loops. They are unrolled last, since some rewrites take work out of a loop.
-FOR_EXPORT = REWRITES | {"unroll-loops": loops.unroll_all, "merge-values-of-trips": duplicates.merge_equal_values}
+# An exported model has no host for loops and branches. They go last, since some rewrites take work out of a loop.
+FOR_EXPORT = REWRITES | {
+    "select-among-branches": branches.select_among_branches,
+    "unroll-loops": counted_loops.unroll_all,
+    "merge-values-of-trips": duplicates.merge_equal_values,
+}
 
 
 def prepare(module: ir.Module, rewrites: Mapping[str, Callable[[Program], None]] = REWRITES) -> Program:

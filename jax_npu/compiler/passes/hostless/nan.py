@@ -3,15 +3,22 @@
 What follows the last layer keeps NaN, as it does on the host. Between layers that would cost a pass over each ReLU.
 """
 
+import math
+
 import numpy as np
 
 from jax_npu.compiler.ir import exact_builders as exact
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import broadcast, elementwise
-from jax_npu.compiler.ir.exact_ops import IsFinite, IsNan
+from jax_npu.compiler.ir.exact_ops import FromInteger, IsNan
 from jax_npu.compiler.ir.graph import nodes_of, rebuilt
-from jax_npu.compiler.ir.node import Node, Trait
+from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32
+
+# OpenVINO's other functions of one value keep NaN.
+_LOSES_NAN = ops.Clamp | ops.Exp | ops.Hsigmoid | ops.Maximum | ops.Minimum | ops.Relu
+# These give NaN only from NaN.
+_MAKES_NO_NAN = _LOSES_NAN | ops.Abs | ops.MaxPool | ops.Movement | ops.ReduceMax | ops.ReduceMin | ops.Select
 
 
 def drop_test_of_softplus(node: Node) -> Node | None:
@@ -30,9 +37,14 @@ def _terms(x: Node) -> set[Node]:
 def test_for_real(node: Node) -> Node | None:
     match node:
         case ops.IfFinite(x) if node.origin.name == "is_finite":
-            return IsFinite(x)
+            return elementwise(ops.LessEqual, ops.Abs(x), float(np.finfo(F32).max))
         case ops.IfFinite(x, answer):
             return ops.LogicalNot(IsNan(x)) if answer else IsNan(x)
+        # Intel's compiler clamps a constant infinity to 65504, which a computed one does not equal.
+        case ops.Equal(x, ops.Constant(scalar=float(bound)) as y) if math.isinf(bound):
+            return ops.LessEqual(x, y) if bound < 0 else ops.LessEqual(y, x)
+        case ops.NotEqual(x, ops.Constant(scalar=float(bound)) as y) if math.isinf(bound):
+            return ops.LogicalNot(ops.Equal(x, y))
         # On OpenVINO's CPU device, NaN is greater than any number, but it is not less than any.
         case ops.Greater(x, y) if x.dtype == F32:
             return ops.Less(y, x)
@@ -42,30 +54,58 @@ def test_for_real(node: Node) -> Node | None:
 
 
 def keep_after_last_layer(outputs: list[Node]) -> list[Node]:
-    early = set(nodes_of(node for node in nodes_of(outputs) if isinstance(node, ops.Layer | ops.Attention)))
+    nodes = nodes_of(outputs)
+    layers: set[Node] = {node for node in nodes if isinstance(node, ops.Layer | ops.Attention)}
+    skipped, after_layers = set(nodes_of(layers)), layers
+    skipped.update(node.inputs[2] for node in nodes if _replaces_nan(node))
+    numbers: set[Node] = set()  # The nodes that are never NaN.
+    for node in nodes:
+        if not after_layers.isdisjoint(node.inputs):
+            after_layers.add(node)
+        if _is_a_number(node) or (isinstance(node, _MAKES_NO_NAN) and numbers.issuperset(node.inputs)):
+            numbers.add(node)
+    # A layer spreads NaN over a whole row, and OpenVINO's softmax keeps such a row.
+    skipped.update(node for node in after_layers if isinstance(node, ops.Softmax | ops.LogSoftmax))
 
     def make(node: Node, inputs: list[Node]) -> Node:
         copy = node.on(*inputs)
-        kept = copy if node in early or node.dtype != F32 else _keeping_nan(copy)
+        suspects = [new for old, new in zip(node.inputs, inputs, strict=True) if old not in numbers]
+        kept = _keeping_nan(copy, suspects) if node.dtype == F32 and node not in skipped else copy
         kept.origin = node.origin
         return kept
 
     return rebuilt(outputs, make)
 
 
-def _keeping_nan(node: Node) -> Node:
+def _replaces_nan(node: Node) -> bool:
+    """Whether it is `where(isnan(x), a, f(x))`, and the only reader of `f(x)`."""
+    match node:
+        case ops.Select(IsNan(x), _, ops.Clamp(y) | ops.Maximum(y, ops.Constant()) | ops.Minimum(y, ops.Constant())):
+            return x is y and node.on_false.users == 1
+    return False
+
+
+def _is_a_number(node: Node) -> bool:
+    if isinstance(node, ops.Constant):
+        return node.size == 1 and not np.isnan(node.value).any()
+    return node.dtype != F32 or isinstance(node, FromInteger | ops.ToFloat)
+
+
+def _keeping_nan(node: Node, suspects: list[Node]) -> Node:
+    """`suspects` are the operands that may be NaN."""
     match node:
         case ops.ReduceMax(ops.ToFloat()) | ops.ReduceMin(ops.ToFloat()):
             pass
         case ops.ReduceMax(x, axes) | ops.ReduceMin(x, axes):
             return exact.extreme(x, axes, is_least=isinstance(node, ops.ReduceMin))
-        case ops.MaxPool(x):
+        case ops.MaxPool(x) if suspects:
             has_nan = elementwise(ops.Less, 0, node.on(ops.ToFloat(IsNan(x))))
             return elementwise(ops.Select, has_nan, np.nan, node)
-        case ops.Clamp(converts=True):
+        case ops.Softmax(_, axes) | ops.LogSoftmax(_, axes) if suspects:
+            return elementwise(ops.Select, IsNan(ops.ReduceSum(node, axes)), np.nan, node)
+        case ops.Clamp(converts=True) if suspects:
             return elementwise(ops.Select, IsNan(node.x), 0, node)
-        case ops.Maximum() | ops.Minimum() | ops.Unary() if not node.has(Trait.KEEPS_NAN):
-            for x in node.inputs:
-                if x.dtype == F32 and not isinstance(x, ops.Constant):
-                    node = elementwise(ops.Select, IsNan(x), x, node)
+    for x in suspects if isinstance(node, _LOSES_NAN) else ():
+        if not isinstance(x, ops.Constant) or np.isnan(x.value).any():
+            node = elementwise(ops.Select, IsNan(x), x, node)
     return node

@@ -8,7 +8,7 @@ The compiler moves ops across reshapes and transposes, so most hazards look thro
 import math
 from collections.abc import Callable, Iterable
 
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import exact_ops, ops
 from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import HALF_WHOLE, broadcast_shapes, long_axes
@@ -20,6 +20,7 @@ Hazard = Callable[[Node], Iterable[Node]]
 # Some platforms apply these to a layer's result by a look-up table, as all apply a ReLU.
 _TABULATED = ops.Exp | ops.Gelu | ops.Hswish | ops.Sigmoid | ops.Swish | ops.Tanh
 _MOST_MERGED_CHANNELS = 64
+_LEAST_SWAPPED_SIZE = 1024
 _HARMLESS_FACTOR = 2.0**6  # A constant within this factor of 1 takes no product out of f16's range by itself.
 
 
@@ -30,7 +31,8 @@ def fence_operands(node: Node, target: Target) -> Node | None:
 
 
 def _is_clamp(node: Node) -> bool:
-    return isinstance(node, ops.Clamp) or (isinstance(node, ops.Maximum | ops.Minimum) and node.y.scalar is not None)
+    is_one_sided = isinstance(node, ops.Maximum | ops.Minimum) and node.y.scalar is not None
+    return is_one_sided or isinstance(node, ops.Clamp | exact_ops.IntegerClamp)
 
 
 # Activations
@@ -228,6 +230,18 @@ def _is_depthwise(node: Node) -> bool:
     return isinstance(node, ops.Convolution) and node.groups > 1 and isinstance(node.y, ops.Constant)
 
 
+# Integers
+
+
+def arithmetic_before_conversion(node: Node) -> Iterable[Node]:
+    """swap_convert_with_sw_op.cpp turns `(ids - 100000).astype(f16)` into `ids.astype(f16) - 100000`, in f16."""
+    if isinstance(node, exact_ops.FromInteger) and node.size >= _LEAST_SWAPPED_SIZE:
+        step = unviewed(node.x)
+        is_swapped = isinstance(step, exact_ops.IntegerAdd | exact_ops.IntegerMultiply | exact_ops.IntegerSubtract)
+        if is_swapped and any(isinstance(x, ops.Constant) for x in step.inputs):
+            yield node.x
+
+
 HAZARDS: tuple[Hazard, ...] = (
     activation_after_clamp,
     shift_after_relu,
@@ -244,4 +258,5 @@ HAZARDS: tuple[Hazard, ...] = (
     stacked_rows,
     strided_channels,
     joined_channel_scales,
+    arithmetic_before_conversion,
 )

@@ -12,7 +12,8 @@ from jax_npu.compiler.ir.node import Node, Trait
 
 _HIGHEST_RANK = 5  # Merging two transposes must not make one of a higher rank than this.
 _NEUTRAL: dict[type[Node], float] = {ops.Add: 0.0, ops.Multiply: 1.0, ops.Maximum: -math.inf, ops.Minimum: math.inf}
-_NEUTRAL |= {exact_ops.IntegerAdd: 0, exact_ops.IntegerMultiply: 1, exact_ops.BitwiseLeftShift: 0}
+_NEUTRAL |= {exact_ops.IntegerAdd: 0, exact_ops.IntegerMultiply: 1, exact_ops.BitwiseAnd: -1}
+_NEUTRAL |= dict.fromkeys([exact_ops.BitwiseLeftShift, exact_ops.BitwiseRightShift, exact_ops.IntegerSubtract], 0)
 
 
 def merge_movement(node: Node) -> Node | None:
@@ -105,6 +106,19 @@ def sum_to_mean(node: Node) -> Node | None:
     return None
 
 
+def floats_from_port(node: Node) -> Node | None:
+    """Converts an input such as int16 sound to floats at once. Intel's compiler cannot convert int16 to int32."""
+
+    def as_floats(x: Node) -> Node | None:
+        if isinstance(x, ops.Input) and x.source.dtype.itemsize <= 2:
+            return ops.Input(x.shape, x.source)
+        if isinstance(x, ops.Movement) and all(parts := [*map(as_floats, x.inputs)]):
+            return x.on(*filter(None, parts))
+        return None
+
+    return as_floats(node.x) if isinstance(node, exact_ops.FromInteger) else None
+
+
 RULES = (
     merge_movement,
     merge_transposes,
@@ -114,4 +128,4 @@ RULES = (
     identity,
     sum_to_mean,
 )
-FOR_ANY_TYPE = (merge_movement, slice_of_concat, implicit_broadcast, identity)
+FOR_ANY_TYPE = (merge_movement, slice_of_concat, implicit_broadcast, identity, floats_from_port)
