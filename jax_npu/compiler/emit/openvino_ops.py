@@ -99,7 +99,7 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.convert(opset.topk(*operands, count, 1, "max", "value", "i32").output(1), ov.Type.i32)
         # OpenVINO drops a slice from 0 before a GatherElements, even one that cuts off rows.
         case exact_ops.Pick(x) if isinstance(unviewed(x), ops.Slice):
-            return opset.gather(*operands, _ints(1), batch_dims=1)
+            return opset.gather_elements(emit(ops.Fence(x), operands[0]), operands[1], 1)
         case exact_ops.Pick():
             return opset.gather_elements(*operands, 1)
         case exact_ops.RoundAway():
