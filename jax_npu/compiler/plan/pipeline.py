@@ -14,7 +14,7 @@ from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.fit import experts, long_attention, long_norms, shapes, wide_windows
 from jax_npu.compiler.passes.fold import affine, tables, weights
-from jax_npu.compiler.passes.hostless import angles, mask_units, set_aside_for_host
+from jax_npu.compiler.passes.hostless import angles, fills, set_aside_for_host
 from jax_npu.compiler.passes.hostless import caches as hostless_caches
 from jax_npu.compiler.passes.hostless import nan as hostless_nan
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
@@ -124,11 +124,16 @@ def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]
     """The passes of an exported model. `splice` joins the graph with the ops that the host would run."""
     usual = dict(passes(target))
     changed: dict[str, list[tuple[str, Pass]]] = {
+        "remove-guards-of-softmax": [("remove-guards-of-softmax", partial(guards.remove, respell=fills.row_totals))],
         "assume-finite": [
             ("drop-tests-of-softplus", _with_simplify(hostless_nan.drop_test_of_softplus)),
             ("reduce-angles", angles.reduce_angles),
         ],
-        "move-masks-to-host": [("set-masks-aside", mask_units.set_masks_aside)],
+        "bring-masks-into-range": [
+            ("bring-masks-into-range", partial(masks.bring_into_range, limit=target.input_limit, shift=fills.shifted))
+        ],
+        "subtract-offsets-first": [("simplify-masks", _with_simplify())],
+        "move-masks-to-host": [("set-masks-aside", _alone(set_aside_for_host))],
         "blend-other-updates": [("write-other-updates", _alone(hostless_caches.as_select))],
         "move-row-masks-to-host": [("set-row-masks-aside", _alone(set_aside_for_host))],
         "check-ranges": [

@@ -31,6 +31,7 @@ _UNDERFLOW = -87.0  # The exponential of less than this is 0 in f32.
 _EMPTY = -1e30  # A row of this fill has the same weight for all keys.
 
 _Visible = tuple[Node, Shape, bool]  # A mask, the shape in which it is used, and its value at a visible key.
+_Respell = Callable[[Node, Node], Node]
 
 
 class _Part(Enum):
@@ -75,7 +76,8 @@ class _Role:
     is_unmasked: bool = False  # It comes from the scores before their mask, so it is right only at the visible keys.
 
 
-def remove(outputs: list[Node]) -> list[Node]:
+def remove(outputs: list[Node], respell: _Respell = lambda total, peak: total) -> list[Node]:
+    """`respell` may write the rows' sums in other ops. It gets them as a function of the mask's peak, and that peak."""
     if not {ops.ReduceMax, ops.Exp} <= set(map(type, nodes_of(outputs))):
         return outputs
     order = nodes_of(simple := rewrite(outputs, *simplify.RULES, divide_before_values))
@@ -92,7 +94,7 @@ def remove(outputs: list[Node]) -> list[Node]:
     copies: dict[Node, Node] = {}
 
     def make(node: Node, inputs: list[Node]) -> Node:
-        copies[node] = found[node].plain(node, copies) if node in found else node.on(*inputs)
+        copies[node] = found[node].plain(node, copies, respell) if node in found else node.on(*inputs)
         for new in nodes_of([copies[node]]) if node in found else ():
             new.origin = new.origin or (node.origin if new.inputs else None)
         return copies[node]
@@ -201,13 +203,13 @@ class _Softmax:
         # A second mask could bring all visible scores down to a finite fill, and the hidden keys would have weight.
         return (_signed(test, is_shown), scores) if fill.scalar == -np.inf or mask_of(scores).scalar == 0 else None
 
-    def plain(self, weights: Node, copies: dict[Node, Node]) -> Node:
+    def plain(self, weights: Node, copies: dict[Node, Node], respell: _Respell) -> Node:
         """The same value as these guarded weights. `copies` has the nodes to build on."""
         x, axes = copies[self.x], self.peak.axes
         values: dict[Node, Node] = {self.peak: reduce_max(mask_of(x), axes)}
         for node in list(self.roles)[1:]:
             values[node] = self._for_one_key(node, values, copies)
-        if isinstance(total := values[weights], ops.Constant) and np.ptp(total.value) == 0:
+        if isinstance(total := respell(values[weights], values[self.peak]), ops.Constant) and np.ptp(total.value) == 0:
             total = builders.number(total.value.flat[0], x)
         is_empty = elementwise(ops.Equal, total, 0)
         x = x if is_empty.scalar == 0 else elementwise(ops.Select, is_empty, _EMPTY, x)

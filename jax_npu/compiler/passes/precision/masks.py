@@ -6,7 +6,7 @@ what the device can hold. In a row that is masked throughout, f32 absorbs the sc
 Whatever needs the masked scores themselves, as a log-softmax does, is left to the host.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from jax_npu.compiler.ir.types import BOOL, HALF_MAX, Axes, Shape, with_length
 from jax_npu.compiler.passes.normalise.algebra import is_known_beforehand, is_shifted_exp
 from jax_npu.compiler.passes.normalise.simplify import identity
 
-_ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
+ABSORBING = 2.0**25  # Adding an ordinary score to this leaves it unchanged in f32.
 _COARSE = 2.0**10  # Adding a score to this leaves none of its fraction in half precision.
 _HIDING = -(2.0**13)  # A fill this low is meant to hide its keys.
 _LOWEST_CONSTANT = -1e30  # Intel's compiler clamps such a constant, which does a mask no harm.
@@ -27,16 +27,26 @@ _LARGEST_PLAIN_BIAS = 64  # A constant below this magnitude is an ordinary bias,
 _MOST_STEPS = 11  # A mask is looked for this many ops before its softmax.
 _KEEPS_LARGE = ops.Add | ops.Subtract | ops.Multiply | ops.Divide | ops.Minimum | ops.Select | ops.Movement
 
+_Shift = Callable[[Node, Node, Axes, float], tuple[Node, Node]]
 
-def bring_into_range(outputs: list[Node], limit: float) -> list[Node]:
+
+def shifted_in_f32(mask: Node, unscaled: Node, axes: Axes, lowest: float) -> tuple[Node, Node]:
+    """The mask with rows from `lowest` up to a peak of 0, and a factor for each row's scores: 0 if they are absorbed."""
+    lowest = _LOWEST_CONSTANT if isinstance(mask, ops.Constant) else lowest
+    keeps_scores = elementwise(ops.Greater, ABSORBING, elementwise(ops.Abs, reduce_max(unscaled, axes)))
+    return elementwise(ops.Maximum, minus_peak(mask, axes), lowest), elementwise(ops.ToFloat, keeps_scores)
+
+
+def bring_into_range(outputs: list[Node], limit: float, shift: _Shift = shifted_in_f32) -> list[Node]:
     """Keeps each mask below `limit`, from which the device refuses an input. Raises Unsupported for any that remain."""
 
     def rule(node: Node) -> Node | None:
         match node:
             case ops.Exp(ops.Subtract(x, ops.ReduceMax(y, axes) as peak) as shifted) if x is y:
                 # Any other user of the peak or of the shifted row would see that the row has moved.
-                if max(shifted.users, peak.users) <= 1 and (masked := _with_mask_in_range(_deepened(x), axes, limit)):
-                    return ops.Exp(_minus_peak(masked, axes))
+                is_alone = max(shifted.users, peak.users) <= 1
+                if is_alone and (masked := _with_mask_in_range(_deepened(x), axes, lowest_mask(limit), shift)):
+                    return ops.Exp(minus_peak(masked, axes))
         return None
 
     outputs = rewrite(_fill_empty_rows(outputs), rule)
@@ -72,24 +82,18 @@ def _is_hidden_by(fill: float, test: Node, scores: Node) -> bool:
     return -HALF_MAX <= fill <= _HIDING and is_known_beforehand(test) and mask_of(scores).scalar == 0
 
 
-def _with_mask_in_range(x: Node, axes: Axes, limit: float) -> Node | None:
+def _with_mask_in_range(x: Node, axes: Axes, lowest: float, shift: _Shift) -> Node | None:
     """A value that has the same softmax as x and that the device can hold, or None if x has no mask."""
-
-    def in_range(mask: Node) -> Node:
-        lowest = _LOWEST_CONSTANT if isinstance(mask, ops.Constant) else lowest_mask(limit)
-        return for_host(elementwise(ops.Maximum, _minus_peak(mask, axes), lowest))
-
     if is_known_beforehand(x):  # The scores come from the host too, and may be masked already.
-        return in_range(x)
+        return builders.broadcast(for_host(shift(x, x, axes, lowest)[0]), x.shape)
     scores, mask, unscaled = _split(x, scale=1, is_alone=True, steps=_MOST_STEPS)
     if scores is x or _is_plain_bias(mask):
         return None
-    keeps_scores = elementwise(ops.Greater, _ABSORBING, elementwise(ops.Abs, reduce_max(unscaled, axes)))
-    kept = multiply(scores, for_host(elementwise(ops.ToFloat, keeps_scores)))
-    return builders.broadcast(ops.Add(kept, in_range(mask), is_mask=True), x.shape)
+    in_range, factor = map(for_host, shift(mask, unscaled, axes, lowest))
+    return builders.broadcast(ops.Add(multiply(scores, factor), in_range, is_mask=True), x.shape)
 
 
-def _minus_peak(x: Node, axes: Axes) -> Node:
+def minus_peak(x: Node, axes: Axes) -> Node:
     return subtract(x, reduce_max(x, axes))
 
 
@@ -151,7 +155,7 @@ def _split(x: Node, scale: float, is_alone: bool, steps: int) -> _Masked:
             scores, mask, unscaled = _split(y, scale * least, is_alone, steps - 1)
             if scores is not y:
                 return _Masked(elementwise(type(x), scores, factor), elementwise(type(x), mask, factor), unscaled)
-        case ops.Maximum(y, ops.Constant(scalar=float(floor))) if floor * scale < -_ABSORBING:
+        case ops.Maximum(y, ops.Constant(scalar=float(floor))) if floor * scale < -ABSORBING:
             if (inner := _split(y, scale, is_alone, steps - 1)).scores is not y:
                 return inner._replace(mask=elementwise(ops.Maximum, inner.mask, floor))
         case ops.Add(is_mask=False) | ops.Subtract():
@@ -203,7 +207,7 @@ def _split_both(x: ops.Elementwise, scale: float, is_alone: bool, steps: int) ->
         return None
     # The scores stay under a fill that is low enough to hide them, because the NPU's attention op can drop only whole
     # rows. A milder fill must really replace them, since another mask could bring a score down to its level.
-    if fill is not None and fill * scale < -(HALF_MAX if is_alone and is_plain else _ABSORBING):
+    if fill is not None and fill * scale < -(HALF_MAX if is_alone and is_plain else ABSORBING):
         choices = (left.unscaled, -np.inf) if scores_side == 0 else (-np.inf, right.unscaled)
         return _Masked(parts[scores_side].scores, mask, elementwise(ops.Select, x.condition, *choices))
     if x.condition.shape[-1:] == (1,):  # A factor for whole rows can move to the queries, and a select cannot.

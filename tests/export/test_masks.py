@@ -1,0 +1,131 @@
+"""An exported mask is right for padding that the example does not have, in f32 and in half precision."""
+
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.nn import softmax
+from jax.numpy import where
+
+import jax_npu
+from exported import assert_equal, on_cpu, run
+from jax_npu.compiler.emit.half_precision import round_to_half
+from jax_npu.compiler.emit.openvino_import import ov
+from support import normal
+
+LOWEST, TINY, INF = np.finfo(np.float32).min, np.finfo(np.float32).tiny, np.inf
+CAUSAL = np.tri(8, dtype=bool)
+DISTANCES = np.float32(abs(np.arange(8) - np.arange(8)[:, None]))
+ALIBI = -np.float32([0.5, 0.1])[:, None, None] * DISTANCES
+BY_POSITION = np.float32([0.84, 0.3])[:, None, None] * np.arange(2000, 2008, dtype=np.float32)
+# A batch with no padding, with some on the right, with some on the left, and with nothing else.
+PADDED = np.int32([[1] * 8, [1] * 5 + [0] * 3, [0] * 3 + [1] * 5, [0] * 8])[:, None, None]
+
+
+class Masks:
+    """One padding in each form that a model may take."""
+
+    def __init__(self, ints, added, mild, bias):
+        self.ints, self.added, self.mild, self.bias = ints, added, mild, bias
+        self.keys = ints > 0
+        self.both = self.keys & CAUSAL
+
+
+def inputs(padding, seed):
+    added = (np.float32(np.where(padding, 0, fill)) for fill in (LOWEST, -1e4))
+    return normal(3, 4, 2, 8, 4, seed=seed), padding, *added, normal(1, 2, 8, 8, seed=seed)
+
+
+EXAMPLE, OTHER = inputs(np.ones_like(PADDED), 0), inputs(PADDED, 1)
+
+
+def total(x):
+    return x.sum(-1, keepdims=True)
+
+
+def floored(x):
+    return jnp.exp(x - jnp.maximum(x.max(-1, keepdims=True), LOWEST))
+
+
+def by_tests(x):
+    peak = x.max(-1, keepdims=True)
+    powers = jnp.exp(x - where(jnp.isinf(peak), 0, peak))
+    return where(total(powers) > 0, powers / total(powers), 0)
+
+
+def with_sink(x):
+    return softmax(jnp.concatenate([x, jnp.broadcast_to(normal(2, 1, 1), (4, 2, 8, 1))], -1))[..., :8]
+
+
+SPELLINGS = {
+    "select": lambda s, m: softmax(where(m.both, s, -1e9)),
+    "select -inf": lambda s, m: softmax(where(~m.both, -INF, s)),
+    "select mild": lambda s, m: softmax(where(m.both, s, -1e4)),
+    "select, then scale": lambda s, m: softmax(where(m.both, s, -1e9) / 8),
+    "temperature": lambda s, m: softmax(where(m.both, s, LOWEST / 2) / (1 + abs(m.bias[0, 0, 0, 0]))),
+    "product": lambda s, m: softmax(s + (1.0 - m.ints) * LOWEST),
+    "product mild": lambda s, m: softmax(s + (1.0 - m.ints) * -1e4 + ALIBI),
+    "product subtracted": lambda s, m: softmax(where(CAUSAL, s, -INF) - 1e9 * (1.0 - m.ints)),
+    "product of floats": lambda s, m: softmax(s + ((m.mild / 1e4 + 1) * 1e9 - 1e9)),
+    "count": lambda s, m: softmax(s + (2.0 - m.ints - CAUSAL) * -1e9),
+    "blend": lambda s, m: softmax(s * m.both - 1e10 * (1 - m.both)),
+    "sum": lambda s, m: softmax(s + where(CAUSAL, 0, -1e9) + where(m.keys, 0, -1e9)),
+    "sum overflows": lambda s, m: softmax(where(CAUSAL, s, LOWEST) + (1.0 - m.ints) * LOWEST),
+    "sum absorbs": lambda s, m: softmax(s + where(CAUSAL, 0, -1e9) + where(m.keys, 0, LOWEST)),
+    "sum floored": lambda s, m: softmax(jnp.maximum(s + where(CAUSAL, 0, LOWEST) + m.added, LOWEST)),
+    "three sizes": lambda s, m: softmax(where(CAUSAL, s + ALIBI, LOWEST) + (1.0 - m.ints) * -1e4),
+    "minimum": lambda s, m: softmax(s + jnp.minimum(where(CAUSAL, 0, LOWEST), m.added)),
+    "log": lambda s, m: softmax(s + jnp.log(m.both)),
+    "log of integers": lambda s, m: softmax(s + jnp.log(m.ints * np.arange(1, 9))),
+    "log with an epsilon": lambda s, m: softmax(s + jnp.log(m.ints + 1e-30)),
+    "input": lambda s, m: softmax(s + m.added),
+    "input mild": lambda s, m: softmax(s + m.mild),
+    "input and causal": lambda s, m: softmax(where(CAUSAL, s, -INF) + m.added),
+    "input and bias": lambda s, m: softmax(s + m.bias + m.added),
+    "bias as an input": lambda s, m: softmax(s + m.bias + where(CAUSAL, 0, -1e9) + where(m.keys, 0, -1e9)),
+    "alibi": lambda s, m: softmax(s + (ALIBI + where(CAUSAL, 0, LOWEST)) + where(m.keys, 0, LOWEST)),
+    "alibi rounded": lambda s, m: softmax(s + (120 * ALIBI[:1] + where(m.keys, 0, -1e9))),
+    "alibi by position": lambda s, m: softmax(where(m.both, s + BY_POSITION, LOWEST)),
+    "no scores": lambda s, m: softmax(where(m.both, m.bias, -INF)) + 0 * s,
+    "sink": lambda s, m: with_sink(where(m.both, s, -INF)),
+    "where=": lambda s, m: softmax(s, where=m.both),
+    "floor and tiny sum": lambda s, m: (e := floored(where(m.both, s, -INF))) / (total(e) + TINY),
+    "floor and uniform rows": lambda s, m: (e := floored(where(m.both, s, LOWEST))) / (total(e) + TINY),
+    "NaN to zero": lambda s, m: jnp.nan_to_num(softmax(s + ALIBI + where(m.both, 0, -INF))),
+    "NaN by overflow": lambda s, m: jnp.nan_to_num(softmax(s + where(m.both, 0, LOWEST) + where(m.keys, 0, LOWEST))),
+    "NaN from an input": lambda s, m: jnp.nan_to_num(softmax(s + 2 * m.added)),
+    "times the mask": lambda s, m: (e := floored(where(m.both, s, -1e9)) * m.both) / jnp.maximum(total(e), 1e-9),
+    "times a row's flag": lambda s, m: softmax(s + m.added) * m.keys.any(-1, keepdims=True),
+    "tests": lambda s, m: by_tests(where(m.both, s, -INF)),
+    "rows cleared": lambda s, m: softmax(where(m.both.any(-1, keepdims=True), where(m.both, s, -INF), 0)),
+}
+
+
+def layer(spellings):
+    def attend(x, *masks):
+        q, k, v = jnp.tanh(x @ normal(4, 4))
+        # Each spelling gets scores of its own, as in a model of many layers.
+        scores = ((1 + number / 64) * q @ k.mT for number in range(len(spellings)))
+        return [weigh(s, Masks(*masks)) @ v for weigh, s in zip(spellings.values(), scores, strict=True)]
+
+    return attend
+
+
+def saturating(model, inputs, folder):
+    round_to_half(model := model.clone(), saturate=True)
+    return run(model, *(x.clip(-65504, 65504) for x in inputs))
+
+
+def saved(model, inputs, folder):
+    ov.save_model(model, f"{folder}/model.xml")
+    return run(ov.Core().read_model(f"{folder}/model.xml"), *inputs)
+
+
+WAYS = {
+    "f32": (lambda model, inputs, folder: run(model, *inputs), 1e-3),
+    "f16": (lambda model, inputs, folder: run(model, *inputs, rounded=True), 5e-3),
+    "saturating": (saturating, 5e-3),
+    "saved": (saved, 5e-3),
+}
