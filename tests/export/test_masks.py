@@ -64,7 +64,7 @@ SPELLINGS = {
     "select -inf": lambda s, m: softmax(where(~m.both, -INF, s)),
     "select mild": lambda s, m: softmax(where(m.both, s, -1e4)),
     "select, then scale": lambda s, m: softmax(where(m.both, s, -1e9) / 8),
-    "temperature": lambda s, m: softmax(where(m.both, s, LOWEST / 2) / (1 + abs(m.bias[0, 0, 0, 0]))),
+    "temperature": lambda s, m: softmax(where(m.both, s, -1e9) / (1 + abs(m.bias[0, 0, 0, 0]))),
     "product": lambda s, m: softmax(s + (1.0 - m.ints) * LOWEST),
     "product mild": lambda s, m: softmax(s + (1.0 - m.ints) * -1e4 + ALIBI),
     "product subtracted": lambda s, m: softmax(where(CAUSAL, s, -INF) - 1e9 * (1.0 - m.ints)),
@@ -86,6 +86,7 @@ SPELLINGS = {
     "input and bias": lambda s, m: softmax(s + m.bias + m.added),
     "bias as an input": lambda s, m: softmax(s + m.bias + where(CAUSAL, 0, -1e9) + where(m.keys, 0, -1e9)),
     "alibi": lambda s, m: softmax(s + (ALIBI + where(CAUSAL, 0, LOWEST)) + where(m.keys, 0, LOWEST)),
+    "t5": lambda s, m: softmax(s + jnp.array(normal(2, 9))[:, np.int32(DISTANCES) + m.ints.min()] + m.added),
     "alibi rounded": lambda s, m: softmax(s + (120 * ALIBI[:1] + where(m.keys, 0, -1e9))),
     "alibi by position": lambda s, m: softmax(where(m.both, s + BY_POSITION, LOWEST)),
     "no scores": lambda s, m: softmax(where(m.both, m.bias, -INF)) + 0 * s,
@@ -129,3 +130,67 @@ WAYS = {
     "saturating": (saturating, 5e-3),
     "saved": (saved, 5e-3),
 }
+
+
+@pytest.fixture(scope="module")
+def exported():
+    return jax_npu.to_openvino(layer(SPELLINGS), None, *EXAMPLE), on_cpu(layer(SPELLINGS), *OTHER)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_spelling_is_right_for_any_padding(exported, way, tmp_path):
+    (model, expected), (results, tolerance) = exported, WAYS[way]
+    for name, mine, theirs in zip(SPELLINGS, results(model, OTHER, tmp_path), expected, strict=True):
+        # A device that saturates need not make NaN of a row of -inf, but it must not spoil the other rows.
+        mine = np.where(np.isnan(theirs), np.nan, mine) if way == "saturating" else mine
+        np.testing.assert_allclose(mine, theirs, 0, tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_decode_step_reads_only_the_rows_that_its_mask_shows(dtype):
+    def step(cache, x, at, padding):
+        q, k, v = (x.astype(dtype) @ normal(4, 4).astype(dtype))[:, :, None]
+        pairs = zip(cache.astype(dtype), (k, v), strict=True)
+        keys, values = (jax.lax.dynamic_update_slice_in_dim(old, new, at, 1) for old, new in pairs)
+        seen = (jnp.arange(8) <= at) & (padding > 0)
+        return jax.nn.dot_product_attention(q, keys, values, mask=seen).astype(np.float32)
+
+    cache, x = normal(2, 4, 8, 2, 4), normal(3, 4, 2, 4)
+    model = jax_npu.to_openvino(step, None, cache, x, 0, np.ones_like(PADDED))
+    for at in np.int32([2, 7]):
+        arguments = cache, x, at, PADDED
+        assert_equal(run(model, *arguments), on_cpu(step, *arguments), 1e-4 if dtype == jnp.float32 else 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("weigh", "steps"),
+    [
+        (lambda s, mask: softmax(where(mask > 0, s, -1e9)), "Greater Convert ReduceMax Subtract Multiply"),
+        (lambda s, mask: softmax(s + (1.0 - mask) * LOWEST), "Convert ReduceMax Subtract Multiply Equal Select"),
+    ],
+)
+def test_a_usual_mask_takes_few_ops_and_all_heads_share_it(weigh, steps):
+    def attend(x, mask):
+        return weigh(x @ x.mT, mask) @ x
+
+    model = jax_npu.to_openvino(attend, None, normal(4, 2, 8, 4), PADDED)
+    floats, found = {"x"}, Counter()
+    for op in model.get_ordered_ops():
+        if any(x.get_node().friendly_name in floats for x in op.input_values()):
+            floats.add(op.friendly_name)
+        elif op.get_type_name() not in ("Constant", "Parameter", "Reshape"):
+            found[op.get_type_name()] += 1
+            assert np.prod(op.shape) <= PADDED.size
+    assert found == Counter(steps.split())
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda s, mask: jax.nn.log_softmax(where(mask > 0, s, -1e9)),
+        lambda s, mask: softmax(s + -abs(where(mask > 0, 1.0 * mask, 1e9))),
+    ],
+)
+def test_a_fill_that_has_no_form_is_refused(weigh):
+    with pytest.raises(ValueError, match=rf"test_masks.py:{weigh.__code__.co_firstlineno}\b"):
+        jax_npu.to_openvino(lambda x, mask: weigh(x @ x.mT, mask), None, normal(4, 2, 8, 4), np.ones_like(PADDED))

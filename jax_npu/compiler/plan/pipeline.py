@@ -14,7 +14,7 @@ from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.fit import experts, long_attention, long_norms, shapes, wide_windows
 from jax_npu.compiler.passes.fold import affine, tables, weights
-from jax_npu.compiler.passes.hostless import angles, fills, set_aside_for_host
+from jax_npu.compiler.passes.hostless import angles, fills, set_aside_for_host, whole_floats
 from jax_npu.compiler.passes.hostless import caches as hostless_caches
 from jax_npu.compiler.passes.hostless import nan as hostless_nan
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
@@ -127,7 +127,7 @@ def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]
         "remove-guards-of-softmax": [("remove-guards-of-softmax", partial(guards.remove, respell=fills.row_totals))],
         "assume-finite": [
             ("drop-tests-of-softplus", _with_simplify(hostless_nan.drop_test_of_softplus)),
-            ("reduce-angles", angles.reduce_angles),
+            ("set-sines-aside", _with_simplify(angles.set_sine_aside)),
         ],
         "bring-masks-into-range": [
             ("bring-masks-into-range", partial(masks.bring_into_range, limit=target.input_limit, shift=fills.shifted))
@@ -143,6 +143,8 @@ def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]
         "add-nan-checks": [],
         "fit-shapes": [
             ("splice", splice),
+            ("reduce-angles", angles.reduce_angles),
+            ("keep-floats-whole", _alone(whole_floats.in_integers)),
             ("simplify-exact-ops", _alone(*simplify.FOR_ANY_TYPE, hostless_caches.as_select)),
             ("keep-nan", hostless_nan.keep_after_last_layer),
             ("test-for-nan", _alone(hostless_nan.test_for_real)),

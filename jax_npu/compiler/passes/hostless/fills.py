@@ -11,7 +11,7 @@ from jax_npu.compiler.ir.builders import add, elementwise, multiply, reduce_max,
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, Axes
-from jax_npu.compiler.passes.hostless.levels import Splitter, apart, may_hold_fills, without_bias
+from jax_npu.compiler.passes.hostless.levels import Splitter, apart, fold_of, may_hold_fills, without_bias
 from jax_npu.compiler.passes.hostless.tables import Index, Table, combined, holds, largest, looked_up, ranked
 from jax_npu.compiler.passes.normalise import simplify
 from jax_npu.compiler.passes.precision import masks
@@ -38,7 +38,7 @@ def shifted(mask: Node, unscaled: Node, axes: Axes, lowest: float) -> tuple[Node
     gaps = np.diff(levels[np.isfinite(levels)].astype(np.float64))
     result = multiply(subtract(rank, peak), gaps.min(initial=-lowest / max(len(levels) - 1, 1)))
     if len(levels) == 1 and any(map(may_hold_fills, nodes_of([bias]))):
-        # Any fills come from inputs, and are still in the bias. This floor keeps their order in f32. In f16 it is -65504.
+        # Only inputs hold fills, which are still in the bias. The floor keeps their order in f32, and is -65504 in f16.
         result = elementwise(ops.Maximum, masks.minus_peak(elementwise(ops.Maximum, bias, _LOWEST), axes), lowest)
     elif bias.scalar != 0:
         result = masks.minus_peak(add(bias, result), axes)
@@ -60,7 +60,7 @@ def row_totals(total: Node, peak: Node) -> Node:
             if not known.isdisjoint(x.inputs):
                 known.add(x)
                 if isinstance(x, ops.Comparison):
-                    splitter.masks[x] = without_bias(combined(type(x).fold, *map(splitter.table, x.inputs)), x)
+                    splitter.masks[x] = without_bias(combined(fold_of(x), *map(splitter.table, x.inputs)), x)
         return splitter.table(total)
 
     # The NPU cannot tell an input's -1e9 from -inf. It counts as -inf only if the guards make a number of that.

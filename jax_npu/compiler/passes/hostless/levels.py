@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir.builders import add, constant, elementwise, multiply, number
+from jax_npu.compiler.ir.builders import constant, elementwise, multiply, number
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, F16, F32, HALF_MAX, HALF_TINY
+from jax_npu.compiler.ir.types import BOOL, F16, F32, HALF_MAX
 from jax_npu.compiler.passes.hostless.tables import Index, Table, combined, holds, largest, looked_up
 from jax_npu.compiler.passes.precision.masks import ABSORBING
-from jax_npu.compiler.passes.precision.ranges import require_half_precision_suffices
+from jax_npu.compiler.passes.precision.ranges import LEAST_EPSILON, require_half_precision_suffices
 
 _LEAST_GAP = 2.0**9  # Values that are nearer than this have the same level, and differ by a bias.
 _LEAST_FILL = 2.0**13  # In `x * fill`, x is taken for a mask. A lower factor is an ordinary scale.
@@ -48,6 +48,11 @@ def apart(mask: Mask, like: Node) -> Mask:
     level = mask.level.map(_levels_of)
     small = combined(_difference, mask.level, level)
     return mask._replace(level=level, bias=_applied(ops.Add, mask.bias, looked_up(small, like)))
+
+
+def fold_of(x: Node) -> Any:
+    """The node's op as a function of NumPy, or None."""
+    return _FOLDS.get(type(x), type(x).fold)
 
 
 def may_hold_fills(x: Node) -> bool:
@@ -87,7 +92,7 @@ class Splitter:
         if not any(y.has_bias for y in operands):
             if isinstance(x, ops.ReduceMax):
                 return without_bias(largest(operands[0].level, x, x.axes), x)
-            if fold := _FOLDS.get(type(x), type(x).fold):
+            if fold := fold_of(x):
                 return without_bias(combined(fold, *(y.level for y in operands)), x)
         match x:
             case ops.Add() | ops.Subtract():
@@ -140,7 +145,7 @@ class Splitter:
                 return None
             level = combined(np.multiply, level, _around_zero(ops.Sign(factor))) if level.entries.any() else level
         else:
-            level = combined(type(x).fold, level, self[factor].level)
+            level = combined(fold_of(x), level, self[factor].level)
         return Mask(level, *(part if part.scalar == 0 else elementwise(type(x), part, factor) for part in parts))
 
 
@@ -159,6 +164,8 @@ def _has_fill(x: Node) -> bool:
 
 
 def _either(condition: Node, if_false: float, if_true: float) -> Table:
+    if isinstance(condition, ops.LogicalNot):
+        return _either(condition.x, if_true, if_false)
     return Table(np.array([if_false, if_true], F32), (Index(elementwise(ops.ToFloat, condition)),))
 
 
@@ -196,7 +203,7 @@ def _difference(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
 def _sum(x: ops.Binary, a: Mask, b: Mask) -> Mask:
     """In f32, adding a fill rounds a bias: -1e9 to a multiple of 64, and `finfo.min` to nothing."""
-    level = combined(type(x).fold, a.level, b.level)
+    level = combined(fold_of(x), a.level, b.level)
     bias, rest = _applied(type(x), a.bias, b.bias), _applied(type(x), a.rest, b.rest)
     absorbs = level.map(lambda entries: abs(entries) >= ABSORBING)
     if not absorbs.entries.any():
@@ -211,9 +218,9 @@ def _sum(x: ops.Binary, a: Mask, b: Mask) -> Mask:
 
 
 def _extreme(x: ops.Binary, a: Mask, b: Mask) -> Mask:
-    level = combined(_FOLDS.get(type(x), type(x).fold), a.level, b.level)
+    level = combined(fold_of(x), a.level, b.level)
     first, second = (_applied(ops.Add, y.bias, y.rest) for y in (a, b))
-    bias = x.on(first, second)
+    bias: Node = x.on(first, second)
     for own, other in (first, b), (second, a):
         bias = _chosen(holds(combined(np.not_equal, other.level, level), x), own, bias)
     return Mask(level, bias, number(0, x))
@@ -222,8 +229,9 @@ def _extreme(x: ops.Binary, a: Mask, b: Mask) -> Mask:
 def _logarithm(x: Node) -> Mask:
     """`log(mask)` has a fill where the mask is 0: -inf, or the logarithm of an epsilon that half precision lacks."""
     epsilon = 0.0
-    if isinstance(x, ops.Add | ops.Maximum) and 0 < (x.y.scalar or 0) < HALF_TINY / 2**7:
-        x, epsilon = x.x, x.y.scalar or 0
+    match x:
+        case ops.Add(y, ops.Constant(scalar=float(tiny))) | ops.Maximum(y, ops.Constant(scalar=float(tiny))):
+            x, epsilon = (y, tiny) if 0 < tiny < LEAST_EPSILON else (x, 0)
     is_zero = elementwise(ops.Equal, x, 0)
     return _as_bias(ops.Log(elementwise(ops.Select, is_zero, 1, x)))._replace(
         level=combined(np.log, _either(is_zero, 1, epsilon))

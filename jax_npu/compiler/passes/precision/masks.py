@@ -31,7 +31,7 @@ _Shift = Callable[[Node, Node, Axes, float], tuple[Node, Node]]
 
 
 def shifted_in_f32(mask: Node, unscaled: Node, axes: Axes, lowest: float) -> tuple[Node, Node]:
-    """The mask with rows from `lowest` up to a peak of 0, and a factor for each row's scores: 0 if they are absorbed."""
+    """The mask with each row from `lowest` up to 0, and a factor for each row's scores: 0 if f32 absorbs them."""
     lowest = _LOWEST_CONSTANT if isinstance(mask, ops.Constant) else lowest
     keeps_scores = elementwise(ops.Greater, ABSORBING, elementwise(ops.Abs, reduce_max(unscaled, axes)))
     return elementwise(ops.Maximum, minus_peak(mask, axes), lowest), elementwise(ops.ToFloat, keeps_scores)

@@ -13,7 +13,7 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_LEAST, HALF_MAX, HALF_TINY
 from jax_npu.compiler.passes.normalise.algebra import is_shifted_exp
 
-_LEAST_EPSILON = 2.0**-20  # Half precision holds the usual 1e-6 to 1.3%, and 1e-7 only to 19%.
+LEAST_EPSILON = 2.0**-20  # Half precision holds the usual 1e-6 to 1.3%, and 1e-7 only to 19%.
 
 
 def require_half_precision_suffices(outputs: list[Node], has_host: bool = True) -> list[Node]:
@@ -62,7 +62,7 @@ def _lost_epsilons(order: list[Node], has_host: bool) -> dict[Any, str]:
             path = [*paths[x], node]
             is_divisor = isinstance(node, ops.Divide) and x is node.y
             is_guarded = isinstance(node, ops.Log | ops.Power) or (has_host and (is_divisor or type(node) is ops.Sqrt))
-            if (is_guarded and at_zero[path[0]] < _LEAST_EPSILON) or at_zero[x] > HALF_MAX:
+            if (is_guarded and at_zero[path[0]] < LEAST_EPSILON) or at_zero[x] > HALF_MAX:
                 reason = f"an epsilon of {at_zero[path[0]]:g} is too small for half precision"
                 faults.update({step.origin: reason for step in path if not isinstance(step, ops.Input)})
             if (value := _passed_on(node, x, at_zero[x])) and not HALF_TINY <= value <= HALF_MAX:
