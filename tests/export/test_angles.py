@@ -50,7 +50,7 @@ WHOLE = {
     "from constants": lambda at: jnp.clip(floats(at)[:, None] - np.arange(29_990.0, 30_010), -99, 99),
     "comparison": lambda at: floats(at)[:, None] + 1 > floats(at),
     "threshold": lambda at: floats(at) >= 30_001,
-    "and back": lambda at: jnp.where(at > 0, floats(at), 0).astype(jnp.int32),
+    "and back": lambda at: jnp.where(at > 0, floats(3 * at), 0).astype(jnp.int32),
 }
 START, LATE = np.zeros(4, np.int32), np.int32([30_000, 29_997, 30_003, 30_002])
 
@@ -91,6 +91,7 @@ def test_differences_and_comparisons_of_large_integers_are_exact():
         lambda at, x: jnp.sin(at[:, None] * x),
         lambda at, x: jnp.cos(jnp.sqrt(floats(at))[:, None] * FREQUENCIES) + x,
         lambda at, x: jnp.floor(at / 7)[:, None] * x,
+        lambda at, x: (at / 7).astype(np.int32),
     ],
 )
 def test_what_would_be_wrong_only_at_a_large_position_is_refused(function):

@@ -4,25 +4,27 @@ From 2048 up, f16 skips whole numbers. So `float(position) - float(key)` would b
 and wrong at 3000.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
-from jax_npu.compiler.ir import builders, exact_ops, ops
+from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir import exact_builders as exact
 from jax_npu.compiler.ir.builders import elementwise
-from jax_npu.compiler.ir.exact_ops import FromInteger, RunningSum, ToInteger
+from jax_npu.compiler.ir.exact_ops import FromInteger, IsNan, RunningSum, ToInteger
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE, I32
 
-_BITS_OF_F32 = 24
 _MOST_STEPS = 12
-_ON_INTEGERS: dict[type[Node], type[ops.Elementwise]] = {
-    ops.Add: exact_ops.IntegerAdd,
-    ops.Subtract: exact_ops.IntegerSubtract,
-    ops.Maximum: exact_ops.IntegerMaximum,
-    ops.Minimum: exact_ops.IntegerMinimum,
+_ON_INTEGERS: dict[type[Node], Callable[..., Node]] = {
+    ops.Abs: exact.magnitude,
+    ops.Add: exact.add,
+    ops.Maximum: exact.maximum,
+    ops.Minimum: exact.minimum,
+    ops.Subtract: exact.subtract,
 }
-_KEEPS_WHOLE = ops.Abs | ops.Movement | ops.Select | ops.Take | RunningSum
+_KEEPS_WHOLE = ops.Movement | ops.Select | ops.Take | RunningSum
 _ROUNDS_A_FRACTION = "it rounds a scaled integer, which half precision would get wrong (`//` on integers is exact)"
 
 
@@ -32,9 +34,9 @@ def integer_of(x: Node, steps: int = _MOST_STEPS) -> Node | None:
         case FromInteger(integers):
             return integers
         case ops.ToFloat(flags):
-            return exact.select(flags, 1, 0)
+            return exact.as_integers(flags)
         case ops.Constant(value):
-            is_whole = (abs(value) <= 2**_BITS_OF_F32).all() and np.array_equal(value, value.round())
+            is_whole = (abs(value) < 2**31).all() and np.array_equal(value, value.round())
             return builders.constant(value, I32) if is_whole else None
         case ops.Relu(y):
             return integer_of(elementwise(ops.Maximum, y, 0), steps)
@@ -51,9 +53,7 @@ def integer_of(x: Node, steps: int = _MOST_STEPS) -> Node | None:
         if not (operand := integer_of(y, steps - 1) if y.dtype == F32 else y):
             return None
         operands.append(operand)
-    if isinstance(x, ops.Abs):
-        return exact.magnitude(*operands)
-    return elementwise(_ON_INTEGERS[type(x)], *operands) if type(x) in _ON_INTEGERS else x.on(*operands)
+    return _ON_INTEGERS.get(type(x), x.on)(*operands)
 
 
 def in_integers(node: Node) -> Node | None:
@@ -65,9 +65,11 @@ def in_integers(node: Node) -> Node | None:
         case ops.Subtract(x, y) | ops.Add(x, ops.Constant() as y) if _may_be_large(x) and _may_be_large(y):
             if (a := integer_of(x)) and (b := integer_of(y)):
                 return _difference(a, b if isinstance(node, ops.Subtract) else exact.negated(b))
-        case ToInteger(ops.Clamp(x, low, high)) if a := integer_of(x):
-            return exact.minimum(exact.maximum(a, int(low)), int(high))
-        case ops.Floor(x) | ops.Ceiling(x) | ToInteger(ops.Clamp(x)) if _is_scaled_integer(x):
+        case ToInteger(ops.Floor(y) | ops.Select(_, _, ops.Floor(y))):
+            match y:  # A conversion makes 0 of NaN, and clips the rest.
+                case ops.Select(IsNan(), _, ops.Clamp(x, low, high)) if a := integer_of(x):
+                    return exact.clamp(a, int(low), int(high))
+        case ops.Floor(x) | ops.Ceiling(x) if _is_scaled_integer(x):
             raise Unsupported(_ROUNDS_A_FRACTION, {node.origin: _ROUNDS_A_FRACTION})
     return None
 
@@ -89,5 +91,7 @@ def _is_scaled_integer(x: Node) -> bool:
     """Whether it is like `float(index) / 7 + 0.5`."""
     match x:
         case ops.Add(y, ops.Constant(size=1)) | ops.Multiply(y, ops.Constant(size=1)) | ops.ToShape(y):
-            return _is_scaled_integer(y) or isinstance(y, FromInteger)
+            return _is_scaled_integer(y) or (isinstance(y, FromInteger) and not integer_of(x))
+        case ops.Clamp(y) | ops.Select(IsNan(), _, y):
+            return _is_scaled_integer(y)
     return False
