@@ -1,7 +1,10 @@
 import re
 import runpy
 from pathlib import Path
+from textwrap import indent
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import jax_npu
@@ -46,14 +49,25 @@ def test_the_example_of_the_background_answers_on_the_host_and_then_on_the_devic
 
 
 def test_excerpts_and_paths_are_the_sources_own():
-    source = "".join(
-        path.read_text(encoding="utf-8")
-        for path in (*ROOT.glob("jax_npu/**/*.py"), *ROOT.glob("tests/compiler/**/*.py"))
-    )
+    patterns = "jax_npu/**/*.py", "tests/compiler/**/*.py", "examples/without_jax/*.py"
+    source = "".join(path.read_text(encoding="utf-8") for pattern in patterns for path in ROOT.glob(pattern))
     text = "".join(PAGES.values())
     assert all(excerpt.strip() in source for excerpt in re.findall(r"```py\n(.*?)```", text, re.DOTALL))
+    (excerpt,) = re.findall(r"```cpp\n(.*?)```", text, re.DOTALL)
+    assert indent(excerpt, "  ") in (ROOT / "examples" / "without_jax" / "classify.cc").read_text(encoding="utf-8")
     paths = re.findall(r"`((?:jax_npu|plugin|tests|tools|benchmarks)/[\w/.]*)`", text)
     assert paths and not [path for path in paths if not (ROOT / path).exists()]
+
+
+def test_the_advice_on_tiles_suits_the_chip():
+    exec(re.search(r"def tiles_for.*?(?=```)", PAGES[ROOT / "docs" / "shipping.md"], re.DOTALL)[0], names := {})
+    model = jax_npu.to_openvino(lambda x: x @ x, None, np.eye(512, dtype=np.float32))
+
+    def tiles(platform, most):
+        facts = {"DEVICE_ARCHITECTURE": platform, "NPU_MAX_TILES": most}
+        return names["tiles_for"](SimpleNamespace(get_property=lambda _, name: facts[name]), model)
+
+    assert [tiles("4000", 6), tiles("4000", 5), tiles("3720", 2)] == [{"NPU_TILES": 6}, {"NPU_TILES": 5}, {}]
 
 
 def test_links_lead_somewhere():
