@@ -60,7 +60,7 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     try:
         whole = plan_whole(request, values, evaluate)
         plan = Plan(source.program, whole.fixed, {})
-        form = next(formats_of(whole.region, plan, request, {index: values[index] for index in constants}))
+        form = next(formats_of(whole.region, plan, request, {i: values[i] for i in constants}, has_host=False))
         check(request, whole, form, model := form.model(), values)
     except Unsupported as refusal:
         raise ValueError(f"cannot export {name}: {_advice(refusal)}") from None

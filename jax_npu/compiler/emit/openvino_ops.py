@@ -30,8 +30,8 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.clamp(*operands, low, high)
         case ops.Concat(_, axis):
             return opset.concat(list(operands), axis)
-        case ops.Constant(value, integers) if integers and node.rank == 2:
-            return dequantised(integers)
+        case ops.Constant(_, integers) if integers and node.rank == 2 and (levels := dequantised(integers)) is not None:
+            return levels
         case ops.Constant(value):
             return constant(value, node.dtype)
         case ops.Convolving():

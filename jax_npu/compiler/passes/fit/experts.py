@@ -47,7 +47,9 @@ def in_pieces(node: Node, target: Target) -> Node | None:
 def _from_all_products(x: Node, by_rows: Node, experts: Node) -> Node:
     """Multiplies by every expert, and picks the results. That reads the table once, and a Gather would do no better."""
     (tiles, rows, inputs), (count, outputs, _) = x.shape, by_rows.shape
-    products = ops.Matmul(builders.reshape(x, (1, tiles * rows, inputs)), by_rows, (False, True))
+    is_constant = isinstance(by_rows, ops.Constant)  # The emitter takes a constant as (inputs, outputs).
+    weights = builders.swap_last_axes(by_rows) if is_constant else by_rows
+    products = ops.Matmul(builders.reshape(x, (1, tiles * rows, inputs)), weights, (False, not is_constant))
     places = ops.Take(ops.Constant(np.arange(count * tiles, dtype=I32).reshape(count, tiles)), experts, 0)
     diagonal = builders.narrow(builders.reshape(places, (tiles * tiles,)), 0, 0, tiles * tiles, tiles + 1)
     picked = ops.Take(builders.reshape(products, (count * tiles, rows * outputs)), diagonal, 0)

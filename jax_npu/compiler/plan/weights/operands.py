@@ -44,7 +44,8 @@ class Weights:
         varying = [op for op in program.main.all_ops() if op not in self.fixed]
         needed = [x for op in (*varying, *views) if op.name in RULES or not has_host for x in op.inputs]
         wanted = [x for x in needed + ([] if has_host else program.main.results) if x in folded and x.dtype]
-        read = (x for op in varying if op.is_dot for x in whole_operands(op))
+        read = [x for op in varying if op.is_dot for x in whole_operands(op)]
+        read += [] if has_host else [op.inputs[0] for op in varying if op.name in ("gather", "dynamic_slice")]
         layers = dict.fromkeys(x for x in read if x in folded and x.dtype in FLOATS)
         telling, kinds = telling_constants(layers, derived, folded), request.target.level_types
         told = {op: value for op, value in fold(program, telling, given, evaluate).items() if op in telling}
