@@ -13,6 +13,7 @@ import jax_npu
 from exported import assert_equal, on_cpu, run
 from jax_npu.compiler.emit.half_precision import round_to_half
 from jax_npu.compiler.emit.openvino_import import ov
+from jax_npu.runtime.quantise.exact import run_in_f32
 from support import normal
 
 LOWEST, TINY, INF = np.finfo(np.float32).min, np.finfo(np.float32).tiny, np.inf
@@ -31,14 +32,6 @@ class Masks:
         self.ints, self.added, self.mild, self.bias = ints, added, mild, bias
         self.keys = ints > 0
         self.both = self.keys & CAUSAL
-
-
-def inputs(padding, seed):
-    added = (np.float32(np.where(padding, 0, fill)) for fill in (LOWEST, -1e4))
-    return normal(3, 4, 2, 8, 4, seed=seed), padding, *added, normal(1, 2, 8, 8, seed=seed)
-
-
-EXAMPLE, OTHER = inputs(np.ones_like(PADDED), 0), inputs(PADDED, 1)
 
 
 def total(x):
@@ -104,43 +97,49 @@ SPELLINGS = {
 }
 
 
-def layer(spellings):
-    def attend(x, *masks):
-        q, k, v = jnp.tanh(x @ normal(4, 4))
-        # Each spelling gets scores of its own, as in a model of many layers.
-        scores = ((1 + number / 64) * q @ k.mT for number in range(len(spellings)))
-        return [weigh(s, Masks(*masks)) @ v for weigh, s in zip(spellings.values(), scores, strict=True)]
-
-    return attend
+def inputs(padding, seed):
+    added = (np.float32(np.where(padding, 0, fill)) for fill in (LOWEST, -1e4))
+    return normal(len(SPELLINGS), 4, 2, 8, 8, seed=seed), padding, *added, normal(1, 2, 8, 8, seed=seed)
 
 
-def saturating(model, inputs, folder):
-    round_to_half(model := model.clone(), saturate=True)
-    return run(model, *(x.clip(-65504, 65504) for x in inputs))
+EXAMPLE, OTHER = inputs(np.ones_like(PADDED), 0), inputs(PADDED, 1)
 
 
-def saved(model, inputs, folder):
-    ov.save_model(model, f"{folder}/model.xml")
-    return run(ov.Core().read_model(f"{folder}/model.xml"), *inputs)
+def weights(scores, *masks):
+    """Each spelling has scores of its own, as in a model of many layers, since no two softmaxes may share a step."""
+    return [weigh(s, Masks(*masks)) for weigh, s in zip(SPELLINGS.values(), jnp.tanh(scores), strict=True)]
+
+
+def in_half(model, saturate):
+    round_to_half(model := model.clone(), saturate)
+    with np.errstate(over="ignore"):
+        return run_in_f32(model, [x.clip(-65504, 65504) if saturate else x for x in OTHER])
+
+
+def saved(model, folder):
+    ov.save_model(model, folder / "model.xml")
+    return run_in_f32(ov.Core().read_model(folder / "model.xml"), OTHER)
 
 
 WAYS = {
-    "f32": (lambda model, inputs, folder: run(model, *inputs), 1e-3),
-    "f16": (lambda model, inputs, folder: run(model, *inputs, rounded=True), 5e-3),
-    "saturating": (saturating, 5e-3),
-    "saved": (saved, 5e-3),
+    "f32": lambda model, folder: run_in_f32(model, OTHER),
+    "f16": lambda model, folder: in_half(model, False),
+    "saturating": lambda model, folder: in_half(model, True),
+    "saved": saved,
 }
 
 
 @pytest.fixture(scope="module")
 def exported():
-    return jax_npu.to_openvino(layer(SPELLINGS), None, *EXAMPLE), on_cpu(layer(SPELLINGS), *OTHER)
+    with pytest.MonkeyPatch.context() as patch:  # The tests below run the same model on harder inputs.
+        patch.setattr("jax_npu.api.exporting.check", lambda *_: None)
+        return jax_npu.to_openvino(weights, None, *EXAMPLE), on_cpu(weights, *OTHER)
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_each_spelling_is_right_for_any_padding(exported, way, tmp_path):
-    (model, expected), (results, tolerance) = exported, WAYS[way]
-    for name, mine, theirs in zip(SPELLINGS, results(model, OTHER, tmp_path), expected, strict=True):
+    (model, expected), tolerance = exported, 1e-3 if way == "f32" else 3e-3
+    for name, mine, theirs in zip(SPELLINGS, WAYS[way](model, tmp_path), expected, strict=True):
         # A device that saturates need not make NaN of a row of -inf, but it must not spoil the other rows.
         mine = np.where(np.isnan(theirs), np.nan, mine) if way == "saturating" else mine
         np.testing.assert_allclose(mine, theirs, 0, tolerance, err_msg=name)

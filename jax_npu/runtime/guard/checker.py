@@ -213,12 +213,13 @@ class Checker:
 
     def _accepts(self, region: _plugin.Region, results: Arrays, answer: Answer, values: Values) -> bool:
         tolerance, actual = self.tolerance, answer.samples(results)
+        target: Arrays = answer.expected
+        draws, allowed = [actual], None
         if self.stored.quantised:
-            draws, (target, allowed) = [actual], self._as_quantised(region, answer, values)
+            target, allowed = self._as_quantised(region, answer, values)
         elif any(map(miscounts, results, answer.results)):
             return False
         else:
-            draws, target, allowed = [actual], answer.expected, answer.surely_allowed(tolerance)
             errors = list(map(worst_ratio, actual, target, answer.expected_sizes))
             if max(errors[len(results) :], default=0) > _MAGNIFIED * max(errors[: len(results)]):
                 draws += answer.redrawn(results)
@@ -226,11 +227,7 @@ class Checker:
         def all_within(limits: Arrays) -> bool:
             return all(max(map(worst_ratio, draw, target, limits)) <= 1 for draw in draws)
 
-        # Each wider limit costs a compile and runs on the host, so it is found only if it is needed.
-        if all_within(allowed):
-            return True
-        allowed = allowed if self.stored.quantised else answer.allowed(tolerance)
-        return all_within(allowed) or all_within([*map(np.add, allowed, answer.leeway(tolerance))])
+        return any(map(all_within, answer.limits(tolerance, allowed)))
 
     def _as_quantised(self, region: _plugin.Region, answer: Answer, values: Values) -> tuple[Arrays, Arrays]:
         """The samples that a quantised region should give, and the error that each may have."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from jax_npu.compiler.checks.parts import ops_of, twin_key
+from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
@@ -36,6 +37,7 @@ from jax_npu.runtime.quantise.formats import Format
 _DOTS = (Layer, Attention)
 _RUNS_TO_SPARE_TWINS = 96  # The most runs of the region to spend on telling faulty values from their sound twins.
 _BEYOND_ROUNDING = 2  # The NPU is suspected if its error is this many times what rounding gives.
+_MAGNIFIED = "later ops magnify its rounding to half precision too much"
 _HOW_TO_REPORT = (
     "Please report it in the project's issues, with the file that `jax-npu selftest` writes and, "
     "if you can share your weights, the files that JAX_NPU_DUMP_DIR gets"
@@ -59,7 +61,7 @@ def diagnose(
     if not (region := next((each for each in plan.regions if each.results == answer.reference.results), None)):
         return None
     tolerance = request.options.tolerance
-    allowed = [*map(np.add, answer.allowed(tolerance), answer.leeway(tolerance))]
+    *_, allowed = answer.limits(tolerance)
 
     def times(factor: float, arrays: Arrays, ops: Sequence[Op]) -> list[np.ndarray]:
         pairs = zip(arrays, ops, strict=False)
@@ -75,10 +77,34 @@ def diagnose(
 
     inputs = [*map(np.transpose, times(loss_scale, answer.given, region.inputs), region.orders.values())]
     inputs += ports_of(Format(region).copies, plan.program, weights)
-    return experiment(region, inputs, error_of, error_in(actual) if actual else math.inf, device)
+    return _experiment(region, inputs, error_of, error_in(actual) if actual else math.inf, device)
 
 
-def experiment(
+def find_rounding_fault(region: Region, inputs: Arrays, error_of: ErrorOf) -> Finding | None:
+    """Finds the value that an exported model cannot hold in half precision, and the op that magnifies its rounding.
+
+    Unlike a region, such a model may rightly hold NaN, infinities and a mask's fills.
+    """
+    with progress(f"looking for the op at fault in {region.name}"):
+        trial = Trial(region, inputs, saturate=False)
+        at_fault = _fewest_unrounded(trial, error_of, [], error_of(trial.results(())))
+
+    def holder(x: Node | None) -> Op | None:
+        return next(iter(_ops_that_hold([x], region, trial.readers)), None) if x else None
+
+    for x in at_fault:
+        if np.isfinite(trial.largest[x]) and (reason := why_unsafe(trial.largest[x])) and (op := holder(x)):
+            return Finding(op, reason, (op,))
+    # No value is at fault if even f32 differs from JAX, as it does where a variance cancels in JAX too.
+    source, op = holder(at_fault[0] if at_fault else None), holder(trial.magnifier_of(at_fault or trial.values))
+    if not op:
+        return Finding(source, _MAGNIFIED, (source,)) if source else None
+    is_elsewhere = source and source_line(source) != source_line(op)
+    rounded = f"{source.name} at {source_line(source)}" if source and is_elsewhere else "its operands"
+    return Finding(op, f"it magnifies the rounding of {rounded} to half precision too much", (op,))
+
+
+def _experiment(
     region: Region, inputs: Arrays, error_of: ErrorOf, device_error: float, device: Device
 ) -> Finding | None:
     """`device_error` is the failed call's error, as `error_of` measures it."""
@@ -101,7 +127,7 @@ def experiment(
     if not at_fault:
         return None
     at_fault.sort(key=lambda x: not why_unsafe(trial.largest[x]))
-    reason = why_unsafe(trial.largest[at_fault[0]]) or "later ops magnify its rounding to half precision too much"
+    reason = why_unsafe(trial.largest[at_fault[0]]) or _MAGNIFIED
     ops = _ops_that_hold(at_fault, region, trial.readers) or tuple(region.dots)
     return Finding(ops[0], reason, ops)
 

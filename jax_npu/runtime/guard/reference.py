@@ -128,6 +128,14 @@ class Answer:
                 found[number] = np.minimum(found[number], _MOST_FROM_NEIGHBOURS * own)
         return found
 
+    def limits(self, tolerance: float, if_quantised: Arrays | None = None) -> Iterator[Arrays]:
+        """Ever wider errors that each sample may have. Each costs a compile and runs on the host, so they are lazy."""
+        if (allowed := if_quantised) is None:
+            yield self.surely_allowed(tolerance)
+            allowed = self.allowed(tolerance)
+        yield allowed
+        yield [*map(np.add, allowed, self.leeway(tolerance))]
+
     def leeway(self, tolerance: float) -> list[np.ndarray]:
         """For each sample, the error beyond the tolerance that is no fault of the device.
 

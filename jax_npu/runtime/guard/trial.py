@@ -22,8 +22,11 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_MAX, HALF_NORMAL, LEAST_LAYER_EPSILON
 from jax_npu.compiler.plan.region import Region
 from jax_npu.runtime.device.opening import UNFUSED_CPU_PROPERTIES
+from jax_npu.runtime.guard.comparison import relative_error
 
 _MOST_KEPT_BYTES = 1 << 28
+_SAMPLES = 4099  # About this many elements of a value show its error.
+_HALF_ROUNDING, _MUCH_GROWTH = 2.0**-11, 8
 _ELEMENTS_WORTH_THREADS = 1 << 20  # On a smaller node, threads mostly wait for each other, and long on a busy machine.
 
 
@@ -56,6 +59,21 @@ class Trial:
         """The results with all values but these rounded. They are all NaN if one of the region's NaN checks fails."""
         wanted, rounded = {*self._results, *self._nan_checks}, {x for x in self.values if x not in unrounded}
         return self._checked({node: value for node, value in self._run(rounded) if node in wanted})
+
+    def magnifier_of(self, rounded: Sequence[Node]) -> Node | None:
+        """The node at which the relative error grows most if only these values are rounded, if it grows much at any."""
+
+        def samples(chosen: set[Node]) -> dict[Node, np.ndarray]:
+            runs = self._run(chosen)
+            return {x: value.flat[:: 1 + x.size // _SAMPLES] for x, value in runs if x.dtype == F32}
+
+        exact, errors = samples(set()), defaultdict[Node, float](lambda: _HALF_ROUNDING)
+        for node, value in samples(set(rounded)).items():
+            is_judged = np.abs(exact[node]) < HALF_MAX
+            if is_judged.any():
+                errors[node] = np.clip(relative_error(value[is_judged], exact[node][is_judged]), _HALF_ROUNDING, 1)
+        growth = {node: errors[node] / max(errors[x] for x in node.inputs) for node in self.values if node.inputs}
+        return max((node for node in growth if growth[node] > _MUCH_GROWTH), key=growth.__getitem__, default=None)
 
     def results_from(self, given: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
         """Like `results`, but some nodes have the given values, and no other is rounded."""
