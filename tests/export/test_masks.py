@@ -44,7 +44,7 @@ def floored(x):
 
 def by_tests(x):
     peak = x.max(-1, keepdims=True)
-    powers = jnp.exp(x - where(jnp.isinf(peak), 0, peak))
+    powers = jnp.exp(x - where(jnp.isfinite(peak), peak, 0))
     return where(total(powers) > 0, powers / total(powers), 0)
 
 
@@ -105,13 +105,8 @@ def inputs(padding, seed):
 EXAMPLE, OTHER = inputs(np.ones_like(PADDED), 0), inputs(PADDED, 1)
 
 
-def weights(scores, *masks):
-    """Each spelling has scores of its own, as in a model of many layers, since no two softmaxes may share a step."""
-    return [weigh(s, Masks(*masks)) for weigh, s in zip(SPELLINGS.values(), jnp.tanh(scores), strict=True)]
-
-
 def in_half(model, saturate):
-    round_to_half(model := model.clone(), saturate)
+    round_to_half(model, saturate)
     with np.errstate(over="ignore"):
         return run_in_f32(model, [x.clip(-65504, 65504) if saturate else x for x in OTHER])
 
@@ -129,20 +124,22 @@ WAYS = {
 }
 
 
-@pytest.fixture(scope="module")
-def exported():
-    with pytest.MonkeyPatch.context() as patch:  # The tests below run the same model on harder inputs.
-        patch.setattr("jax_npu.api.exporting.check", lambda *_: None)
-        return jax_npu.to_openvino(weights, None, *EXAMPLE), on_cpu(weights, *OTHER)
-
-
+@pytest.mark.thinned
 @pytest.mark.parametrize("way", WAYS)
-def test_each_spelling_is_right_for_any_padding(exported, way, tmp_path):
-    (model, expected), tolerance = exported, 1e-3 if way == "f32" else 3e-3
-    for name, mine, theirs in zip(SPELLINGS, WAYS[way](model, tmp_path), expected, strict=True):
+@pytest.mark.parametrize("part", range(len(WAYS)))
+def test_each_spelling_is_right_for_any_padding(part, way, tmp_path, monkeypatch):
+    names = [*SPELLINGS][part :: len(WAYS)]
+
+    def weights(x, *masks):
+        scores = jnp.tanh(x @ normal(8, 8, scale=0.3))
+        return [SPELLINGS[name](s, Masks(*masks)) for name, s in zip(names, scores, strict=False)]
+
+    monkeypatch.setattr("jax_npu.api.exporting.check", lambda *_: None)  # This test has harder inputs than it.
+    actual = WAYS[way](jax_npu.to_openvino(weights, None, *EXAMPLE), tmp_path)
+    for name, mine, theirs in zip(names, actual, on_cpu(weights, *OTHER), strict=True):
         # A device that saturates need not make NaN of a row of -inf, but it must not spoil the other rows.
         mine = np.where(np.isnan(theirs), np.nan, mine) if way == "saturating" else mine
-        np.testing.assert_allclose(mine, theirs, 0, tolerance, err_msg=name)
+        np.testing.assert_allclose(mine, theirs, 0, 1e-3 if way == "f32" else 3e-3, err_msg=name)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -14,7 +14,7 @@ from jax_npu.compiler.ir.types import F32, Axes
 from jax_npu.compiler.passes.hostless.levels import Splitter, apart, fold_of, may_hold_fills, without_bias
 from jax_npu.compiler.passes.hostless.tables import Index, Table, combined, holds, largest, looked_up, ranked
 from jax_npu.compiler.passes.normalise import simplify
-from jax_npu.compiler.passes.precision import masks
+from jax_npu.compiler.passes.precision import guards, masks
 
 _LOWEST = float(np.finfo(F32).min)
 
@@ -71,7 +71,8 @@ def row_totals(total: Node, peak: Node) -> Node:
 def _input_fill(mask: Node) -> float:
     """What a fill in an input is taken to be: the same as the program's own, if that has one."""
     own = (float(x.value.min()) for x in nodes_of([mask]) if isinstance(x, ops.Constant) and x.dtype == F32)
-    return max((fill for fill in own if -np.inf < fill < -masks.ABSORBING), default=_LOWEST)
+    fills = [fill for fill in own if -np.inf < fill < -masks.ABSORBING and fill != F32.type(guards.EMPTY)]
+    return max(fills, default=_LOWEST)
 
 
 def _simplified(*nodes: Node) -> list[Node]:

@@ -28,7 +28,7 @@ from jax_npu.compiler.passes.recognise.attention import divide_before_values
 _LOWEST_SCORE = -HALF_MAX  # The device holds no lower score, so only a mask can bring a row's peak below this.
 _LARGEST_EPSILON = 1e-5  # Adding this to a sum of at least 1 changes it far less than half precision's rounding does.
 _UNDERFLOW = -87.0  # The exponential of less than this is 0 in f32.
-_EMPTY = -1e30  # A row of this fill has the same weight for all keys.
+EMPTY = -1e30  # A row of this fill has the same weight for all keys.
 
 _Visible = tuple[Node, Shape, bool]  # A mask, the shape in which it is used, and its value at a visible key.
 _Respell = Callable[[Node, Node], Node]
@@ -212,7 +212,7 @@ class _Softmax:
         if isinstance(total := respell(values[weights], values[self.peak]), ops.Constant) and np.ptp(total.value) == 0:
             total = builders.number(total.value.flat[0], x)
         is_empty = elementwise(ops.Equal, total, 0)
-        x = x if is_empty.scalar == 0 else elementwise(ops.Select, is_empty, _EMPTY, x)
+        x = x if is_empty.scalar == 0 else elementwise(ops.Select, is_empty, EMPTY, x)
         powers = ops.Exp(subtract(x, ops.ReduceMax(x, axes)))
         return multiply(divide(powers, ops.ReduceSum(powers, axes)), builders.for_host(total))
 
