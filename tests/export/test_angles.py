@@ -79,7 +79,7 @@ def test_differences_and_comparisons_of_large_integers_are_exact():
     def whole(at):
         return [each(at) for each in WHOLE.values()]
 
-    model = jax_npu.to_openvino(whole, None, START)
+    model = jax_npu.to_openvino(whole, None, LATE - 7)
     assert_equal(run(model, LATE, rounded=True), on_cpu(whole, LATE), 0)
     extremes = np.int32([2**31 - 128, -(2**31), 2**30, 0])
     assert_equal(run(model, extremes)[:1], on_cpu(whole, extremes)[:1], 1e-6)

@@ -76,7 +76,7 @@ class ModelAnswer(Answer):
         super().__init__(reference, arguments)
         self._answers, self._exact = answers, dict(zip(reference.results, self.results, strict=True))
         # A tolerance applies only to ordinary floats. A choice may also read a mask's fill, such as -1e9.
-        returned = answers.source.program.main.results
+        self._returned = returned = set(answers.source.program.main.results)
         self._is_ordinary = {
             op: np.isfinite(x) & (op.dtype in FLOATS) & (op in returned or abs(x.astype(F32)) < HALF_MAX)
             for op, x in self._exact.items()
@@ -100,7 +100,7 @@ class ModelAnswer(Answer):
             return not np.array_equal(actual.astype(op.dtype), exact)
         is_huge = ~self._is_ordinary[op] & ~np.isnan(exact)
         mine, theirs = (x[is_huge].astype(F32).clip(-HALF_MAX / 2, HALF_MAX / 2) for x in (actual, exact))
-        return not np.array_equal(mine, theirs) or miscounts(actual, exact)
+        return not np.array_equal(mine, theirs) or (op in self._returned and miscounts(actual, exact))
 
     def _errors_of_choices(self, actual: Mapping[Op, np.ndarray], most_blur: float) -> dict[Op, float]:
         """A choice that is not JAX's must follow from the model's floats, and those must still tell values apart."""
@@ -116,7 +116,8 @@ class ModelAnswer(Answer):
         ]
 
         def error(op: Op) -> float:
-            if not np.any([each[op] == self._exact[op] for each in (*choices, self._own_choices)], 0).all():
+            follows = np.any([each[op] == self._exact[op] for each in (*choices, self._own_choices)], 0).all()
+            if not follows or any(miscounts(floats[x], self._exact[x]) for x in answers.read[op]):
                 return math.inf
             return max((self._blur(x, floats[x]) for x in answers.read[op]), default=0) / most_blur
 
