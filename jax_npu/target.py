@@ -85,6 +85,11 @@ class Target:
         return self.platform in ("3720", "4000")
 
     @property
+    def is_slow_at_heads(self) -> bool:
+        """Whether a token's attention takes longer head by head than as one wide head with a query for each."""
+        return self.platform == "3720"
+
+    @property
     def tokens_worth_a_mask_feature(self) -> int:
         """From this many tokens, attention is estimated to be quicker with its mask as a feature of the keys."""
         return 512 if self.platform == "4000" else 128

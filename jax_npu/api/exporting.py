@@ -23,6 +23,7 @@ from jax_npu.compiler.tuning import properties_of
 from jax_npu.config import Options
 from jax_npu.jax_bridge import tracing
 from jax_npu.runtime.arrays.handles import tag_of
+from jax_npu.runtime.arrays.tags import is_quantised, tags_in
 from jax_npu.runtime.evaluation import evaluate
 from jax_npu.runtime.guard.export_check import check
 from jax_npu.runtime.quantise.compression import describe
@@ -58,7 +59,7 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     tags = {index: tag for index in constants if (tag := tag_of(given[index]))}
     request = Request(source, Binding(constants, {}, tags, constants), Target(options.platform), options, {})
     try:
-        whole = plan_whole(request, values, evaluate)
+        whole = plan_whole(request, values, evaluate, any(map(is_quantised, tags_in(source.program, tags).values())))
         plan = Plan(source.program, whole.fixed, {})
         form = next(formats_of(whole.region, plan, request, {i: values[i] for i in constants}, has_host=False))
         check(request, whole, form, model := form.model(), values)

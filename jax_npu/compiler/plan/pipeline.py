@@ -14,7 +14,7 @@ from jax_npu.compiler.ir.verify import verify
 from jax_npu.compiler.passes import meaning
 from jax_npu.compiler.passes.fit import experts, long_attention, long_norms, shapes, wide_windows
 from jax_npu.compiler.passes.fold import affine, tables, weights
-from jax_npu.compiler.passes.hostless import angles, fills, set_aside_for_host, whole_floats
+from jax_npu.compiler.passes.hostless import angles, conditions, fills, norm_gains, set_aside_for_host, whole_floats
 from jax_npu.compiler.passes.hostless import caches as hostless_caches
 from jax_npu.compiler.passes.hostless import nan as hostless_nan
 from jax_npu.compiler.passes.normalise import caches, compounds, layout, narrowing, simplify, upsampling
@@ -31,7 +31,16 @@ from jax_npu.compiler.passes.precision import (
     zero_levels,
 )
 from jax_npu.compiler.passes.recognise import activations, appending, attention, heads, norms, rotary, softmax, updates
-from jax_npu.compiler.passes.tune import images, levels, masks_and_projections, prompts, residents, vectors, windows
+from jax_npu.compiler.passes.tune import (
+    exported,
+    images,
+    levels,
+    masks_and_projections,
+    prompts,
+    residents,
+    vectors,
+    windows,
+)
 from jax_npu.compiler.plan.host_helpers import move_to_host
 from jax_npu.target import Target
 
@@ -40,6 +49,7 @@ Pass = Callable[[list[Node]], list[Node]]
 # A shorter model, which reads only the first rows of a KV cache, is made from the region's graph after this pass.
 # The masks are inputs by then, so all the region's models take the same ones.
 _FORK = "move-row-masks-to-host"
+_SPARING_UPDATES = "append-new-rows", "read-old-caches"
 
 
 def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, Pass]]:
@@ -120,9 +130,12 @@ def passes(target: Target, normalised: Collection[int] = ()) -> list[tuple[str, 
     ]
 
 
-def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]]:
+def passes_without_a_host(target: Target, splice: Pass, is_quantised: bool) -> list[tuple[str, Pass]]:
     """The passes of an exported model. `splice` joins the graph with the ops that the host would run."""
     usual = dict(passes(target))
+    # Weights that are to be quantised stay as they are, so that they get the same integers as in the plugin.
+    folds: list[tuple[str, Pass]] = [] if is_quantised else [("fold-norm-gains", norm_gains.fold)]
+    sums, heads_as_rows = (partial(rule, target=target) for rule in (exported.sum_as_image, exported.heads_as_rows))
     changed: dict[str, list[tuple[str, Pass]]] = {
         "remove-guards-of-softmax": [("remove-guards-of-softmax", partial(guards.remove, respell=fills.row_totals))],
         "assume-finite": [
@@ -134,6 +147,7 @@ def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]
         ],
         "subtract-offsets-first": [("simplify-masks", _with_simplify())],
         "move-masks-to-host": [("set-masks-aside", _alone(set_aside_for_host))],
+        **{name: [(name, partial(hostless_caches.unless_returned, usual[name]))] for name in _SPARING_UPDATES},
         "blend-other-updates": [("write-other-updates", _alone(hostless_caches.as_select))],
         "move-row-masks-to-host": [("set-row-masks-aside", _alone(set_aside_for_host))],
         "check-ranges": [
@@ -141,13 +155,19 @@ def passes_without_a_host(target: Target, splice: Pass) -> list[tuple[str, Pass]
             ("round-epsilons-up", _alone(ranges.round_epsilon_up)),
         ],
         "add-nan-checks": [],
+        "tune-vectors": [
+            *folds,
+            ("tune-vectors", usual["tune-vectors"]),
+            ("tune-exported", _alone(exported.flag_before_heads, heads_as_rows, sums)),
+        ],
         "fit-shapes": [
             ("splice", splice),
             ("reduce-angles", angles.reduce_angles),
             ("keep-floats-whole", _alone(whole_floats.in_integers)),
-            ("simplify-exact-ops", _alone(*simplify.FOR_ANY_TYPE, hostless_caches.as_select)),
+            ("simplify-exact-ops", _alone(*simplify.FOR_ANY_TYPE, *hostless_caches.RULES, *conditions.RULES)),
             ("keep-nan", hostless_nan.keep_after_last_layer),
             ("test-for-nan", _alone(hostless_nan.test_for_real)),
+            ("pool-by-matmul", _alone(exported.pooling_as_matmul)),
             ("fit-shapes", usual["fit-shapes"]),
         ],
         # The model may run on any platform, so it gets the fences of one that has all the hazards.

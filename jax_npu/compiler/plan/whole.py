@@ -43,12 +43,12 @@ class Whole:
     fixed: set[Op]  # The ops that only weights decide.
 
 
-def plan_whole(request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate) -> Whole:
+def plan_whole(request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate, is_quantised: bool) -> Whole:
     """`values` has the weights, which are all constants. Raises Unsupported, with the op at fault as its culprit."""
     planner = _Planner(request, Weights(request, values, evaluate, has_host=False))
     while True:
         try:
-            return planner.plan()
+            return planner.plan(is_quantised)
         except Unsupported as refusal:
             # The -1e9 of `argmax(where(allowed, logits, -1e9))` may be clamped, since only its order counts.
             harmless = refusal.culprits.keys() - planner.exact - planner.beyond_order()
@@ -128,14 +128,14 @@ class _Planner:
     def _floats_of(self, op: Op) -> list[Op]:
         return [x for x in self.lowered[op].reads if x.dtype in FLOATS]
 
-    def plan(self) -> Whole:
+    def plan(self, is_quantised: bool) -> Whole:
         choices = self._choices()
         results = [*self.main.results, *choices, *dict.fromkeys(x for op in choices for x in self._floats_of(op))]
         ordinary = self.lowered.keys() - self.exact
         read = [*results, *(x for op in self.lowered if op in self.exact for x in self.lowered[op].reads)]
         crossing = [op for op in dict.fromkeys(read) if op in ordinary]
         outputs, _ = join([self.lowered[op].node for op in crossing], self.lowered, ordinary, ())
-        steps = passes_without_a_host(self.target, partial(self._spliced, results, crossing))
+        steps = passes_without_a_host(self.target, partial(self._spliced, results, crossing), is_quantised)
         outputs, history, _ = run_passes([*steps, ("keep-transposes-apart", keep_transposes_apart)], outputs)
         varying = [op for op in self.main.ops if op not in self.weights.fixed]
         region = Region(

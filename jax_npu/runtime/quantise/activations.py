@@ -42,7 +42,8 @@ def _outside_the_layers(model: Any, region: Region, names: Mapping[Node, str]) -
 
     Int8 would round a position, and in a sum with a mask it would leave nothing of the scores.
     """
-    layers = {names[node] for node in region.nodes if isinstance(node, ops.Layer | ops.Attention)}
+    products = (node for node in region.nodes if isinstance(node, ops.Layer | ops.Attention))
+    layers = {names[node] for node in products if not node.origin or node.origin.is_dot}  # Pooling is a matmul too.
     masked = {names[node] for node in region.nodes if isinstance(node, ops.Add) and node.is_mask}
     order = model.get_ordered_ops()
     starts = [op for op in order if op.get_friendly_name() in layers]

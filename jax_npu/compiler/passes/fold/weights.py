@@ -9,7 +9,7 @@ from jax_npu.compiler.ir.builders import constant, multiply, pad, transpose, wit
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import HALF_MAX
 
-_SMALLEST_SAFE_WEIGHT = 2.0**-10  # With a largest weight below this, many others lose digits in half precision.
+SMALLEST_SAFE_WEIGHT = 2.0**-10  # With a largest weight below this, many others lose digits in half precision.
 
 
 def scale_after(node: Node) -> Node | None:
@@ -22,7 +22,7 @@ def scale_after(node: Node) -> Node | None:
             factor = scale.reshape(-1) if is_dot else scale.swapaxes(0, 1)
             with np.errstate(all="ignore"):
                 scaled = weights * factor
-            if _SMALLEST_SAFE_WEIGHT <= max(scaled.max(), -scaled.min()) <= HALF_MAX:
+            if SMALLEST_SAFE_WEIGHT <= max(scaled.max(), -scaled.min()) <= HALF_MAX:
                 return layer.on(x, with_integers(constant(scaled), integers and integers.scaled(factor)))
     return None
 
@@ -39,7 +39,7 @@ def number_after(node: Node) -> Node | None:
 
 
 def _holds_product(largest: ops.Magnitude, scale: float) -> bool:
-    least, most = 2 * _SMALLEST_SAFE_WEIGHT / scale, HALF_MAX / 16 / scale
+    least, most = 2 * SMALLEST_SAFE_WEIGHT / scale, HALF_MAX / 16 / scale
     if largest.value < least:
         # Tiny weights skip the fold until they reach 1, so that a LoRA adapter that grows from 0 keeps its plan.
         least = max(least, 1)

@@ -1,11 +1,25 @@
-"""Writes the new row of a cache that an exported model returns."""
+"""Writes the new rows of a cache that an exported model returns.
+
+OpenVINO's own op for that is ScatterUpdate, for which one slow core of the NPU copies the whole cache.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir.builders import elementwise
+from jax_npu.compiler.ir.builders import constant, elementwise
+from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import I32, with_length
+from jax_npu.compiler.ir.types import F32, I32, with_length
+
+_SHORTEST_ROW = 64  # A Gather moves each row by a transfer of its own.
+
+
+def unless_returned(run: Callable[[list[Node]], list[Node]], outputs: list[Node]) -> list[Node]:
+    """Runs a pass that spares the update of a cache, unless the outputs need that update anyway."""
+    returned = walk(outputs, lambda node: node.inputs if isinstance(node, ops.Movement) else ())
+    return outputs if any(isinstance(node, ops.SetRow | ops.Update) for node in returned) else run(outputs)
 
 
 def as_select(node: Node) -> Node | None:
@@ -13,5 +27,17 @@ def as_select(node: Node) -> Node | None:
     if not isinstance(node, ops.SetRow):
         return None
     length = node.shape[node.axis]
-    places = builders.constant(np.arange(length).reshape(with_length((1,) * node.rank, node.axis, length)), I32)
+    places = constant(np.arange(length).reshape(with_length((1,) * node.rank, node.axis, length)), I32)
     return elementwise(ops.Select, elementwise(ops.Equal, places, node.position), node.row, node.x)
+
+
+def as_gather(node: Node) -> Node | None:
+    """Takes each row from the old ones or from the new, so that only a vector of their numbers is scattered."""
+    if not isinstance(node, ops.Update) or node.dtype != F32 or np.prod(node.shape[node.axis + 1 :]) < _SHORTEST_ROW:
+        return None
+    joined, length = builders.concat([node.x, node.rows], node.axis), node.shape[node.axis]
+    old, new = (constant(part, I32) for part in np.split(np.arange(joined.shape[node.axis]), [length]))
+    return ops.Take(joined, ops.Update(old, node.positions, new, 0), node.axis)
+
+
+RULES = (as_select, as_gather)

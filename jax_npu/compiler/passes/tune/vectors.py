@@ -38,7 +38,7 @@ def product_in_halves(node: Node, target: Target) -> Node | None:
     if any(isinstance(unviewed(x), ops.Constant | ops.Input) for x in node.inputs):
         return None  # A constant folds into the layer, and an input may be the cosines of a fused rotary embedding.
     is_slow = target.is_slow_at_channel_scales if any(map(is_made_of_weights, node.inputs)) else target.is_slow_at_gates
-    return _in_shape(node, _in_halves(node.shape)) if is_slow else None
+    return in_shape(node, _in_halves(node.shape)) if is_slow else None
 
 
 def sum_as_channels(node: Node, target: Target) -> Node | None:
@@ -48,7 +48,7 @@ def sum_as_channels(node: Node, target: Target) -> Node | None:
     """
     if not isinstance(node, ops.Add) or not target.is_slow_at_row_sums or not _is_vector_after_layer(node, target):
         return None
-    return None if any(map(is_made_of_weights, node.inputs)) else _in_shape(node, (1, node.size, 1, 1))
+    return None if any(map(is_made_of_weights, node.inputs)) else in_shape(node, (1, node.size, 1, 1))
 
 
 def _in_halves(shape: Shape) -> Shape:
@@ -64,20 +64,20 @@ def _is_vector(shape: Shape, target: Target) -> bool:
 
 
 def _is_vector_after_layer(node: ops.Binary, target: Target) -> bool:
-    return node.x.shape == node.y.shape and _is_vector(node.shape, target) and any(map(_is_dense_result, node.inputs))
+    return node.x.shape == node.y.shape and _is_vector(node.shape, target) and any(map(is_dense_result, node.inputs))
 
 
-def _is_dense_result(node: Node) -> bool:
+def is_dense_result(node: Node) -> bool:
     """Whether it is the result of a dense layer, perhaps with a scale and a bias."""
     match unviewed(node, ops.Reshape):
         case ops.Add(x, y) | ops.Multiply(x, y) if is_made_of_weights(y):
-            return _is_dense_result(x)
+            return is_dense_result(x)
         case ops.Matmul(_, weights):
             return is_made_of_weights(weights)
     return False
 
 
-def _in_shape(node: ops.Binary, shape: Shape) -> Node | None:
+def in_shape(node: ops.Binary, shape: Shape) -> Node | None:
     return None if shape == node.shape else reshape(node.on(*(reshape(x, shape) for x in node.inputs)), node.shape)
 
 
