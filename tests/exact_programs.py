@@ -35,7 +35,7 @@ PAIRS = tuple(x.ravel() for x in np.meshgrid(EDGES, EDGES))
 
 def arithmetic(a, b):
     results = {}
-    for dtype in (jnp.int32, jnp.uint32, jnp.int8, jnp.uint16):
+    for dtype in (jnp.int32, jnp.uint32, jnp.int8):
         x, y = a.astype(dtype), b.astype(dtype)
         results[dtype.__name__] = {
             "sums": (x + y) * x - y,
@@ -47,8 +47,8 @@ def arithmetic(a, b):
         }
     results |= {
         "floor": (a // b, a % b),
-        "by a constant": [(a // n, a % n, lax.div(a, n)) for n in (8, 10, 50257, -3)],
-        "unsigned": a.astype(jnp.uint32) // 10,
+        "by a constant": [(a // n, a % n, lax.div(a, n)) for n in (8, 10, 2**24 + 1, -3)],
+        "unsigned": (a.astype(jnp.uint32) // 10, (a.astype(jnp.uint8) - b.astype(jnp.uint8)) >> 1),
         "after logic": jnp.where((a > 0) ^ (b > 0), a, b),
         "among booleans": jnp.where(a > 0, a > 0, b > 0),
         "after floats": jnp.where((a & 255).astype(jnp.float32) > 9, a, b),

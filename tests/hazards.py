@@ -196,8 +196,8 @@ def depthwise_branches():
 
 
 def converted_sums():
-    ids = given(1, 16, 8, 8, dtype=I32)
-    return FromInteger(exact_builders.add(ids, 2**31 - 1)), add(FromInteger(ids), 2**31 - 1)
+    ids = exact_builders.bitwise_xor(given(1, 16, 8, 8, dtype=I32), 30000)
+    return tuple(ops.Tanh(FromInteger(exact_builders.add(ids, n))) for n in (-30001, -30002))
 
 
 PAIRS = {

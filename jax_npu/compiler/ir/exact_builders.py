@@ -23,7 +23,6 @@ def of_integers(op: Callable[..., ops.Elementwise], *operands: Node | int) -> No
 
 add = partial(of_integers, exact_ops.IntegerAdd)
 subtract = partial(of_integers, exact_ops.IntegerSubtract)
-multiply = partial(of_integers, exact_ops.IntegerMultiply)
 bitwise_and = partial(of_integers, exact_ops.BitwiseAnd)
 bitwise_xor = partial(of_integers, exact_ops.BitwiseXor)
 shift_left = partial(of_integers, exact_ops.BitwiseLeftShift)
@@ -36,6 +35,15 @@ greater = partial(of_integers, ops.Greater)
 def as_integers(x: Node) -> Node:
     """A boolean counts as 0 or 1."""
     return elementwise(exact_ops.ToInteger, x) if x.dtype == BOOL else x
+
+
+def multiply(a: Node, b: Node | int) -> Node:
+    """Intel's compiler refuses `c - a * n` for a number n that f32 lacks. So such a factor is split in two."""
+    product = of_integers(exact_ops.IntegerMultiply, a, b)
+    for x, factor in zip(product.inputs, product.inputs[::-1], strict=True):
+        if (known := array_of(factor)) is not None and known.min() == (n := int(known.max())) != float(np.float32(n)):
+            return builders.broadcast(add(multiply(x, n & ~0xFFFF), multiply(x, n & 0xFFFF)), product.shape)
+    return product
 
 
 def maximum(a: Node, b: Node | int) -> Node:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jax_npu.compiler.hlo.dots import picked_from
-from jax_npu.compiler.hlo.program import Op, viewed
+from jax_npu.compiler.hlo.program import Op, upstream, viewed
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, subtract
 from jax_npu.compiler.ir.graph import Unsupported
@@ -177,11 +177,19 @@ def _select(op: Op, node: Operands) -> Node:
 
 
 def _is_for_special_values(select: Op, node: Operands) -> bool:
-    """Whether it is like `where(ok, x, nan)`, or like `where(x == inf, largest, x)` in `nan_to_num`."""
+    """Whether it is like `where(ok, x, nan)` or `where(isinf(x), 0, x)`, or is a part of `nan_to_num`.
+
+    Any other test for -inf may be the guard of a softmax, which the passes must see.
+    """
     condition, *arms = select.inputs
 
-    def known(candidates: Iterable[Op]) -> list[np.ndarray]:
-        return [without_repeats(node.known[x]).astype(F32) for x in candidates if x in node.known]
+    def has(test: Callable[[np.ndarray], np.ndarray], candidates: Iterable[Op]) -> bool:
+        return any(test(without_repeats(node.known[x]).astype(F32)).any() for x in candidates if x in node.known)
 
-    bounds = known(condition.inputs) if condition.direction == "EQ" else []
-    return any(np.isnan(x).any() for x in known(arms)) or any(np.isinf(x).any() for x in bounds)
+    def bounds(condition: Op) -> list[Op]:
+        tests = upstream([condition], lambda op: op.dtype != BOOL)
+        return [x for test in tests if test.direction == "EQ" for x in test.inputs]
+
+    if has(np.isneginf, bounds(condition)) and arms[1].name == "select":
+        condition = arms[1].inputs[0]
+    return has(np.isnan, arms) or has(np.isposinf, bounds(condition))

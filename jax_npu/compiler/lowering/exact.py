@@ -6,7 +6,7 @@ from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import FLOATS
-from jax_npu.compiler.lowering.rules import Lowered, Operands, apply_rule, has_empty_array
+from jax_npu.compiler.lowering.rules import RULES, Lowered, Operands, apply_rule, has_empty_array
 
 ExactRule = Callable[[Op, Operands], Node | None]  # It gives None for an op that is not its kind.
 EXACT_RULES: dict[str, list[ExactRule]] = {}
@@ -40,7 +40,8 @@ def lower_exactly(op: Op, operands: Operands, refusal: Unsupported) -> Lowered:
         for rule in EXACT_RULES.get(holder.name, ()):
             if node := rule(op, operands):
                 return node
-        if others := [x.dtype for x in (*holder.inputs, op) if x.dtype not in FLOATS]:
+        others = [x.dtype for x in (*holder.inputs, op) if x.dtype not in FLOATS]
+        if others and op.name in RULES:
             raise Unsupported(f"the NPU has no form of it for {others[0]}")
         raise refusal
 

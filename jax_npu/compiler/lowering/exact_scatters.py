@@ -96,7 +96,7 @@ def _at_known_places(x: Node, known: np.ndarray, rows: Node, name: str, dtype: n
 
 def _with_spare(x: Node) -> Node:
     """Appends a place for the writes that are dropped."""
-    return concat([x, narrow(x, 1, 0, 1)], 1)
+    return builders.pad(x, [(0, 0), (0, 1), (0, 0)])
 
 
 def _set(x: Node, positions: Node, rows: Node) -> Node:

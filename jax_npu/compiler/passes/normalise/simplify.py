@@ -1,7 +1,7 @@
 """Puts the graph in a normal form, so that each pattern is written once."""
 
 import math
-from itertools import product
+from itertools import accumulate, chain, product
 from operator import itemgetter
 
 import numpy as np
@@ -61,6 +61,18 @@ def slice_of_concat(node: Node) -> Node | None:
                     inside = range(wanted[0] - start, wanted[-1] - start + 1, wanted.step)
                     return builders.take_ranges(part, [*ranges[:axis], inside, *ranges[axis + 1 :]])
                 start += part.shape[axis]
+    return None
+
+
+def whole_parts_of_concat(node: Node) -> Node | None:
+    """Joins anew the parts that a slice takes whole. An unrolled `scan` would else copy its outputs in each trip."""
+    match node:
+        case ops.Slice(ops.Concat(parts, axis), ranges) if node.cut_axes == [axis] and ranges[axis].step == 1:
+            starts = [0, *accumulate(part.shape[axis] for part in parts)]
+            if ranges[axis].start in starts and ranges[axis].stop in starts:
+                taken = parts[starts.index(ranges[axis].start) : starts.index(ranges[axis].stop)]
+                pieces = (x.parts if isinstance(x, ops.Concat) and x.axis == axis else (x,) for x in taken)
+                return builders.concat([*chain(*pieces)], axis)
     return None
 
 
@@ -128,4 +140,4 @@ RULES = (
     identity,
     sum_to_mean,
 )
-FOR_ANY_TYPE = (merge_movement, slice_of_concat, implicit_broadcast, identity, floats_from_port)
+FOR_ANY_TYPE = (merge_movement, slice_of_concat, whole_parts_of_concat, implicit_broadcast, identity, floats_from_port)
