@@ -16,7 +16,6 @@ from support import WHOLE_MODELS, counting, on_npu, run_python, with_few_words
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
 POSITIONS = 48 if WHOLE_MODELS else 24
 
-# The cache stays in OpenVINO's tensors, since NumPy has no bf16.
 APPLICATION = """
     import json, os, sys
     import numpy as np

@@ -10,6 +10,7 @@ import pytest
 import jax_npu
 from exported import assert_equal, on_cpu, run
 from jax_npu.compiler.emit.openvino_import import ov
+from jax_npu.compiler.ir.levels import LEVELS
 from jax_npu.runtime.device.intel_compiler import estimate_ir
 from support import normal, on_npu
 
@@ -64,15 +65,15 @@ def test_compressed_weights(name, kind, closes_over, saved):
     assert_equal(run(model, OTHER_IDS, OTHER_MASK), expected, 5e-4)  # The scales of constants are f16.
 
 
-@pytest.mark.parametrize("platform", ["3720", "4000"])
-def test_a_compressed_stack_of_experts(platform, saved, monkeypatch):
+@pytest.mark.parametrize(("platform", "name", "kind"), [("3720", "int8", "i8"), ("4000", "nf4", "i4")])
+def test_a_compressed_stack_of_experts(platform, name, kind, saved, monkeypatch):
     def mixture(params, x):
         return jnp.einsum("td,tdf->tf", x, params["experts"][jnp.argmax(x[:, :4], -1)])
 
     monkeypatch.setenv("JAX_NPU_PLATFORM", platform)
-    params = jax_npu.freeze({"experts": normal(4, 64, 64, scale=0.1)}, compress="int8")
+    params = jax_npu.freeze({"experts": normal(4, 64, 64, scale=0.1)}, compress=name)
     model, x = saved(mixture, params, normal(2, 64)), normal(2, 64, seed=1)
-    assert stored(model) == ["i8"]
+    assert stored(model) == [kind]
     assert_equal(run(model, x), on_emulator(jax.jit(mixture), params, x), 5e-4)
 
 
@@ -108,4 +109,20 @@ def test_tables_and_layers_that_the_program_dequantises(saved, tmp_path, intel_c
     assert (tmp_path / "model.bin").stat().st_size < 4.2 * WORDS * WIDTH + 4096  # The tied table is there once.
     assert_equal(run(model, OTHER_IDS), on_cpu(look_up, params, OTHER_IDS))
     monkeypatch.setenv("JAX_NPU_COMPILER", intel_compiler)
-    assert estimate_ir(tmp_path / "model.xml", "4000") > 0
+    assert estimate_ir(tmp_path / "model.xml", "3720") > 0
+
+
+def test_a_table_of_nf4(saved):
+    def look_up(codes, ids):
+        return (jnp.asarray(LEVELS["nf4"])[codes] * np.linspace(1, 2, WORDS)[:, None])[ids]
+
+    model = saved(look_up, codes := RANDOM.integers(0, 16, (WORDS, WIDTH), np.uint8), IDS)
+    assert stored(model) == ["nf4"]
+    assert_equal(run(model, OTHER_IDS), on_cpu(look_up, codes, OTHER_IDS), 5e-4)
+
+
+def test_ports_of_bf16_are_f32(saved):
+    weights, x = normal(WIDTH, 8).astype(jnp.bfloat16), normal(2, WIDTH).astype(jnp.bfloat16)
+    model = saved(lambda weights, x: x @ weights, weights, x)
+    assert {port.element_type.get_type_name() for port in (*model.inputs, *model.outputs)} == {"f32"}
+    assert_equal(run(model, np.float32(x)), [np.float32(x) @ np.float32(weights)])

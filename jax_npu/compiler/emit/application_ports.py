@@ -38,7 +38,8 @@ def _named(value: Value, label: str) -> Value:
 
 
 def _type_of(op: Op) -> Any:
-    return ov.Type.bf16 if op.dtype == BF16 else ov.Type(op.dtype)
+    """Intel's compiler refuses an output of bf16, and OpenVINO shows its bits to NumPy as if they were f16."""
+    return ov.Type.f32 if op.dtype == BF16 else ov.Type(op.dtype)
 
 
 def _shape_of(op: Op) -> Shape:

@@ -10,6 +10,7 @@ from jax_npu.compiler.ir.levels import LEVELS
 from jax_npu.compiler.ir.types import HALF_MAX
 
 _SMALLEST_TABLE = 1024
+_NIBBLES = ov.Type.i4, ov.Type.u4
 
 
 def narrow_tables(model: Any) -> None:
@@ -21,16 +22,24 @@ def narrow_tables(model: Any) -> None:
     has_levels = any(op.get_type_name() == "Constant" and op.get_element_type() in LEVEL_TYPES.values() for op in order)
     for gather in (op for op in order if op.get_type_name() == "Gather"):
         table, positions, axis = (x.get_node() for x in gather.input_values())
-        if table.get_type_name() != "Constant" or table.data.size < _SMALLEST_TABLE:
+        if (kind := table.get_output_element_type(0)) in _NIBBLES:
+            gather.output(0).replace(_rows(table, positions, axis).output(0))
+        if table.get_type_name() != "Constant" or kind in _NIBBLES or table.data.size < _SMALLEST_TABLE:
             continue
-        kind, values = table.get_element_type(), table.data
+        values = table.data
         low, high = values.min(), values.max()
         if kind == ov.Type.i32 and (name := _narrowest(low, high)):
-            rows = opset.gather(levels_constant(values.astype(np.int8), name), positions, axis)
+            rows = _rows(levels_constant(values.astype(np.int8), name), positions, axis)
             gather.output(0).replace(opset.convert(opset.convert(rows, ov.Type.f32), kind).output(0))
         elif kind == ov.Type.f32 and has_levels and low >= -HALF_MAX and high <= HALF_MAX:
             halves = opset.convert(ov.op.Constant(values.astype(np.float16)), kind)
             gather.input(0).replace_source_output(halves.output(0))
+
+
+def _rows(table: Any, positions: Any, axis: Any) -> Any:
+    """The compiler for 3720 refuses a Gather of four bits, so the compiler widens such a table, and not the file."""
+    is_packed = table.get_output_element_type(0) in _NIBBLES
+    return opset.gather(opset.convert(table, ov.Type.i8) if is_packed else table, positions, axis)
 
 
 def _narrowest(low: int, high: int) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_npu.compiler.emit.openvino_import import opset
+from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import is_made_of_weights
 from jax_npu.compiler.ir.graph import nodes_of
@@ -37,7 +37,7 @@ def rows_of(value: Any, positions: Any, count: int) -> Any:
     split, length = _split(shape, count), positions.shape[0]
     if kind == "Reshape" and _split(list(inputs[0].shape), count):
         return _reshaped(rows_of(inputs[0], positions, count), [length, *shape[split:]])
-    if kind == "Convert":
+    if kind == "Convert" and value.get_input_element_type(0) != ov.Type.nf4:  # The CPU device cannot gather NF4.
         return opset.convert(rows_of(inputs[0], positions, count), value.get_output_element_type(0))
     if kind in _ARITHMETIC and all(len(x.shape) == len(shape) for x in inputs):
         return _ARITHMETIC[kind](*(_operand(x, shape[:split], positions) for x in inputs))

@@ -78,7 +78,8 @@ def compressions_of(layers: Mapping[Node, int], narrowest: str) -> dict[Node, Co
         if is_dense:  # A constant is (inputs, outputs), and a resident weight is (outputs, inputs).
             inputs = weights.shape[-2 if isinstance(weights, ops.Constant) else -1]
         name = names.get(tag, narrowest) if may_be_narrow else WIDEST
-        if name == "nf4" and weights.rank > 2:  # Intel's compiler takes NF4 for one matrix, but not for a stack.
+        # Intel's compiler takes NF4 for one matrix, but not for a stack, and the CPU device crashes on a Gather of it.
+        if name == "nf4" and (weights.rank > 2 or isinstance(weights, ops.Take)):
             name = "int4"
         table = _constant_of(layer) if isinstance(weights, ops.Take) else None
         found[_resident_of(layer) or table or layer] = compression_of(inputs, name)

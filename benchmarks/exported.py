@@ -1,0 +1,62 @@
+"""Prints Intel's compiler's latency estimates of the files of `to_openvino`, and of those of Intel's own route.
+
+Both are whole models as `openvino.save_model` writes them, with f32 ports and their look-ups. These are estimates, not
+timings. Without an NPU, set JAX_NPU_COMPILER as docs/compiling.md shows.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import harness
+import intel_route
+import jax_npu
+from estimates import attempt
+from jax_npu.compiler.emit.openvino_import import ov
+from jax_npu.runtime.device.intel_compiler import estimate_ir
+from jax_npu.target import PLATFORMS
+from workloads import WORKLOADS, Twin, Workload, with_twins
+
+
+def measure(name: str, workload: Workload, twin: Twin, platforms: list[str], folder: str) -> Iterator[dict[str, str]]:
+    """A row for the compiler's default properties, and one for the tiles that the model names, if it names any."""
+    files = {"to_openvino": Path(folder, "ours.xml"), "Intel's route": Path(folder, "theirs.xml")}
+    ov.save_model(intel_route.convert(twin.module, twin.inputs), files["Intel's route"])
+    for platform in platforms:
+        os.environ["JAX_NPU_PLATFORM"] = platform
+        model = jax_npu.to_openvino(workload.function, workload.params, *workload.inputs)
+        ov.save_model(model, files["to_openvino"])
+        settings: list[dict[str, str]] = [{}]
+        if model.has_rt_info(tiles := ["jax_npu", "NPU_TILES"]):
+            settings.append({"NPU_TILES": model.get_rt_info(tiles).astype(str)})
+        for own in settings:
+            ours, theirs = (
+                attempt(partial(estimate_ir, xml, own=own), platform, f"{name} by {route}")
+                for route, xml in files.items()
+            )
+            yield {
+                "Workload": name,
+                "Platform": platform,
+                "NPU_TILES of both": own.get("NPU_TILES", "default"),
+                "to_openvino, estimated µs": f"{ours:.1f}" if ours else "-",
+                "Intel's route, estimated µs": f"{theirs:.1f}" if theirs else "-",
+                "Ratio": f"{ours / theirs:.3f}" if ours and theirs else "-",
+            }
+
+
+def main() -> None:
+    parser = harness.parser_of(__doc__, WORKLOADS)
+    parser.add_argument("--platform", action="append", choices=PLATFORMS, help="may be repeated (default: the first 3)")
+    args = parser.parse_args()
+
+    rows = []
+    for name, workload, twin in with_twins(args.workloads or WORKLOADS):
+        with tempfile.TemporaryDirectory() as folder:
+            rows += measure(name, workload, twin, args.platform or PLATFORMS[:3], folder)
+    harness.print_table("Estimates by Intel's compiler for whole files, not timings.", rows)
+
+
+if __name__ == "__main__":
+    main()
