@@ -44,7 +44,7 @@ def floored(x):
 
 def by_tests(x):
     peak = x.max(-1, keepdims=True)
-    powers = jnp.exp(x - where(jnp.isfinite(peak), peak, 0))
+    powers = jnp.exp(x - where(jnp.isinf(peak), 0, peak))
     return where(total(powers) > 0, powers / total(powers), 0)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jax_npu.compiler.hlo.dots import picked_from
-from jax_npu.compiler.hlo.program import Op, upstream, viewed
+from jax_npu.compiler.hlo.groups import RECASTS, SCALINGS
+from jax_npu.compiler.hlo.program import Op, combines_by, upstream, viewed
 from jax_npu.compiler.ir import builders, ops
 from jax_npu.compiler.ir.builders import add, divide, elementwise, multiply, subtract
 from jax_npu.compiler.ir.graph import Unsupported
@@ -179,7 +180,7 @@ def _select(op: Op, node: Operands) -> Node:
 def _is_for_special_values(select: Op, node: Operands) -> bool:
     """Whether it is like `where(ok, x, nan)` or `where(isinf(x), 0, x)`, or is a part of `nan_to_num`.
 
-    Any other test for -inf may be the guard of a softmax, which the passes must see.
+    A test for -inf alone may be the guard of a softmax, which the passes must see.
     """
     condition, *arms = select.inputs
 
@@ -192,4 +193,11 @@ def _is_for_special_values(select: Op, node: Operands) -> bool:
 
     if has(np.isneginf, bounds(condition)) and arms[1].name == "select":
         condition = arms[1].inputs[0]
-    return has(np.isnan, arms) or has(np.isposinf, bounds(condition))
+    return has(np.isnan, arms) or (has(np.isposinf, bounds(condition)) and not _tests_a_softmax(condition))
+
+
+def _tests_a_softmax(test: Op) -> bool:
+    """Whether it tests a row's peak, or powers over their sum. passes/precision/guards.py must see such a guard."""
+    steps = upstream(test.inputs, lambda op: op.name not in RECASTS | SCALINGS | {"abs", "select"})
+    reductions = {combines_by(op) for op in steps if op.name == "reduce"}
+    return "maximum" in reductions or ("add" in reductions and any(op.name == "exponential" for op in steps))

@@ -28,4 +28,5 @@ def as_inputs(model: Any, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
 
 def run_in_f32(model: Any, inputs: Sequence[np.ndarray], copies: Sequence[Copy] = ()) -> list[np.ndarray]:
     fit_weight_ports(model := model.clone(), copies)
-    return list(ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)(as_inputs(model, inputs)).to_tuple())
+    compiled = ov.Core().compile_model(model, "CPU", UNFUSED_CPU_PROPERTIES)
+    return list(compiled([*as_inputs(model, inputs).values()]).to_tuple())  # An input that is returned loses its name.
