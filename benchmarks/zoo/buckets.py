@@ -47,6 +47,10 @@ class Case:
     short: list[np.ndarray]
 
 
+def tolerance_of(name: str) -> float:
+    return TOLERANCE_WITH_INT8 if "int8" in name else TOLERANCE
+
+
 def batch_case(name: str, model: Model) -> Case:
     """A model that the zoo runs on one example gets a bucket of four."""
     apply, draws = model.apply, [examples(model.inputs, seed) for seed in range(4)]
@@ -94,7 +98,7 @@ def measure(name: str, model: Model, case: Case) -> tuple[bool, str]:
     fixed = jax_npu.explain(jax.jit(case.apply), weights, *case.full).to_dict()
     launches = sum(region["calls"] for region in fixed["regions"])
     faults = {
-        "wrong": not error <= (TOLERANCE_WITH_INT8 if "int8" in name else TOLERANCE),
+        "wrong": not error <= tolerance_of(name),
         "more launches": grown["region_calls"] > launches,
         "less on the device": grown["device_flops"] < 0.99 * fixed["offloaded_flops_fraction"] * fixed["total_flops"],
         "fell back": grown["host_fallbacks"],

@@ -15,15 +15,16 @@ import jax_npu
 from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.runtime.device.intel_compiler import estimate_ir
 from jax_npu.runtime.device.worker import CompilerError
+from zoo.buckets import tolerance_of
 from zoo.catalogue import DEFAULTS, ENVIRONMENT, Model, examples
-from zoo.measure import ENTRIES, TOLERANCE, TOLERANCE_WITH_JUMPS, distance
+from zoo.measure import ENTRIES, distance
 
 PLATFORMS = "3720", "4000", "5010"
 
 
-def error_of(xml: Path, model: Model, inputs: list[np.ndarray]) -> float:
-    """The file's error on OpenVINO's CPU device. For a training step, that of the change in the weights."""
-    compiled = ov.Core().compile_model(xml, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+def error_of(exported: ov.Model, model: Model, inputs: list[np.ndarray]) -> float:
+    """The error on OpenVINO's CPU device, in f32. For a training step, that of the change in the weights."""
+    compiled = ov.Core().compile_model(exported, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     expected = jax.jit(model.apply)(jax.device_put(model.weights, jax.devices("cpu")[0]), *inputs)
     actual = jax.tree.unflatten(jax.tree.structure(expected), compiled(inputs).to_tuple())
     if model.trains:
@@ -44,16 +45,15 @@ def estimate_of(xml: Path, platform: str, compiler: str) -> str:
 
 def row_of(name: str, folder: Path, compiler: str | None) -> harness.Row:
     jax.clear_caches()
-    entry, xml = ENTRIES[name], folder / f"{name}.xml"
-    model = entry.build()
+    model = ENTRIES[name].build()
     row: dict[str, Any] = {"Model": name, "Error": ""} | dict.fromkeys(PLATFORMS, "") | {"Why not": ""}
     try:
-        ov.save_model(jax_npu.to_openvino(model.apply, model.weights, *examples(model.inputs, 1)), xml)
+        exported = jax_npu.to_openvino(model.apply, model.weights, *examples(model.inputs, 1))
     except ValueError as error:
         return row | {"Why not": str(error).partition(": ")[2].partition(". Move")[0]}
-    error = error_of(xml, model, examples(model.inputs, 2))
-    is_right = error <= (TOLERANCE_WITH_JUMPS if model.trains or entry.has_choice else TOLERANCE)
-    row["Error"] = f"{error:.2%}" + ("" if is_right else ", **wrong**")
+    error = error_of(exported, model, examples(model.inputs, 2))
+    row["Error"] = f"{error:.0e}" + ("" if error <= tolerance_of(name) else ", **wrong**")
+    ov.save_model(exported, xml := folder / f"{name}.xml")
     return row | {platform: estimate_of(xml, platform, compiler) for platform in PLATFORMS if compiler}
 
 

@@ -22,6 +22,7 @@ from jax_npu.compiler.rewrites.pipeline import FOR_EXPORT, prepare
 from jax_npu.compiler.tuning import properties_of
 from jax_npu.config import Options
 from jax_npu.jax_bridge import tracing
+from jax_npu.log import warn_once
 from jax_npu.runtime.arrays.handles import tag_of
 from jax_npu.runtime.arrays.tags import is_quantised, tags_in
 from jax_npu.runtime.evaluation import evaluate
@@ -68,6 +69,8 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
 
     region = whole.region
     model = with_ports(model, [*zip(inputs, region.inputs, strict=True)], [*zip(outputs, region.results)], name)  # noqa: B905
+    if refused := [port.any_name for port in (*model.inputs, *model.outputs) if _is_refused(port)]:
+        warn_once(f"{name} will run only on a CPU, since Intel's compiler refuses the type of {refused[0]}: use int32")
     facts = {"version": metadata.version("jax-npu"), "jax": jax.__version__, "function": name}
     facts |= {"platform": options.platform, "weights": describe(model, ())[0]} | properties_of(region, (), ())
     for key, value in facts.items():
@@ -75,6 +78,15 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     # OpenVINO's CPU device would round the activations beside int8 weights, which the check has not seen.
     model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     return model
+
+
+def _is_refused(port: Any) -> bool:
+    """Whether it is an output of int16, uint16 or uint32, or an input of 16 bits that is not just made floats."""
+    kind = port.element_type.get_type_name()
+    if port.get_node().get_type_name() == "Result":
+        return kind in ("i16", "u16", "u32")
+    readers = (x.get_node() for x in port.get_target_inputs())
+    return kind in ("i16", "u16") and any(x.get_output_element_type(0).is_integral() for x in readers)
 
 
 def _advice(refusal: Unsupported) -> str:

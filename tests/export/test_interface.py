@@ -150,6 +150,14 @@ def test_an_op_without_a_form_is_named_with_its_line(fn, reason):
         jax_npu.to_openvino(fn, None, X)
 
 
+def test_a_port_that_intels_compiler_refuses_gets_a_warning(caplog):
+    samples = np.arange(4, dtype=np.int16)
+    jax_npu.to_openvino(lambda sound: sound / 32768, None, samples)
+    assert not caplog.text
+    jax_npu.to_openvino(lambda counts: counts.astype(np.int32) + 1, None, samples)
+    assert "refuses the type of counts" in caplog.text
+
+
 def test_64_bits_are_refused_since_the_npu_would_cut_them():
     with jax.enable_x64(), pytest.raises(ValueError, match=r"ids.*int64"):
         jax_npu.to_openvino(lambda ids: ids + 1, None, np.arange(3))

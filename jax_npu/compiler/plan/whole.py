@@ -29,7 +29,7 @@ from jax_npu.compiler.plan.weights.fold import Evaluate
 from jax_npu.compiler.plan.weights.operands import Weights
 from jax_npu.compiler.request import Request
 from jax_npu.compiler.rewrites.editing import Editor
-from jax_npu.compiler.rewrites.resizes import _is_resampling_matrix
+from jax_npu.compiler.rewrites.resizes import is_resampling_matrix
 
 _ASSUMES = Unsupported("it may write out of range")
 
@@ -70,7 +70,7 @@ class _Planner:
             if reason := _why_it_has_no_form(op, weights.fixed):
                 raise Unsupported(reason, {op: reason})
             # JAX asks for the highest precision in each resize, and libraries do in the outer product of rotary angles.
-            if op.name == "dot_general" and (terms(op) == 1 or any(map(_is_resampling_matrix, op.inputs))):
+            if op.name == "dot_general" and (terms(op) == 1 or any(map(is_resampling_matrix, op.inputs))):
                 op.waives_precision = True
         walk(main.results, self._lower)
         # The tests that make a mask are exact ops, but not its broadcasts, so that the passes see its true shape.

@@ -29,7 +29,7 @@ _JOINING = SUMS | REDUCTIONS | {"concatenate", "maximum", "pad", "select"}
 def waive_precision_of_resizes(program: Program) -> None:
     ops = list(program.main.all_ops())
     marked = {op for op in ops if op.is_dot and asks_for_highest(op)}
-    if not (resizes := {op for op in marked if sum(map(_is_resampling_matrix, op.inputs)) == 1}):
+    if not (resizes := {op for op in marked if sum(map(is_resampling_matrix, op.inputs)) == 1}):
         return
     ordinary = {op for op in ops if op.is_dot and op.dtype in FLOATS and op not in marked}
     exact = marked - resizes
@@ -90,7 +90,7 @@ def _add_bias_afterwards(program: Program, dot: Op, rounded: set[Op]) -> list[Op
 
     Returns the ops that take the dot's place, or none if it has no such form.
     """
-    side = int(_is_resampling_matrix(dot.inputs[0]))
+    side = int(is_resampling_matrix(dot.inputs[0]))
     total, matrix = dot.inputs[side], dot.inputs[1 - side]
     if total.name != "add" or rounded.isdisjoint(total.inputs):
         return []
@@ -125,15 +125,15 @@ def _sum(x: Any, kept: list[int]) -> ir.Value:
     return reduced(x, [axis for axis in range(x.type.rank) if axis not in kept], hlo.add, 0)
 
 
-def _is_resampling_matrix(op: Op) -> bool:
+def is_resampling_matrix(op: Op) -> bool:
     """Whether JAX has made the op as `where(abs(sums) > _LEAST_SUM, weights / sums, 0)`, perhaps masked once more."""
     select = viewed(op, ("convert", "reshape", "transpose"))
     if select.is_dot:  # For a tiny image, JAX multiplies the matrices of its two axes first.
-        return all(map(_is_resampling_matrix, select.inputs))
+        return all(map(is_resampling_matrix, select.inputs))
     if select.name != "select" or len(select.shape) != 2:
         return False
     test, chosen = viewed(select.inputs[0]), select.inputs[1]
     if test.name == "compare" and chosen.name == "divide":
         threshold = viewed(test.inputs[1]).literal()
         return threshold is not None and bool((threshold == _LEAST_SUM).all())
-    return _is_resampling_matrix(chosen)
+    return is_resampling_matrix(chosen)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import array_of, norm_of_rows
+from jax_npu.compiler.ir.builders import array_of, norm_of_rows, unviewed
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import Shape, long_axes
 
@@ -25,11 +25,23 @@ def _repeated(x: Node, shape: Shape) -> Node:
 
 
 def heads_as_rows(node: Node) -> Node | None:
-    """Makes rows of the heads that share a swapped operand. Release 2026.0 refuses them otherwise, on any platform."""
+    """Makes rows of the heads that share a swapped operand. Release 2026.0 refuses them otherwise, on any platform.
+
+    For 3720, later releases also refuse them if the operand comes from a transpose.
+    """
     match node:
-        case ops.Matmul(Node(shape=(groups, heads, rows, features)) as x, y, (False, True)) if heads > 1:
-            if y.shape[:-2] == (groups, 1):
+        case ops.Matmul(Node(shape=(groups, heads, rows, features)) as x, y, (False, is_swapped)) if heads > 1:
+            if y.shape[:-2] == (groups, 1) and (is_swapped or isinstance(unviewed(y, ops.Reshape), ops.Transpose)):
                 return _reshaped(node.on(_reshaped(x, (groups, 1, heads * rows, features)), y), node.shape)
+    return None
+
+
+def scale_rows_by_head(node: Node) -> Node | None:
+    """Scales the rows of attention's result before heads are merged into them. The compiler for 3720 fails after."""
+    match node:
+        case ops.Multiply(ops.Reshape() as x, factor) if isinstance(heads := unviewed(x, ops.Reshape), ops.Attention):
+            if factor.shape == (*x.shape[:-1], 1) and x.shape[-1] == heads.shape[-1]:
+                return _reshaped(node.on(heads, _reshaped(factor, (*heads.shape[:-1], 1))), node.shape)
     return None
 
 
@@ -104,4 +116,12 @@ def rms_norm_of_rows(node: Node) -> Node | None:
     return None
 
 
-RULES = (heads_as_rows, keys_for_each_head, merge_moved_axes, ranges_along_channels, slice_flat_rows, rms_norm_of_rows)
+RULES = (
+    heads_as_rows,
+    scale_rows_by_head,
+    keys_for_each_head,
+    merge_moved_axes,
+    ranges_along_channels,
+    slice_flat_rows,
+    rms_norm_of_rows,
+)

@@ -14,6 +14,8 @@ UNFIT = {
     "rms norm": ops.RmsNorm(given(2, 3, 4, 8), (3,), 0.5),
     "slice": ops.Slice(given(2, 6, 7), (range(2), range(1, 6, 2), range(0, 7, 3))),
     "shared keys": ops.Matmul(given(2, 3, 4, 8), given(2, 1, 5, 8), (False, True)),
+    "transposed shared keys": ops.Matmul(given(2, 3, 4, 8), ops.Transpose(given(2, 1, 5, 8), (0, 1, 3, 2))),
+    "scaled rows of heads": ops.Multiply(ops.Reshape(attention(5, given(2, 3, 6, 4)), (2, 15, 4)), given(2, 15, 1)),
     "attention": attention(5, given(2, 1, 6, 4)),
     "transpose": ops.Transpose(given(2, 3, 1, 4, 5, 6), (0, 4, 5, 2, 1, 3)),
 }
