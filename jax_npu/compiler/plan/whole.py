@@ -115,11 +115,9 @@ class _Planner:
 
     def beyond_order(self) -> set[Op]:
         """The ops whose values reach a result in some other way than by a choice, a maximum or a minimum."""
-
-        def is_by_order(op: Op) -> bool:
-            return op in self._choices() or (op.name == "reduce" and combines_by(op) in ("maximum", "minimum"))
-
-        return {op for op in upstream(self.main.results, is_by_order) if not is_by_order(op)}
+        extremes = (op for op in self.main.ops if op.name == "reduce" and combines_by(op) in ("maximum", "minimum"))
+        by_order = {*self._choices(), *extremes}
+        return set(upstream(self.main.results, by_order.__contains__)) - by_order
 
     def _choices(self) -> list[Op]:
         exact = (op for op in self.main.ops if op in self.exact and op.dtype not in FLOATS)
