@@ -7,6 +7,7 @@ timings. Without an NPU, set JAX_NPU_COMPILER as docs/compiling.md shows.
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,30 +21,30 @@ from jax_npu.target import PLATFORMS
 from workloads import WORKLOADS, Twin, Workload, with_twins
 
 
-def measure(name: str, workload: Workload, twin: Twin, platforms: list[str], folder: str) -> Iterator[dict[str, str]]:
-    """A row for the compiler's default properties, and one for the tiles that the model names, if it names any."""
-    files = {"to_openvino": Path(folder, "ours.xml"), "Intel's route": Path(folder, "theirs.xml")}
-    ov.save_model(intel_route.convert(twin.module, twin.inputs), files["Intel's route"])
+def measure(workload: Workload, twins: dict[str, Twin], platforms: list[str], folder: Path) -> Iterator[dict[str, str]]:
+    """For each twin, a row with the compiler's default properties, and one with any tiles that our model names."""
+    files = {name: folder / f"{number}.xml" for number, name in enumerate(twins)}
+    for name, twin in twins.items():
+        ov.save_model(intel_route.convert(twin.module, twin.inputs), files[name])
     for platform in platforms:
         os.environ["JAX_NPU_PLATFORM"] = platform
         model = jax_npu.to_openvino(workload.function, workload.params, *workload.inputs)
-        ov.save_model(model, files["to_openvino"])
+        ov.save_model(model, exported := folder / "exported.xml")
         settings: list[dict[str, str]] = [{}]
         if model.has_rt_info(tiles := ["jax_npu", "NPU_TILES"]):
             settings.append({"NPU_TILES": model.get_rt_info(tiles).astype(str)})
         for own in settings:
-            ours, theirs = (
-                attempt(partial(estimate_ir, xml, own=own), platform, f"{name} by {route}")
-                for route, xml in files.items()
-            )
-            yield {
-                "Workload": name,
-                "Platform": platform,
-                "NPU_TILES of both": own.get("NPU_TILES", "default"),
-                "to_openvino, estimated µs": f"{ours:.1f}" if ours else "-",
-                "Intel's route, estimated µs": f"{theirs:.1f}" if theirs else "-",
-                "Ratio": f"{ours / theirs:.3f}" if ours and theirs else "-",
-            }
+            ours = attempt(partial(estimate_ir, exported, own=own), platform, next(iter(twins)))
+            for name, xml in files.items():
+                theirs = attempt(partial(estimate_ir, xml, own=own), platform, f"{name} by Intel's route")
+                yield {
+                    "Workload": name,
+                    "Platform": platform,
+                    "NPU_TILES of both": own.get("NPU_TILES", "default"),
+                    "to_openvino, estimated µs": f"{ours:.1f}" if ours else "-",
+                    "Intel's route, estimated µs": f"{theirs:.1f}" if theirs else "-",
+                    "Ratio": f"{ours / theirs:.3f}" if ours and theirs else "-",
+                }
 
 
 def main() -> None:
@@ -53,8 +54,14 @@ def main() -> None:
 
     rows = []
     for name, workload, twin in with_twins(args.workloads or WORKLOADS):
+        twins = {name: twin}
+        if workload.donated is not None:  # Our file returns the whole cache, and the usual twin only its new rows.
+            twins = {
+                name: replace(twin, arguments=(*twin.arguments, True)),
+                f"{name}, where Intel's returns only the new rows": twin,
+            }
         with tempfile.TemporaryDirectory() as folder:
-            rows += measure(name, workload, twin, args.platform or PLATFORMS[:3], folder)
+            rows += measure(workload, twins, args.platform or PLATFORMS[:3], Path(folder))
     harness.print_table("Estimates by Intel's compiler for whole files, not timings.", rows)
 
 

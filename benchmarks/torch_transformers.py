@@ -60,13 +60,15 @@ class DecodeStep(nn.Module):
     whatever its position, so attention spans as many rows as in JAX. Returns the logits and the new rows.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, returns_cache: bool = False) -> None:
+        """With `returns_cache`, the results have all the rows, as those of an exported step do."""
         super().__init__()
+        self.cache = GrowingCache if returns_cache else AppendingCache
         # The same function as GPT-2's own GELU, but one op.
         self.model = AutoModelForCausalLM.from_pretrained(name, activation_function="gelu_pytorch_tanh")
 
     def forward(self, token: torch.Tensor, position: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        body, cache = self.model.transformer, AppendingCache(past)
+        body, cache = self.model.transformer, self.cache(past)
         bias = bias_of_a_step(position, past[0])
         x = (body.wte(token) + body.wpe(position))[:, None]
         for block in body.h:

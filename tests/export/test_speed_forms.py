@@ -48,6 +48,7 @@ def test_a_token_attends_to_the_cache_that_it_returns(platform, attention, monke
     model = exported_like_jax(step, inputs_of_step(1, 5), *(inputs_of_step(1, n) for n in (0, 23, 40, -3)))
     assert shapes_of(model, "ScaledDotProductAttention") == {attention: 1}
     assert not shapes_of(model, "Concat") and not shapes_of(model, "ScatterUpdate")
+    assert not shapes_of(model, "Greater") and (platform == "3720" or not shapes_of(model, "Subtract"))
     (normalised,) = (op for op in model.get_ordered_ops() if op.get_type_name() == "MVN")
     assert "Multiply" not in {x.get_node().get_type_name() for x in normalised.output(0).get_target_inputs()}
 
@@ -56,6 +57,14 @@ def test_several_new_rows_are_gathered_and_the_sum_has_the_shape_of_an_image():
     model = exported_like_jax(step, inputs_of_step(16, 5), *(inputs_of_step(16, n) for n in (0, 8, 40, -3)))
     assert set(shapes_of(model, "ScatterUpdate")) == {(POSITIONS,)}
     assert shapes_of(model, "Add")[1, 4, 4, WIDTH] == 1
+
+
+def test_a_long_row_is_selected_along_one_axis():
+    def write(cache, row, position):
+        return cache.at[:, position].set(row)
+
+    inputs = [(normal(2, 5, 8, 64), normal(2, 8, 64, seed=1), np.int32(n)) for n in (1, 4, -2, 5)]
+    assert shapes_of(exported_like_jax(write, *inputs), "Select")[2, 5, 1, 512] == 1
 
 
 def test_a_cache_that_is_not_returned_is_not_written():

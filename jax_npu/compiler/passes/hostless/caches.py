@@ -3,17 +3,19 @@
 OpenVINO's own op for that is ScatterUpdate, for which one slow core of the NPU copies the whole cache.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir.builders import constant, elementwise
+from jax_npu.compiler.ir.builders import constant, elementwise, reshape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, I32, with_length
 
 _SHORTEST_ROW = 64  # A Gather moves each row by a transfer of its own.
+_SHORTEST_FLAT_ROW = 512  # From this length, a select is estimated to be quicker if its rows have one axis.
 
 
 def unless_returned(run: Callable[[list[Node]], list[Node]], outputs: list[Node]) -> list[Node]:
@@ -27,6 +29,10 @@ def as_select(node: Node) -> Node | None:
     if not isinstance(node, ops.SetRow):
         return None
     length = node.shape[node.axis]
+    flat = (math.prod(node.shape[: node.axis]), length, 1, math.prod(node.shape[node.axis + 1 :]))
+    if node.position.size == 1 and node.shape != flat and flat[-1] >= _SHORTEST_FLAT_ROW:
+        x, row = reshape(node.x, flat), reshape(node.row, with_length(flat, 1, 1))
+        return reshape(ops.SetRow(x, reshape(node.position, (1, 1, 1, 1)), row, 1), node.shape)
     places = constant(np.arange(length).reshape(with_length((1,) * node.rank, node.axis, length)), I32)
     return elementwise(ops.Select, elementwise(ops.Equal, places, node.position), node.row, node.x)
 

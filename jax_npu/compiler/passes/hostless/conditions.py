@@ -1,10 +1,13 @@
 """Shortens the conditions that JAX writes around masks and look-ups. On the NPU each step is a kernel of its own."""
 
+from dataclasses import replace
+
 from jax_npu.compiler.ir import exact_builders as exact
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import broadcast, reshape
+from jax_npu.compiler.ir.builders import add, broadcast, multiply, reshape, unviewed
+from jax_npu.compiler.ir.exact_ops import IntegerClamp
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import I32
+from jax_npu.compiler.ir.types import BOOL, I32
 
 
 def drop_true_operand(node: Node) -> Node | None:
@@ -26,4 +29,33 @@ def in_range_by_clamp(node: Node) -> Node | None:
     return None
 
 
-RULES = (drop_true_operand, in_range_by_clamp)
+def as_clamp(node: Node) -> Node | None:
+    """Makes one op of the four of `minimum(maximum(i, low), high)`. The bounds become known only after the splice."""
+    match node:
+        case ops.Select(
+            ops.Greater(raised, ops.Constant(scalar=float(high)) as ceiling),
+            on_true,
+            ops.Select(ops.Greater(x, ops.Constant(scalar=float(low)) as floor), kept, on_false) as inner,
+        ) if (raised, on_true, kept, on_false) == (inner, ceiling, x, floor) and x.dtype == I32:
+            clamped = exact.clamp(x, int(low), int(high))
+            return clamped if isinstance(clamped, IntegerClamp) else None
+    return None
+
+
+def drop_shift_of_mask(node: Node) -> Node | None:
+    """Turns attention's mask `(seen - max(seen)) * c` into `seen * c - c`, if `max(seen)` multiplies its queries.
+
+    Only a row that sees nothing changes. Its scores are all 0, so any constant gives it the same softmax.
+    """
+    if not isinstance(node, ops.Attention) or not node.bias:
+        return None
+    match node.bias, unviewed(node.queries, ops.Reshape):
+        case (
+            ops.Multiply(ops.Subtract(ops.ToFloat() as seen, ops.ReduceMax(x) as peak), ops.Constant(scalar=float(c))),
+            ops.Multiply(_, flag),
+        ) if x is seen and seen.x.dtype == BOOL and peak.size == 1 and unviewed(flag) is peak:
+            return replace(node, bias=add(multiply(seen, c), -c))
+    return None
+
+
+RULES = (drop_true_operand, in_range_by_clamp, as_clamp, drop_shift_of_mask)
