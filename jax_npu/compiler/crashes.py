@@ -26,7 +26,7 @@ def falling_back_on_a_crash(stage: str, graph: Sequence[str] = ()) -> Iterator[N
         if config.DEBUG.get():
             raise RuntimeError("\n".join([reason, *graph, traceback.format_exc()])) from error
         warn_once(
-            f"some ops run on the host because of {reason}. Please report it in the project's issues, "
+            f"some ops cannot run on the device because of {reason}. Please report it in the project's issues, "
             "with the traceback that JAX_NPU_DEBUG=1 gives."
         )
         raise Unsupported(reason) from error

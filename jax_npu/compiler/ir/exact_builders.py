@@ -70,6 +70,13 @@ def _with_sign(x: Node, sign: Node) -> Node:
     return subtract(bitwise_xor(x, sign), sign)
 
 
+def saturating_sum(a: Node, b: Node) -> Node:
+    """`a + b`, or the end of int32 that it is beyond. A sum has wrapped if its sign is that of neither term."""
+    total = add(a, b)
+    has_wrapped = greater(0, bitwise_and(bitwise_xor(a, total), bitwise_xor(b, total)))
+    return select(has_wrapped, bitwise_xor(shift_right(a, 31), LARGEST_INTEGER), total)
+
+
 def magnitude(x: Node) -> Node:
     return _with_sign(x, shift_right(x, 31))
 

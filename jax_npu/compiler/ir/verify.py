@@ -71,7 +71,7 @@ def _dtypes_fit(node: Node) -> bool:
         case ops.ToFloat() | ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor() | ops.LogicalNot():
             return set(dtypes) == {BOOL}
         case ops.Take() | ops.Update() | ops.SetRow() | exact_ops.Pick() | exact_ops.Scatter():
-            return dtypes[1] == I32
+            return dtypes[1] == I32 and set(dtypes[2:]) <= {dtypes[0]}
         case ops.Movement() | ops.Pad() | ops.Note():
             return len(set(dtypes)) == 1
         case ops.Comparison() | exact_ops.Largest() | exact_ops.RunningSum():

@@ -61,7 +61,9 @@ def _dot(op: Op, node: Operands) -> Node:
     x_rows = rows if not batch and 1 <= len(rows) <= 3 else [math.prod(rows)]
     x = builders.reshape(builders.transpose(x, x_batch + x_free + x_inner), [*stack, *x_rows, inner])
     y = builders.reshape(builders.transpose(y, y_batch + y_inner + y_free), [*stack, inner, math.prod(columns)])
-    product = builders.reshape(ops.Matmul(x, y), batch + rows + columns)
+    # An einsum may only scale, as "bthd,td->bthd" does. Intel's compiler would make a layer for each t and d.
+    only_scales = inner == 1 and math.prod(batch) > 1 and 1 in (x.shape[-2], y.shape[-1])
+    product = builders.reshape(builders.multiply(x, y) if only_scales else ops.Matmul(x, y), batch + rows + columns)
     if not swapped:
         return product
     axes, split = list(range(product.rank)), len(batch) + len(rows)

@@ -152,7 +152,7 @@ def passes_without_a_host(target: Target, splice: Pass, is_quantised: bool) -> l
         "move-row-masks-to-host": [("set-row-masks-aside", _alone(set_aside_for_host))],
         "check-ranges": [
             ("check-ranges", partial(ranges.require_half_precision_suffices, has_host=False)),
-            ("round-epsilons-up", _alone(ranges.round_epsilon_up)),
+            ("keep-divisors-above-zero", _alone(ranges.keep_above_zero)),
         ],
         "add-nan-checks": [],
         "tune-vectors": [
@@ -166,7 +166,7 @@ def passes_without_a_host(target: Target, splice: Pass, is_quantised: bool) -> l
             ("keep-floats-whole", _alone(whole_floats.in_integers)),
             ("simplify-exact-ops", _alone(*simplify.FOR_ANY_TYPE, *hostless_caches.RULES, *conditions.RULES)),
             ("keep-nan", hostless_nan.keep_after_last_layer),
-            ("test-for-nan", _alone(hostless_nan.test_for_real)),
+            ("spell-out-tests", _alone(hostless_nan.spell_out_test)),
             ("pool-by-matmul", _alone(exported.pooling_as_matmul)),
             ("fit-shapes", usual["fit-shapes"]),
         ],

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from jax_npu.compiler.crashes import FAULT
 from jax_npu.compiler.hlo.dots import flops_of, terms
 from jax_npu.compiler.hlo.groups import LOGIC, VIEWS
 from jax_npu.compiler.hlo.program import Op, after_dots, combines_by, upstream
@@ -31,12 +32,10 @@ from jax_npu.compiler.request import Request
 from jax_npu.compiler.rewrites.editing import Editor
 from jax_npu.compiler.rewrites.resizes import is_resampling_matrix
 
-_ASSUMES = Unsupported("it may write out of range")
-
 
 @dataclass(frozen=True)
 class Whole:
-    """The region's results are the program's. Then come, for a check, the `choices` and the floats that they read."""
+    """`region.results` has the program's results. For the check, it then has `choices` and the floats they read."""
 
     region: Region
     choices: list[Op]  # The exact ops that turn floats into integers or booleans, which rounding may tip.
@@ -73,11 +72,12 @@ class _Planner:
             if op.name == "dot_general" and (terms(op) == 1 or any(map(is_resampling_matrix, op.inputs))):
                 op.waives_precision = True
         walk(main.results, self._lower)
-        # The tests that make a mask are exact ops, but not its broadcasts, so that the passes see its true shape.
+        # A comparison that makes a mask bypasses the passes. Its broadcasts and logic do not, so that they see along
+        # which axes it varies.
         rounded = after_dots(main.ops)
         masks = (op for op in self.lowered if op.dtype == BOOL and op not in rounded)
         self.exact.update(op for op in masks if op.name not in VIEWS | LOGIC)
-        # So is each boolean that an exact op or the caller reads.
+        # Each boolean that an exact op or the caller reads bypasses them too.
         read = [*main.results, *(x for op in self.exact for x in self.lowered[op].reads)]
         self.exact.update(filter(self._is_boolean, upstream(read, lambda op: not self._is_boolean(op))))
 
@@ -99,16 +99,18 @@ class _Planner:
         operands = self.weights.operands
         if op in self.refused:
             raise Unsupported(self.refused[op])
-        if op.build:  # A rule has written this for the host, in StableHLO, so it is read back as ops.
+        if op.build:  # A rule made this op for the host, as a builder of StableHLO. What it builds is lowered too.
             last = Editor(self.program, holder_of(self.readers[op])).add(op.build, *op.inputs)
             self.exact.add(op)
             return Lowered(operands(last), (last,), (), ())
         try:
             if (found := lower(op, operands)).conditions:
-                raise _ASSUMES
+                raise Unsupported("its indices may be out of range")
         except Unsupported as refusal:
+            if FAULT in str(refusal):
+                raise
             found = lower_exactly(op, operands, refusal)
-            # The passes look for a position's conversion to floats in the angle of a sine.
+            # A conversion to floats stays with the passes, so that they see when an angle comes from integers.
             if not (isinstance(found.node, FromInteger) and isinstance(found.node.x, ops.Input)):
                 self.exact.add(op)
         return found

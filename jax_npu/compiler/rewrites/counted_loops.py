@@ -26,6 +26,8 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "remainder": lambda a, b: a % b if a >= 0 and b > 0 else None,
     "select": lambda test, a, b: a if test else b,
     "shift_left": lambda a, b: a << b if 0 <= b < 64 else None,
+    "shift_right_arithmetic": lambda a, b: a >> b if b >= 0 else None,
+    "shift_right_logical": lambda a, b: a >> b if min(a, b) >= 0 else None,
     "sign": lambda a: (a > 0) - (a < 0),
     "subtract": operator.sub,
 }

@@ -5,6 +5,7 @@ a turn. Its overflow drops the whole turns, exactly, and only what is left becom
 """
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterable
 from functools import reduce
 from typing import NamedTuple
@@ -22,9 +23,9 @@ from jax_npu.compiler.passes.hostless import set_aside
 from jax_npu.compiler.passes.hostless.whole_floats import integer_of
 
 _UNIT = 2 * math.pi / 2**32
-_DROPPED_BITS = 16  # The other bits of a phase fit the range of f16.
+_MOST_STEPS = 100  # An angle is split only if its formula, written out, has no more ops than this.
 _MOST_COORDINATES = 4  # A matmul that sums no more terms than this may be `positions @ frequencies`.
-# After these ops, rounding a large integer does no more harm than rounding any other value.
+# These ops bound or mix their input, so the search for large integers stops at them.
 _SHRINKING = ops.Layer | ops.Cos | ops.Log | ops.Sigmoid | ops.Sin | ops.Tanh
 _IMPRECISE = "it is the sine or cosine of a function of integers, which half precision would round too much"
 
@@ -51,18 +52,22 @@ def reduce_angles(outputs: list[Node]) -> list[Node]:
         if is_layer or not late.isdisjoint(node.inputs):
             late.add(node)
 
+    steps = Counter[Node]()
+
     def make(node: Node, inputs: list[Node]) -> Node:
         copy = node.on(*inputs)
         late.update([copy] if node in late else [])
+        steps[copy] = 1 + sum(steps[x] for x in inputs if x.dtype == F32 and not _is_shrinking(x))
         if not isinstance(copy, ops.Sin | ops.Cos):
             return copy
-        phase, rest = _split(copy.x, 1, late)
+        phase, rest = _split(copy.x, 1, late) if steps[copy] <= _MOST_STEPS else _unsplit(copy.x)
         if _holds_integers(rest):
             raise Unsupported(_IMPRECISE, {node.origin: _IMPRECISE})
         if builders.array_of(phase) is not None:
             return copy
-        angle = add(multiply(FromInteger(exact.shift_right(phase, _DROPPED_BITS)), _UNIT * 2**_DROPPED_BITS), rest)
-        return broadcast(copy.on(angle), node.shape)
+        high, low = exact.shift_right(phase, 16), exact.bitwise_and(exact.shift_right(phase, 8), 255)  # Each fits f16.
+        angle = add(multiply(FromInteger(high), _UNIT * 2**16), multiply(FromInteger(low), _UNIT * 2**8))
+        return broadcast(copy.on(add(angle, rest)), node.shape)
 
     return rebuilt(outputs, make)
 
@@ -91,11 +96,15 @@ def _split(x: Node, scale: float, late: Container[Node]) -> _Angle:
             return _Angle(_moved(x, phases), _moved(x, rests))
         case _ if integers := integer_of(x):
             return _product(integers, number(1, x), scale)
-    return _Angle(_split(number(0, x), 1, ()).phase, multiply(x, scale))
+    return _unsplit(multiply(x, scale))
+
+
+def _unsplit(x: Node) -> _Angle:
+    return _Angle(builders.constant(np.zeros((1,) * x.rank), I32), x)
 
 
 def _terms(x: Node) -> list[tuple[Node, float]]:
-    """Positions as a sum of terms, each with a factor. All are integers, but for fractions and what cannot be split."""
+    """Splits positions into pairs of a term and its factor. A term is int32 wherever it is provably whole."""
     if integers := integer_of(x):
         return [(integers, 1)]
     match x:
@@ -119,7 +128,7 @@ def _product(positions: Node, frequencies: Node, scale: float) -> _Angle:
     if positions.dtype == I32:
         return _Angle(exact.multiply(positions, _split(frequencies, scale, ()).phase), number(0, positions))
     rest = positions if positions.scalar == 0 else multiply(positions, multiply(frequencies, scale))
-    return _Angle(_split(number(0, rest), 1, ()).phase, rest)
+    return _unsplit(rest)
 
 
 def _sum(angles: Iterable[_Angle]) -> _Angle:
@@ -144,9 +153,13 @@ def _is_of_constants(x: Node) -> bool:
 
 def _holds_integers(x: Node) -> bool:
     def sources(y: Node) -> list[Node]:
-        return [] if isinstance(y, _SHRINKING) and not _is_outer_product(y) else [z for z in y.inputs if z.dtype == F32]
+        return [] if _is_shrinking(y) else [z for z in y.inputs if z.dtype == F32]
 
     return any(isinstance(y, FromInteger) for y in walk([x], sources))
+
+
+def _is_shrinking(x: Node) -> bool:
+    return isinstance(x, _SHRINKING) and not _is_outer_product(x)
 
 
 def _is_outer_product(x: Node) -> bool:

@@ -1,7 +1,8 @@
 """Computes in half precision what the host would compute in f32 from a mask with fills such as -1e9 or -inf.
 
-A softmax needs only the order of the levels in a row of its mask, so the model holds their ranks, and never a fill.
-For `where(seen, scores, -1e9)` the rank is `seen` itself, and the mask becomes `(seen - max(seen)) * 58954`.
+Each element of a mask has a *level*: 0, a fill, or a sum of fills. A softmax needs only the order of the levels in a
+row, so the model holds their ranks. For `where(seen, scores, -1e9)` the rank is `seen` itself, and the mask becomes
+`(seen - max(seen)) * step`, with a step that hides any score and that half precision can hold.
 """
 
 import numpy as np
@@ -20,7 +21,10 @@ _LOWEST = float(np.finfo(F32).min)
 
 
 def shifted(mask: Node, unscaled: Node, axes: Axes, lowest: float) -> tuple[Node, Node]:
-    """Does the work of `masks.shifted_in_f32`. A row of nothing but -inf is NaN in both results."""
+    """The mask, shifted so that each row's peak is 0, and a factor for the row's scores: 0 where f32 would absorb them.
+
+    A row of nothing but -inf is NaN in both, as in JAX.
+    """
     mask, unscaled = map(unbroadcast, _simplified(mask, unscaled))
     if isinstance(mask, ops.Constant):
         return masks.shifted_in_f32(mask, unscaled, axes, lowest)
@@ -38,7 +42,7 @@ def shifted(mask: Node, unscaled: Node, axes: Axes, lowest: float) -> tuple[Node
     gaps = np.diff(levels[np.isfinite(levels)].astype(np.float64))
     result = multiply(subtract(rank, peak), gaps.min(initial=-lowest / max(len(levels) - 1, 1)))
     if len(levels) == 1 and any(map(may_hold_fills, nodes_of([bias]))):
-        # Only inputs hold fills, which are still in the bias. The floor keeps their order in f32, and is -65504 in f16.
+        # The only fills come from an input. Raising -inf to the lowest float keeps `mask - peak` from being NaN.
         result = elementwise(ops.Maximum, masks.minus_peak(elementwise(ops.Maximum, bias, _LOWEST), axes), lowest)
     elif bias.scalar != 0:
         result = masks.minus_peak(add(bias, result), axes)
@@ -47,7 +51,7 @@ def shifted(mask: Node, unscaled: Node, axes: Axes, lowest: float) -> tuple[Node
 
 
 def row_totals(total: Node, peak: Node) -> Node:
-    """The sum of each row of a guarded softmax. `guards` has written it in f32, as a function of the mask's peak."""
+    """Rewrites `total` without large constants. It is what a guarded softmax's rows sum to, given the mask's `peak`."""
     if isinstance(total, ops.Constant):
         return total
 
@@ -63,7 +67,7 @@ def row_totals(total: Node, peak: Node) -> Node:
                     splitter.masks[x] = without_bias(combined(fold_of(x), *map(splitter.table, x.inputs)), x)
         return splitter.table(total)
 
-    # The NPU cannot tell an input's -1e9 from -inf. It counts as -inf only if the guards make a number of that.
+    # In f16, an input's -1e9 and -inf look alike. Both count as -inf, unless that would make the row NaN.
     totals = tabulated(fill := _input_fill(peak), -np.inf)
     return looked_up(tabulated(fill) if np.isnan(totals.entries).any() else totals, total)
 

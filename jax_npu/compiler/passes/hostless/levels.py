@@ -16,6 +16,7 @@ from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F16, F32, HALF_MAX
 from jax_npu.compiler.passes.hostless.tables import Index, Table, combined, holds, largest, looked_up
+from jax_npu.compiler.passes.hostless.whole_floats import integer_of
 from jax_npu.compiler.passes.precision.masks import ABSORBING
 from jax_npu.compiler.passes.precision.ranges import LEAST_EPSILON, require_half_precision_suffices
 
@@ -24,6 +25,7 @@ _LEAST_FILL = 2.0**13  # In `x * fill`, x is taken for a mask. A lower factor is
 _OVERFLOWED = -0.999 * HALF_MAX  # The NPU does not know how far below this an input was.
 _FEW_VALUES = 4  # A constant with no more values than this is a table.
 _EXACT_ENOUGH = 8  # Half precision holds a bias of up to this size to 0.002.
+_SIGNS = np.array([-1, 0, 1], F32)
 _FOLDS: dict[type[Node], Callable[..., Any]] = {ops.Log: np.log, ops.Minimum: np.minimum}
 
 
@@ -60,7 +62,10 @@ def may_hold_fills(x: Node) -> bool:
 
 
 class Splitter:
-    """Splits each node of a mask. Of the `input_fills`, the first is any in an input, and a second is its -inf."""
+    """Splits each node of a mask.
+
+    `input_fills[0]` is the value assumed for an input below f16's range. `input_fills[1]`, if given, is that for -inf.
+    """
 
     def __init__(self, input_fills: tuple[float, ...]) -> None:
         self.input_fills, self.masks = input_fills, dict[Node, Mask]()
@@ -138,12 +143,15 @@ class Splitter:
             return None
         _require_in_range(factor)
         if y.scalar is not None and isinstance(x, ops.Multiply):
-            return without_bias(_around_zero(factor).map(lambda times: times * y.scalar), x)
+            if abs(y.scalar) <= HALF_MAX:  # Half precision holds `mask * -1e4`, whatever the mask is.
+                return None
+            return without_bias(_around_zero(factor, y.scalar).map(lambda times: times * y.scalar), x)
         level, *parts = apart(self[y], x)
         if self[factor].has_bias:  # A fill hides its keys at any scale, so only the factor's sign counts.
             if ((level.entries != 0) & (abs(level.entries) < _LEAST_FILL)).any():
                 return None
-            level = combined(np.multiply, level, _around_zero(ops.Sign(factor))) if level.entries.any() else level
+            if level.entries.any():
+                level = combined(np.multiply, level, Table(_SIGNS, (Index(ops.Sign(factor), start=-1),)))
         else:
             level = combined(fold_of(x), level, self[factor].level)
         return Mask(level, *(part if part.scalar == 0 else elementwise(type(x), part, factor) for part in parts))
@@ -169,14 +177,23 @@ def _either(condition: Node, if_false: float, if_true: float) -> Table:
     return Table(np.array([if_false, if_true], F32), (Index(elementwise(ops.ToFloat, condition)),))
 
 
-def _around_zero(x: Node) -> Table:
-    """The table of x where it is -1, 0 or 1. For `1 - mask` the index is the mask, which saves the subtraction."""
+def _around_zero(x: Node, fill: float) -> Table:
+    """The table of x in `x * fill`, for x of -1, 0 and 1.
+
+    Even a tiny fraction hides its key, so fractions move most of the way to the next step, and keep their order.
+    For `1 - mask` the index is the mask, which saves the subtraction.
+    """
     match x:
         case ops.Subtract(ops.Constant(scalar=1), y):
-            return Table(np.array([1, 0, -1], F32), (Index(y),))
+            entries, start = -_SIGNS, 0
         case ops.Add(y, ops.Constant(scalar=-1)):
-            return Table(np.array([-1, 0, 1], F32), (Index(y),))
-    return Table(np.array([-1, 0, 1], F32), (Index(x, start=-1),))
+            entries, start = _SIGNS, 0
+        case _:
+            y, entries, start = x, _SIGNS, -1
+    if not integer_of(y):
+        towards_hidden = ops.Ceiling if entries[-1] * fill < 0 else ops.Floor
+        y = builders.add(multiply(towards_hidden(y), 3 / 4), multiply(y, 1 / 4))
+    return Table(entries, (Index(y, start),))
 
 
 def _of_constant(value: np.ndarray, like: Node) -> Mask:
@@ -208,6 +225,7 @@ def _sum(x: ops.Binary, a: Mask, b: Mask) -> Mask:
     absorbs = level.map(lambda entries: abs(entries) >= ABSORBING)
     if not absorbs.entries.any():
         return Mask(level, bias, rest)
+    # f32's spacing at each fill. From 2**38 up it is 2**15 or more, so a bias rounds to 0.
     units = level.map(lambda entries: np.where(abs(entries) < 2**38, np.spacing(abs(entries)), 0) * absorbs.entries)
     rounded = number(0, x)
     if units.entries.any():

@@ -13,7 +13,7 @@ from jax_npu.compiler.ir.builders import broadcast, elementwise
 from jax_npu.compiler.ir.exact_ops import FromInteger, IsNan
 from jax_npu.compiler.ir.graph import nodes_of, rebuilt
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import F32
+from jax_npu.compiler.ir.types import F32, HALF_MAX
 
 # OpenVINO's other functions of one value keep NaN.
 _LOSES_NAN = ops.Clamp | ops.Exp | ops.Hsigmoid | ops.Maximum | ops.Minimum | ops.Relu
@@ -22,10 +22,14 @@ _MAKES_NO_NAN = _LOSES_NAN | ops.Abs | ops.MaxPool | ops.Movement | ops.ReduceMa
 
 
 def drop_test_of_softplus(node: Node) -> Node | None:
-    """Drops the select of `logaddexp`, `where(isnan(a - b), a + b, y)`, so that a softplus is recognised."""
+    """Drops the select of `logaddexp`, `where(isnan(x - 0), x + 0, max(x, 0) + log1p(...))`, in a softplus.
+
+    The activation is then recognised, and keeps NaN by itself.
+    """
     match node:
-        case ops.Select(ops.IfFinite(tested, False), total, y) if _terms(tested) == _terms(total):
-            return broadcast(y, node.shape)
+        case ops.Select(ops.IfFinite(tested, False), total, ops.Add(ops.Maximum(x, ops.Constant()), ops.Log1p()) as y):
+            if _terms(tested) == _terms(total) == _terms(x):
+                return broadcast(y, node.shape)
     return None
 
 
@@ -34,7 +38,8 @@ def _terms(x: Node) -> set[Node]:
     return {term for term in terms if not isinstance(term, ops.Constant)}
 
 
-def test_for_real(node: Node) -> Node | None:
+def spell_out_test(node: Node) -> Node | None:
+    """Writes the tests of NaN, infinities and huge bounds, which a region assumes away or leaves to the host."""
     match node:
         case ops.IfFinite(x) if node.origin.name == "is_finite":
             return elementwise(ops.LessEqual, ops.Abs(x), float(np.finfo(F32).max))
@@ -50,6 +55,20 @@ def test_for_real(node: Node) -> Node | None:
             return ops.Less(y, x)
         case ops.GreaterEqual(x, y) if x.dtype == F32:
             return ops.LessEqual(y, x)
+        case ops.Less() | ops.LessEqual():
+            return _with_saturation(node)
+    return None
+
+
+def _with_saturation(test: ops.Comparison) -> Node | None:
+    """Turns `x < -1e8` into `x <= c`, with c the next f32 below. It then holds if both sides are clamped to -65504."""
+    for side, bound in enumerate(x.scalar or 0 for x in test.inputs):
+        holds_beyond = (bound < 0) == (side == 1)
+        if test.x.dtype == F32 and HALF_MAX < abs(bound) < math.inf and holds_beyond == isinstance(test, ops.Less):
+            with np.errstate(over="ignore"):
+                beyond = float(np.nextafter(F32.type(bound), F32.type(bound * math.inf)))
+            operands = (test.x, beyond) if side else (beyond, test.y)
+            return elementwise(ops.LessEqual if holds_beyond else ops.Less, *operands)
     return None
 
 

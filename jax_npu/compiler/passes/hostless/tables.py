@@ -21,7 +21,7 @@ _MOST_ENTRIES = 4096
 
 
 class Index(NamedTuple):
-    """Floats that count along an axis of a table, from `start`."""
+    """A node whose value, minus `start`, is a position along one axis of a table."""
 
     node: Node
     start: int = 0
@@ -63,7 +63,7 @@ def largest(table: Table, like: Node, axes: Axes) -> Table:
 def looked_up(table: Table, like: Node) -> Node:
     """The value as a node that broadcasts against `like`. Half precision must hold the entries.
 
-    Entries on a line are computed as that line, which also goes on between and beyond them.
+    If the entries are linear in the indices, the node is that formula, which also serves indices beyond the table.
     """
     if _are_equal(table.entries, first := table.entries.flat[0]):
         return builders.number(first, like)
@@ -75,12 +75,11 @@ def looked_up(table: Table, like: Node) -> Node:
     rows = [looked_up(Table(row, tuple(others)), like) for row in table.entries]
     if isinstance(x, ops.ToFloat) and (start, len(rows)) == (0, 2):
         return elementwise(ops.Select, x.x, rows[1], rows[0])
-    # An index that is no place in the table gets the lowest row, which in a mask is the one that hides a key.
-    lowest = int(np.argmin([np.nan_to_num(row, nan=np.inf).max() for row in table.entries]))
-    result = rows[lowest]
-    for place, row in enumerate(table.entries):
-        if not _are_equal(row, table.entries[lowest]):
-            result = elementwise(ops.Select, elementwise(ops.Equal, x, start + place), rows[place], result)
+    # An index beyond the table, such as the 2 in a sum of two masks, gets the row at that end.
+    result = rows[0]
+    for place in range(1, len(rows)):
+        if not _are_equal(table.entries[place], table.entries[place - 1]):
+            result = elementwise(ops.Select, elementwise(ops.Greater, x, start + place - 0.5), rows[place], result)
     return result
 
 

@@ -16,13 +16,13 @@ from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE, I32
 
-_MOST_STEPS = 12
+_MOST_STEPS = 8
 _ON_INTEGERS: dict[type[Node], Callable[..., Node]] = {
     ops.Abs: exact.magnitude,
-    ops.Add: exact.add,
+    ops.Add: exact.saturating_sum,
     ops.Maximum: exact.maximum,
     ops.Minimum: exact.minimum,
-    ops.Subtract: exact.subtract,
+    ops.Subtract: lambda a, b: exact.saturating_sum(a, exact.negated(b)),
 }
 _KEEPS_WHOLE = ops.Movement | ops.Select | ops.Take | RunningSum
 _ROUNDS_A_FRACTION = "it rounds a scaled integer, which half precision would get wrong (`//` on integers is exact)"

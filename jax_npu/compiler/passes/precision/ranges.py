@@ -1,13 +1,12 @@
 """Keeps out of a region what the device cannot hold. The NPU would silently clamp a large constant."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.builders import array_of, constant, unbroadcast
+from jax_npu.compiler.ir.builders import elementwise, unbroadcast
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_LEAST, HALF_MAX, HALF_TINY
@@ -19,7 +18,7 @@ LEAST_EPSILON = 2.0**-20  # Half precision holds the usual 1e-6 to 1.3%, and 1e-
 def require_half_precision_suffices(outputs: list[Node], has_host: bool = True) -> list[Node]:
     """Raises Unsupported for the ops that need a constant or an epsilon which half precision cannot hold.
 
-    Without a host, an epsilon that only keeps a division from being 0 / 0 passes, for `round_epsilon_up`.
+    Without a host, an epsilon that only keeps a division from being 0 / 0 passes, for `keep_above_zero`.
     """
     order = nodes_of(outputs)
     uses = [(x, node) for node in order if not isinstance(node, ops.Broadcast) for x in node.inputs]
@@ -32,18 +31,11 @@ def require_half_precision_suffices(outputs: list[Node], has_host: bool = True) 
     return outputs
 
 
-def round_epsilon_up(node: Node) -> Node | None:
-    """Raises an epsilon that half precision would round to 0 to its least number, as in `x / max(norm, 1e-12)`."""
-    if isinstance(node, ops.Input) or not 0 < (_epsilon_of(node) or 0) < HALF_LEAST:
+def keep_above_zero(node: Node) -> Node | None:
+    """Keeps `max(norm, 1e-12)` from being 0 where half precision loses the epsilon. In f32 this changes nothing."""
+    if isinstance(node, ops.Input | ops.Select) or not 0 < (_epsilon_of(node) or 0) < HALF_LEAST:
         return None
-    if isinstance(node, ops.Clamp):
-        return replace(node, low=HALF_LEAST)
-
-    def raised(x: Node) -> Node:
-        is_tiny = isinstance(x, ops.Constant) and x.dtype == F32 and np.abs(x.value).max() < HALF_LEAST
-        return constant(np.sign(array_of(x)) * HALF_LEAST) if is_tiny else x
-
-    return node.on(*map(raised, node.inputs))
+    return elementwise(ops.Select, elementwise(ops.Equal, node, 0), HALF_LEAST, node)
 
 
 def _lost_epsilons(order: list[Node], has_host: bool) -> dict[Any, str]:
