@@ -143,7 +143,7 @@ class Splitter:
             return None
         _require_in_range(factor)
         if y.scalar is not None and isinstance(x, ops.Multiply):
-            if abs(y.scalar) <= HALF_MAX:  # Half precision holds `mask * -1e4`, whatever the mask is.
+            if abs(y.scalar) <= HALF_MAX and not integer_of(factor):  # `0.0001 * -1e4` is an ordinary bias.
                 return None
             return without_bias(_around_zero(factor, y.scalar).map(lambda times: times * y.scalar), x)
         level, *parts = apart(self[y], x)

@@ -75,6 +75,8 @@ def looked_up(table: Table, like: Node) -> Node:
     rows = [looked_up(Table(row, tuple(others)), like) for row in table.entries]
     if isinstance(x, ops.ToFloat) and (start, len(rows)) == (0, 2):
         return elementwise(ops.Select, x.x, rows[1], rows[0])
+    if len(rows) == 3 and _are_equal(*table.entries[::2]):
+        return elementwise(ops.Select, elementwise(ops.Equal, x, start + 1), rows[1], rows[0])
     # An index beyond the table, such as the 2 in a sum of two masks, gets the row at that end.
     result = rows[0]
     for place in range(1, len(rows)):
