@@ -12,7 +12,7 @@ conformance: $(VENV)/test.group $(VENV)/installed
 
 conformance-of-compilers: $(VENV)/test.group $(VENV)/installed
 	newest=$(INTEL_COMPILER) && oldest=$$(PYTHON=$(BIN)/python tools/setup_npu_compiler.sh $(OLDEST_COMPILER)) && \
-	export PYTHONPATH=tests && for script in conformance.acceptance conformance.meaning conformance.exact_ops; do \
+	export PYTHONPATH=tests && for script in conformance.acceptance conformance.meaning conformance.hostless_ops; do \
 	  JAX_NPU_COMPILER=$$newest $(BIN)/python -m $$script $(ARGS) || failed=1; \
 	  JAX_NPU_COMPILER=$$oldest $(BIN)/python -m $$script $(ARGS) --without $(NEWER_PLATFORMS) || failed=1; \
 	done && [ -z "$$failed" ]

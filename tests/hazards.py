@@ -5,7 +5,7 @@ The first of a pair is the one that it gets wrong. Each is named after the rule 
 
 import numpy as np
 
-from jax_npu.compiler.ir import exact_builders, ops
+from jax_npu.compiler.ir import integer_builders, ops
 from jax_npu.compiler.ir.builders import (
     add,
     concat,
@@ -18,7 +18,7 @@ from jax_npu.compiler.ir.builders import (
     take_ranges,
     transpose,
 )
-from jax_npu.compiler.ir.exact_ops import FromInteger
+from jax_npu.compiler.ir.hostless_ops import FromInteger
 from jax_npu.compiler.ir.types import I32
 from small_graphs import given
 from support import normal
@@ -196,8 +196,8 @@ def depthwise_branches():
 
 
 def converted_sums():
-    ids = exact_builders.bitwise_xor(given(1, 16, 8, 8, dtype=I32), 30000)
-    return tuple(ops.Tanh(FromInteger(exact_builders.add(ids, n))) for n in (-30001, -30002))
+    ids = integer_builders.bitwise_xor(given(1, 16, 8, 8, dtype=I32), 30000)
+    return tuple(ops.Tanh(FromInteger(integer_builders.add(ids, n))) for n in (-30001, -30002))
 
 
 PAIRS = {

@@ -11,12 +11,13 @@ import numpy as np
 
 from jax_npu.api.explanation import value_of_leaf
 from jax_npu.api.quantization import Quantized, over_arrays
-from jax_npu.compiler.emit.application_ports import with_ports
+from jax_npu.compiler.emit.application_ports import is_refused, with_ports
+from jax_npu.compiler.emit.narrow_tables import narrow_tables
 from jax_npu.compiler.hlo.locations import source_line
 from jax_npu.compiler.hlo.signature import read_signature
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.plan.export import plan_export
 from jax_npu.compiler.plan.planner import Plan
-from jax_npu.compiler.plan.whole import plan_whole
 from jax_npu.compiler.request import Binding, Request, Source
 from jax_npu.compiler.rewrites.pipeline import FOR_EXPORT, prepare
 from jax_npu.compiler.tuning import properties_of
@@ -60,16 +61,17 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     tags = {index: tag for index in constants if (tag := tag_of(given[index]))}
     request = Request(source, Binding(constants, {}, tags, constants), Target(options.platform), options, {})
     try:
-        whole = plan_whole(request, values, evaluate, any(map(is_quantised, tags_in(source.program, tags).values())))
-        plan = Plan(source.program, whole.fixed, {})
-        form = next(formats_of(whole.region, plan, request, {i: values[i] for i in constants}, has_host=False))
-        check(request, whole, form, model := form.model(), values)
+        planned = plan_export(request, values, evaluate, any(map(is_quantised, tags_in(source.program, tags).values())))
+        plan = Plan(source.program, planned.fixed, {})
+        form = next(formats_of(planned.region, plan, request, {i: values[i] for i in constants}, has_host=False))
+        narrow_tables(model := form.model())
+        check(request, planned, form, model, values)
     except Unsupported as refusal:
         raise ValueError(f"cannot export {name}: {_advice(refusal)}") from None
 
-    region = whole.region
+    region = planned.region
     model = with_ports(model, [*zip(inputs, region.inputs, strict=True)], [*zip(outputs, region.results)], name)  # noqa: B905
-    if refused := [port.any_name for port in (*model.inputs, *model.outputs) if _is_refused(port)]:
+    if refused := [port.any_name for port in (*model.inputs, *model.outputs) if is_refused(port)]:
         warn_once(f"{name} will run only on a CPU, since Intel's compiler refuses the type of {refused[0]}: use int32")
     facts = {"version": metadata.version("jax-npu"), "jax": jax.__version__, "function": name}
     facts |= {"platform": options.platform, "weights": describe(model, ())[0]} | properties_of(region, (), ())
@@ -78,15 +80,6 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     # OpenVINO's CPU device would round the activations beside int8 weights, which the check has not seen.
     model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     return model
-
-
-def _is_refused(port: Any) -> bool:
-    """Whether it is an output of int16, uint16 or uint32, or an input of 16 bits that is not just made floats."""
-    kind = port.element_type.get_type_name()
-    if port.get_node().get_type_name() == "Result":
-        return kind in ("i16", "u16", "u32")
-    readers = (x.get_node() for x in port.get_target_inputs())
-    return kind in ("i16", "u16") and any(x.get_output_element_type(0).is_integral() for x in readers)
 
 
 def _advice(refusal: Unsupported) -> str:

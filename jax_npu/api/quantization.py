@@ -79,7 +79,7 @@ def _leaves(fn: Callable[..., Any], params: Any, batch: Any, first: Any, number:
         raise ValueError(f"calibration batch {number} has NaN or infinity")
     if number == 0:
         try:
-            jax.eval_shape(lambda *batch: fn(params, *batch), *batch)
+            jax.eval_shape(*over_arrays(fn, params), *batch)
         except (TypeError, ValueError) as error:
             raise ValueError(f"the function does not take calibration data of shapes {shapes}: {error}") from error
     return leaves

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_npu.compiler.emit.narrow_tables import narrow_tables
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_ops import Value, as_type
 from jax_npu.compiler.hlo.program import Op
@@ -27,8 +26,16 @@ def with_ports(model: Any, inputs: Sequence[tuple[str, Op]], outputs: Sequence[t
         # Two ports must not share a tensor, since they would share its names. So each gets a conversion of its own.
         value = as_type(x := old.input_value(0).get_node(), _shape_of(op), x.get_output_element_type(0))
         results.append(opset.result(_named(opset.convert(value, _type_of(op)), label), name=f"{label}/result"))
-    narrow_tables(model := ov.Model(results, parameters, name))
-    return model
+    return ov.Model(results, parameters, name)
+
+
+def is_refused(port: Any) -> bool:
+    """Intel's compiler refuses outputs of int16, uint16 and uint32, and inputs of 16 bits that stay integers."""
+    kind = port.element_type.get_type_name()
+    if port.get_node().get_type_name() == "Result":
+        return kind in ("i16", "u16", "u32")
+    readers = (x.get_node() for x in port.get_target_inputs())
+    return kind in ("i16", "u16") and any(x.get_output_element_type(0).is_integral() for x in readers)
 
 
 def _named(value: Value, label: str) -> Value:

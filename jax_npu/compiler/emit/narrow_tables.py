@@ -37,7 +37,7 @@ def narrow_tables(model: Any) -> None:
 
 
 def _rows(table: Any, positions: Any, axis: Any) -> Any:
-    """The compiler for 3720 refuses a Gather of four bits, so the compiler widens such a table, and not the file."""
+    """3720 cannot gather values of four bits, so a Convert to int8 comes first. The file keeps four bits."""
     is_packed = table.get_output_element_type(0) in _NIBBLES
     return opset.gather(opset.convert(table, ov.Type.i8) if is_packed else table, positions, axis)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax_npu.compiler.emit.openvino_import import opset, ov
 from jax_npu.compiler.emit.openvino_integers import dequantised
 from jax_npu.compiler.emit.openvino_rows import rows_of, takes_rows_of_weights
-from jax_npu.compiler.ir import exact_ops, ops
+from jax_npu.compiler.ir import hostless_ops, ops
 from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F32, I32
@@ -26,7 +26,7 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.avg_pool(*operands, kernel_shape=list(window), exclude_pad=False, **_window(node))
         case ops.Broadcast():
             return opset.broadcast(*operands, _ints(node.shape))
-        case ops.Clamp(_, low, high) | exact_ops.IntegerClamp(_, low, high):
+        case ops.Clamp(_, low, high) | hostless_ops.IntegerClamp(_, low, high):
             return opset.clamp(*operands, low, high)
         case ops.Concat(_, axis):
             return opset.concat(list(operands), axis)
@@ -66,7 +66,7 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.multiply(unit, constant(length**0.5))
         case ops.Round():
             return opset.round(*operands, "half_to_even")
-        case ops.Select() if node.dtype == BOOL:  # The CPU device fails on a select whose condition is also a choice.
+        case ops.Select() if node.dtype == BOOL:  # The CPU device fails if the condition is also one of the values.
             condition, on_true, on_false = operands
             otherwise = opset.logical_and(opset.logical_not(condition), on_false)
             return opset.logical_or(opset.logical_and(condition, on_true), otherwise)
@@ -81,7 +81,7 @@ def emit(node: Node, *operands: Value) -> Value:
             return rows_of(operands[0], operands[1], table.shape[0])
         case ops.Take(axis=axis):
             return opset.gather(*operands, _ints(axis))
-        case ops.ToFloat() | exact_ops.FromInteger() | exact_ops.ToInteger():
+        case ops.ToFloat() | hostless_ops.FromInteger() | hostless_ops.ToInteger():
             return opset.convert(*operands, ov.Type(node.dtype))
         case ops.Transpose(_, order):
             return opset.transpose(*operands, _ints(order))
@@ -91,22 +91,22 @@ def emit(node: Node, *operands: Value) -> Value:
             return opset.scatter_update(*operands, _ints(axis))
         case ops.Upsample():
             return _upsample(node, *operands)
-        case exact_ops.Function(_, kind):
+        case hostless_ops.NamedUnary(_, kind):
             return getattr(opset, kind)(*operands)
-        case exact_ops.Integer():
+        case hostless_ops.Integer():
             return getattr(ov.opset15, node.name.removeprefix("integer_"))(*operands)
-        case exact_ops.Largest(_, count):  # Each value has one output, and a TopK has the positions as its second.
+        case hostless_ops.TopK(_, count):  # Each value has one output, and a TopK has the positions as its second.
             return opset.convert(opset.topk(*operands, count, 1, "max", "value", "i32").output(1), ov.Type.i32)
         # OpenVINO drops a slice from 0 before a GatherElements, even one that cuts off rows.
-        case exact_ops.Pick(x) if isinstance(unviewed(x), ops.Slice):
+        case hostless_ops.TakeAlongAxis(x) if isinstance(unviewed(x), ops.Slice):
             return opset.gather_elements(emit(ops.Fence(x), operands[0]), operands[1], 1)
-        case exact_ops.Pick():
+        case hostless_ops.TakeAlongAxis():
             return opset.gather_elements(*operands, 1)
-        case exact_ops.RoundAway():
+        case hostless_ops.RoundAway():
             return opset.round(*operands, "half_away_from_zero")
-        case exact_ops.RunningSum():
+        case hostless_ops.CumSum():
             return opset.cum_sum(*operands, _ints(1))
-        case exact_ops.Scatter(reduction=reduction):
+        case hostless_ops.Scatter(reduction=reduction):
             return opset.scatter_elements_update(*operands, _ints(1), reduction)
         # The other ops have the same names in OpenVINO.
         case ops.Reduction(_, axes):

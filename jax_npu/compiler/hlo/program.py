@@ -71,9 +71,14 @@ class Op:
         return self.name == "is_finite" or (self.name == "compare" and self.inputs[0] is self.inputs[1])
 
     @property
+    def holder(self) -> Op:
+        """The op of which this is one of several results, or else the op itself."""
+        return self.inputs[0] if self.name == "result" else self
+
+    @property
     def behind_barrier(self) -> Op | None:
         """The value that the op is equal to, if it is a result of an `optimization_barrier`."""
-        holder = self.inputs[0] if self.name == "result" else self
+        holder = self.holder
         return holder.inputs[self.index] if holder.name == "optimization_barrier" and len(self.types) == 1 else None
 
     def attribute(self, name: str) -> Any:

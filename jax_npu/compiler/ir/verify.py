@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jax_npu.compiler.ir import exact_ops, ops
+from jax_npu.compiler.ir import hostless_ops, ops
 from jax_npu.compiler.ir.graph import nodes_of
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import BOOL, F32, I32, with_length
@@ -70,14 +70,14 @@ def _dtypes_fit(node: Node) -> bool:
             return dtypes[0] == BOOL and dtypes[1] == dtypes[2]
         case ops.ToFloat() | ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor() | ops.LogicalNot():
             return set(dtypes) == {BOOL}
-        case ops.Take() | ops.Update() | ops.SetRow() | exact_ops.Pick() | exact_ops.Scatter():
+        case ops.Take() | ops.Update() | ops.SetRow() | hostless_ops.TakeAlongAxis() | hostless_ops.Scatter():
             return dtypes[1] == I32 and set(dtypes[2:]) <= {dtypes[0]}
         case ops.Movement() | ops.Pad() | ops.Note():
             return len(set(dtypes)) == 1
-        case ops.Comparison() | exact_ops.Largest() | exact_ops.RunningSum():
+        case ops.Comparison() | hostless_ops.TopK() | hostless_ops.CumSum():
             return set(dtypes) in ({F32}, {I32})
-        case exact_ops.Integer() | exact_ops.IntegerClamp() | exact_ops.FromInteger():
+        case hostless_ops.Integer() | hostless_ops.IntegerClamp() | hostless_ops.FromInteger():
             return set(dtypes) == {I32}
-        case exact_ops.ToInteger():
+        case hostless_ops.ToInteger():
             return dtypes[0] in (F32, BOOL)
     return set(dtypes) <= {F32}

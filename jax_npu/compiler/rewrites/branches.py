@@ -16,7 +16,7 @@ def select_among_branches(program: Program) -> None:
         cases = {op for op in block.ops if op.name == "case" and not op.has_effect}
         ops, chosen = list[Op](), dict[Op, Op]()
         for op in block.ops:
-            case = op.inputs[0] if op.name == "result" else op
+            case = op.holder
             if op in cases:
                 ops += (step for branch in op.blocks for step in branch.ops)
             if case not in cases:

@@ -79,7 +79,7 @@ def _before_decisions(program: Program) -> set[Op]:
 
     def sources(op: Op) -> tuple[Op, ...]:
         """What the op reads, as far back as a dot. Each value of a loop or a branch is followed by its own index."""
-        holder = loops.get(op) or (op.inputs[0] if op.name == "result" else op)
+        holder = loops.get(op) or op.holder
         if holder.name == "while":
             return holder.inputs[op.index], holder.blocks[1].results[op.index]
         if holder.blocks:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_npu.compiler.hlo.program import Op, upstream
 from jax_npu.compiler.ir.types import F32, FLOATS, HALF_MAX
-from jax_npu.compiler.plan.whole import Whole
+from jax_npu.compiler.plan.export import ExportPlan
 from jax_npu.compiler.request import Source
 from jax_npu.runtime.bundle import Operand, Original
 from jax_npu.runtime.guard.comparison import miscounts, worst_ratio
@@ -26,10 +26,10 @@ _FEWEST_FOR_A_SPREAD = 16
 class Answers:
     """Gives the answer for each set of choices that a model makes on the examples."""
 
-    def __init__(self, source: Source, whole: Whole, arguments: Mapping[int, np.ndarray]) -> None:
-        self.source, self.whole = source, whole
-        self.results, self.choices = whole.region.results, whole.choices
-        self.arguments = {op: arguments[op.index] for op in (*whole.region.inputs, *whole.region.weights)}
+    def __init__(self, source: Source, planned: ExportPlan, arguments: Mapping[int, np.ndarray]) -> None:
+        self.source, self.planned = source, planned
+        self.results, self.choices = planned.region.results, planned.choices
+        self.arguments = {op: arguments[op.index] for op in (*planned.region.inputs, *planned.region.weights)}
         self._reference = self._part(self.choices, self.results)
         self._answers: dict[bytes, ModelAnswer] = {}
 
@@ -57,7 +57,7 @@ class Answers:
 
     def _part(self, given: list[Op], results: list[Op]) -> Reference:
         """The program's ops that lead to the results, from its arguments and from the values of the given ops."""
-        region, numbers = self.whole.region, self.source.numbers
+        region, numbers = self.planned.region, self.source.numbers
 
         def described(ops: Sequence[Op]) -> list[Operand]:
             return [Operand(op.dtype.name, op.shape, numbers[op], []) for op in dict.fromkeys(ops)]
@@ -65,7 +65,7 @@ class Answers:
         floats = [numbers[op] for op in region.ops if op.dtype in FLOATS]
         operands, weights = described([*region.inputs, *given]), described(region.weights)
         original = Original(operands, weights, floats, [numbers[op] for op in results], [], [])
-        return Reference(self.source.program, original, [numbers[op] for op in self.whole.fixed], False)
+        return Reference(self.source.program, original, [numbers[op] for op in self.planned.fixed], False)
 
     def _given(self, reference: Reference, values: Mapping[Op, np.ndarray]) -> list[np.ndarray]:
         return [values[op] if op in values else self.arguments[op] for op in reference.arguments]

@@ -8,7 +8,7 @@ import numpy as np
 from jax_npu.compiler.emit.half_precision import round_to_half
 from jax_npu.compiler.ir.graph import Unsupported
 from jax_npu.compiler.ir.types import FLOATS
-from jax_npu.compiler.plan.whole import Whole
+from jax_npu.compiler.plan.export import ExportPlan
 from jax_npu.compiler.request import Request
 from jax_npu.log import warn_once
 from jax_npu.runtime.guard.comparison import relative_error
@@ -22,11 +22,11 @@ _USELESS = 0.75  # Results that have nothing to do with JAX's are off by 1 or mo
 _DIFFERS = "its result differs from JAX's on the examples"
 
 
-def check(request: Request, whole: Whole, form: Format, model: Any, arguments: Mapping[int, np.ndarray]) -> None:
-    """`model` is the form's. Raises Unsupported, with the op at fault as its culprit if there is one."""
-    judge = _Judge(request, whole, arguments)
+def check(request: Request, planned: ExportPlan, form: Format, model: Any, arguments: Mapping[int, np.ndarray]) -> None:
+    """`model` is `form.model()`. Raises Unsupported, with the op at fault as its culprit if there is one."""
+    judge = _Judge(request, planned, arguments)
     actual = judge.run_rounded(model)
-    judge.require_telling_examples(judge.answers(actual))
+    judge.require_informative_examples(judge.answers(actual))
     if form.is_plain:
         judge.require_like_jax(actual)
     else:
@@ -34,19 +34,19 @@ def check(request: Request, whole: Whole, form: Format, model: Any, arguments: M
 
 
 class _Judge:
-    def __init__(self, request: Request, whole: Whole, arguments: Mapping[int, np.ndarray]) -> None:
-        self.region, self.tolerance = whole.region, request.options.tolerance
+    def __init__(self, request: Request, planned: ExportPlan, arguments: Mapping[int, np.ndarray]) -> None:
+        self.region, self.tolerance = planned.region, request.options.tolerance
         self.inputs = [arguments[op.index] for op in self.region.inputs]
-        self.answers = Answers(request.source, whole, arguments)
+        self.answers = Answers(request.source, planned, arguments)
 
     def run_rounded(self, model: Any) -> Arrays:
         round_to_half(rounded := model.clone(), saturate=False)
         with np.errstate(over="ignore"):  # A mask's -1e9 becomes infinite at a port of f16.
             return run_in_f32(rounded, self.inputs)
 
-    def require_telling_examples(self, answer: ModelAnswer) -> None:
+    def require_informative_examples(self, answer: ModelAnswer) -> None:
         for op, exact in zip(self.region.results, answer.results, strict=True):
-            if op.dtype in FLOATS and op not in self.answers.whole.fixed and np.isnan(exact).all():
+            if op.dtype in FLOATS and op not in self.answers.planned.fixed and np.isnan(exact).all():
                 raise Unsupported("JAX itself gives nothing but NaN for a result, so give examples of real data")
         if not any(x.any() for x in self.inputs) and any(x.dtype in FLOATS for x in self.inputs):
             warn_once("the examples for to_openvino are all zeros, so its check says little about real data")

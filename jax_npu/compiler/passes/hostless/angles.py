@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir.builders import add, broadcast, multiply, number
-from jax_npu.compiler.ir.exact_ops import FromInteger, ToInteger
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of, rebuilt, walk
+from jax_npu.compiler.ir.hostless_ops import FromInteger, ToInteger
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import F32, I32
 from jax_npu.compiler.passes.hostless import set_aside
-from jax_npu.compiler.passes.hostless.whole_floats import integer_of
+from jax_npu.compiler.passes.hostless.integer_floats import integer_of
 
 _UNIT = 2 * math.pi / 2**32
 _MOST_STEPS = 100  # An angle is split only if its formula, written out, has no more ops than this.
@@ -65,7 +65,8 @@ def reduce_angles(outputs: list[Node]) -> list[Node]:
             raise Unsupported(_IMPRECISE, {node.origin: _IMPRECISE})
         if builders.array_of(phase) is not None:
             return copy
-        high, low = exact.shift_right(phase, 16), exact.bitwise_and(exact.shift_right(phase, 8), 255)  # Each fits f16.
+        # The phase is converted in two parts, each of which fits the range of f16.
+        high, low = integer.shift_right(phase, 16), integer.bitwise_and(integer.shift_right(phase, 8), 255)
         angle = add(multiply(FromInteger(high), _UNIT * 2**16), multiply(FromInteger(low), _UNIT * 2**8))
         return broadcast(copy.on(add(angle, rest)), node.shape)
 
@@ -126,14 +127,14 @@ def _terms(x: Node) -> list[tuple[Node, float]]:
 
 def _product(positions: Node, frequencies: Node, scale: float) -> _Angle:
     if positions.dtype == I32:
-        return _Angle(exact.multiply(positions, _split(frequencies, scale, ()).phase), number(0, positions))
+        return _Angle(integer.multiply(positions, _split(frequencies, scale, ()).phase), number(0, positions))
     rest = positions if positions.scalar == 0 else multiply(positions, multiply(frequencies, scale))
     return _unsplit(rest)
 
 
 def _sum(angles: Iterable[_Angle]) -> _Angle:
     phases, rests = zip(*angles, strict=True)
-    return _Angle(reduce(exact.add, phases), reduce(add, rests))
+    return _Angle(reduce(integer.add, phases), reduce(add, rests))
 
 
 def _moved(x: Node, parts: Iterable[Node]) -> Node:

@@ -19,7 +19,7 @@ _SHORTEST_FLAT_ROW = 512  # From this length, a select is estimated to be quicke
 
 
 def unless_returned(run: Callable[[list[Node]], list[Node]], outputs: list[Node]) -> list[Node]:
-    """Runs a pass that spares the update of a cache, unless the outputs need that update anyway."""
+    """Runs a pass that lets attention read the old cache, unless the model returns an updated cache anyway."""
     returned = walk(outputs, lambda node: node.inputs if isinstance(node, ops.Movement) else ())
     return outputs if any(isinstance(node, ops.SetRow | ops.Update) for node in returned) else run(outputs)
 

@@ -7,11 +7,10 @@ import math
 
 import numpy as np
 
-from jax_npu.compiler.ir import exact_builders as exact
-from jax_npu.compiler.ir import ops
+from jax_npu.compiler.ir import ops, ordering
 from jax_npu.compiler.ir.builders import broadcast, elementwise
-from jax_npu.compiler.ir.exact_ops import FromInteger, IsNan
 from jax_npu.compiler.ir.graph import nodes_of, rebuilt
+from jax_npu.compiler.ir.hostless_ops import FromInteger, IsNan
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_MAX
 
@@ -116,7 +115,7 @@ def _keeping_nan(node: Node, suspects: list[Node]) -> Node:
         case ops.ReduceMax(ops.ToFloat()) | ops.ReduceMin(ops.ToFloat()):
             pass
         case ops.ReduceMax(x, axes) | ops.ReduceMin(x, axes):
-            return exact.extreme(x, axes, is_least=isinstance(node, ops.ReduceMin))
+            return ordering.extreme(x, axes, is_least=isinstance(node, ops.ReduceMin))
         case ops.MaxPool(x) if suspects:
             has_nan = elementwise(ops.Less, 0, node.on(ops.ToFloat(IsNan(x))))
             return elementwise(ops.Select, has_nan, np.nan, node)

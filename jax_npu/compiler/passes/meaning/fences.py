@@ -8,7 +8,7 @@ The compiler moves ops across reshapes and transposes, so most hazards look thro
 import math
 from collections.abc import Callable, Iterable
 
-from jax_npu.compiler.ir import exact_ops, ops
+from jax_npu.compiler.ir import hostless_ops, ops
 from jax_npu.compiler.ir.builders import unviewed
 from jax_npu.compiler.ir.node import Node, Trait
 from jax_npu.compiler.ir.types import HALF_WHOLE, broadcast_shapes, long_axes
@@ -32,7 +32,7 @@ def fence_operands(node: Node, target: Target) -> Node | None:
 
 def _is_clamp(node: Node) -> bool:
     is_one_sided = isinstance(node, ops.Maximum | ops.Minimum) and node.y.scalar is not None
-    return is_one_sided or isinstance(node, ops.Clamp | exact_ops.IntegerClamp)
+    return is_one_sided or isinstance(node, ops.Clamp | hostless_ops.IntegerClamp)
 
 
 # Activations
@@ -235,9 +235,11 @@ def _is_depthwise(node: Node) -> bool:
 
 def arithmetic_before_conversion(node: Node) -> Iterable[Node]:
     """swap_convert_with_sw_op.cpp turns `(ids - 100000).astype(f16)` into `ids.astype(f16) - 100000`, in f16."""
-    if isinstance(node, exact_ops.FromInteger) and node.size >= _LEAST_SWAPPED_SIZE:
+    if isinstance(node, hostless_ops.FromInteger) and node.size >= _LEAST_SWAPPED_SIZE:
         step = unviewed(node.x)
-        is_swapped = isinstance(step, exact_ops.IntegerAdd | exact_ops.IntegerMultiply | exact_ops.IntegerSubtract)
+        is_swapped = isinstance(
+            step, hostless_ops.IntegerAdd | hostless_ops.IntegerMultiply | hostless_ops.IntegerSubtract
+        )
         if is_swapped and any(isinstance(x, ops.Constant) for x in step.inputs):
             yield node.x
 

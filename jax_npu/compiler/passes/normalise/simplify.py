@@ -6,14 +6,16 @@ from operator import itemgetter
 
 import numpy as np
 
-from jax_npu.compiler.ir import builders, exact_ops, ops
+from jax_npu.compiler.ir import builders, hostless_ops, ops
 from jax_npu.compiler.ir.builders import add, broadcast, constant, folded, multiply, reshape, transpose, unbroadcast
 from jax_npu.compiler.ir.node import Node, Trait
 
 _HIGHEST_RANK = 5  # Merging two transposes must not make one of a higher rank than this.
 _NEUTRAL: dict[type[Node], float] = {ops.Add: 0.0, ops.Multiply: 1.0, ops.Maximum: -math.inf, ops.Minimum: math.inf}
-_NEUTRAL |= {exact_ops.IntegerAdd: 0, exact_ops.IntegerMultiply: 1, exact_ops.BitwiseAnd: -1}
-_NEUTRAL |= dict.fromkeys([exact_ops.BitwiseLeftShift, exact_ops.BitwiseRightShift, exact_ops.IntegerSubtract], 0)
+_NEUTRAL |= {hostless_ops.IntegerAdd: 0, hostless_ops.IntegerMultiply: 1, hostless_ops.BitwiseAnd: -1}
+_NEUTRAL |= dict.fromkeys(
+    [hostless_ops.BitwiseLeftShift, hostless_ops.BitwiseRightShift, hostless_ops.IntegerSubtract], 0
+)
 
 
 def merge_movement(node: Node) -> Node | None:
@@ -128,7 +130,7 @@ def floats_from_port(node: Node) -> Node | None:
             return x.on(*filter(None, parts))
         return None
 
-    return as_floats(node.x) if isinstance(node, exact_ops.FromInteger) else None
+    return as_floats(node.x) if isinstance(node, hostless_ops.FromInteger) else None
 
 
 RULES = (

@@ -77,7 +77,7 @@ class _Role:
 
 
 def remove(outputs: list[Node], respell: _Respell = lambda total, peak: total) -> list[Node]:
-    """`respell` may write the rows' sums in other ops. It gets them as a function of the mask's peak, and that peak."""
+    """`respell(total, peak)` may replace `total`, each row's sum of weights, which follows from the mask's `peak`."""
     if not {ops.ReduceMax, ops.Exp} <= set(map(type, nodes_of(outputs))):
         return outputs
     order = nodes_of(simple := rewrite(outputs, *simplify.RULES, divide_before_values))

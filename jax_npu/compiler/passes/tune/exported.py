@@ -37,7 +37,7 @@ def sum_as_image(node: Node, target: Target) -> Node | None:
 
 
 def flag_before_heads(node: Node) -> Node | None:
-    """Multiplies a token's queries by the flag of an empty mask while they are still one vector."""
+    """Applies the number that zeroes the scores of a fully masked row before the queries are split into heads."""
     match node:
         case ops.Multiply(ops.Reshape(x) as heads, flag) if flag.size == 1 and not isinstance(flag, ops.Constant):
             if x.size == x.shape[-1] and heads.users <= 1 and is_dense_result(x):
@@ -45,8 +45,8 @@ def flag_before_heads(node: Node) -> Node | None:
     return None
 
 
-def heads_as_rows(node: Node, target: Target) -> Node | None:
-    """Makes one head of a token's attention, whose queries each hold one head's features, and zeros elsewhere.
+def as_one_wide_head(node: Node, target: Target) -> Node | None:
+    """Runs one token's attention as one wide head, with a query for each head that is zero outside its features.
 
     It reads a cache of (positions, heads, features) as it lies. Query h's result for head h is kept.
     """

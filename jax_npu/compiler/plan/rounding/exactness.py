@@ -41,7 +41,7 @@ def _dots_before_factorisations(ops: Sequence[Op]) -> list[Op]:
         for block in op.blocks if op.name == "while" else ():
             for x in block.arguments:
                 passed[x] += op.inputs[x.index], op.blocks[1].results[x.index]
-        holder = op.inputs[0] if op.name == "result" else op
+        holder = op.holder
         if holder.blocks and len(op.types) == 1:
             if holder.name == "while":
                 passed[op].append(holder.blocks[1].arguments[op.index])

@@ -18,6 +18,8 @@ from jax_npu.compiler.request import Request
 
 
 class Weights:
+    """What lowering needs to know of the weights. `fixed` has the ops that they alone decide."""
+
     def __init__(
         self, request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate, has_host: bool = True
     ) -> None:

@@ -9,22 +9,22 @@ from collections.abc import Callable
 import numpy as np
 
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir.builders import elementwise
-from jax_npu.compiler.ir.exact_ops import FromInteger, IsNan, RunningSum, ToInteger
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.hostless_ops import CumSum, FromInteger, IsNan, ToInteger
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, HALF_WHOLE, I32
 
 _MOST_STEPS = 8
 _ON_INTEGERS: dict[type[Node], Callable[..., Node]] = {
-    ops.Abs: exact.magnitude,
-    ops.Add: exact.saturating_sum,
-    ops.Maximum: exact.maximum,
-    ops.Minimum: exact.minimum,
-    ops.Subtract: lambda a, b: exact.saturating_sum(a, exact.negated(b)),
+    ops.Abs: integer.magnitude,
+    ops.Add: integer.saturating_sum,
+    ops.Maximum: integer.maximum,
+    ops.Minimum: integer.minimum,
+    ops.Subtract: lambda a, b: integer.saturating_sum(a, integer.negated(b)),
 }
-_KEEPS_WHOLE = ops.Movement | ops.Select | ops.Take | RunningSum
+_KEEPS_WHOLE = ops.Movement | ops.Select | ops.Take | CumSum
 _ROUNDS_A_FRACTION = "it rounds a scaled integer, which half precision would get wrong (`//` on integers is exact)"
 
 
@@ -34,7 +34,7 @@ def integer_of(x: Node, steps: int = _MOST_STEPS) -> Node | None:
         case FromInteger(integers):
             return integers
         case ops.ToFloat(flags):
-            return exact.as_integers(flags)
+            return integer.as_integers(flags)
         case ops.Constant(value):
             is_whole = (abs(value) < 2**31).all() and np.array_equal(value, value.round())
             return builders.constant(value, I32) if is_whole else None
@@ -64,11 +64,11 @@ def in_integers(node: Node) -> Node | None:
                 return node.on(a, b)
         case ops.Subtract(x, y) | ops.Add(x, ops.Constant() as y) if _may_be_large(x) and _may_be_large(y):
             if (a := integer_of(x)) and (b := integer_of(y)):
-                return _difference(a, b if isinstance(node, ops.Subtract) else exact.negated(b))
+                return _difference(a, b if isinstance(node, ops.Subtract) else integer.negated(b))
         case ToInteger(ops.Floor(y) | ops.Select(_, _, ops.Floor(y))):
             match y:  # A conversion makes 0 of NaN, and clips the rest.
                 case ops.Select(IsNan(), _, ops.Clamp(x, low, high)) if a := integer_of(x):
-                    return exact.clamp(a, int(low), int(high))
+                    return integer.clamp(a, int(low), int(high))
         case ops.Floor(x) | ops.Ceiling(x) if _is_scaled_integer(x):
             raise Unsupported(_ROUNDS_A_FRACTION, {node.origin: _ROUNDS_A_FRACTION})
     return None
@@ -76,9 +76,9 @@ def in_integers(node: Node) -> Node | None:
 
 def _difference(a: Node, b: Node) -> Node:
     """`a - b` as a float. Where it would overflow int32, half of it does not."""
-    whole, half = exact.subtract(a, b), exact.subtract(exact.shift_right(a, 1), exact.shift_right(b, 1))
-    fits = exact.greater(2**29, exact.magnitude(half))
-    return builders.multiply(FromInteger(exact.select(fits, whole, half)), elementwise(ops.Select, fits, 1, 2))
+    whole, half = integer.subtract(a, b), integer.subtract(integer.shift_right(a, 1), integer.shift_right(b, 1))
+    fits = integer.greater(2**29, integer.magnitude(half))
+    return builders.multiply(FromInteger(integer.select(fits, whole, half)), elementwise(ops.Select, fits, 1, 2))
 
 
 def _may_be_large(x: Node) -> bool:

@@ -6,11 +6,11 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir.builders import reshape
-from jax_npu.compiler.ir.exact_builders import along, sort_keys, stable_order
-from jax_npu.compiler.ir.exact_ops import Largest, Pick
+from jax_npu.compiler.ir.hostless_ops import TakeAlongAxis, TopK
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.lowering.exact import holder_of, lowers_exactly
-from jax_npu.compiler.lowering.integers import ordered
+from jax_npu.compiler.ir.ordering import along, sort_keys, stable_order
+from jax_npu.compiler.lowering.hostless.integers import ordered
+from jax_npu.compiler.lowering.hostless.rules import lowers_without_host
 from jax_npu.compiler.lowering.rules import Operands
 
 # The reducer of `jnp.argmax` and `jnp.argmin`, after its first comparison. NaN wins, and then the lower index.
@@ -36,12 +36,12 @@ def _in_order(
     A stable order costs several searches. It is not needed to pick the op's own values.
     """
     keys = sort_keys(ordered(node(op), op.dtype), is_rising, nan_is_first)
-    return along([axis], lambda rows: (stable_order if is_stable else Largest)(rows, count), keys)
+    return along([axis], lambda rows: (stable_order if is_stable else TopK)(rows, count), keys)
 
 
-@lowers_exactly("reduce")
+@lowers_without_host("reduce")
 def _argmax(op: Op, node: Operands) -> Node | None:
-    reduce = holder_of(op)
+    reduce = op.holder
     first, *rest = _steps(reduce)
     if len(reduce.types) != 2 or first not in ("GT", "LT") or rest != _REST_OF_ARGMAX:
         return None
@@ -49,20 +49,20 @@ def _argmax(op: Op, node: Operands) -> Node | None:
     if others or counts.name != "iota" or counts.attribute("iota_dimension").value != axis:
         return None
     positions = _in_order(x, node, axis, 1, is_rising=first == "LT", nan_is_first=True, is_stable=bool(op.index))
-    return reshape(positions if op.index else along([axis], Pick, node(x), positions), op.shape)
+    return reshape(positions if op.index else along([axis], TakeAlongAxis, node(x), positions), op.shape)
 
 
-@lowers_exactly("top_k")
+@lowers_without_host("top_k")
 def _top_k(op: Op, node: Operands) -> Node:
-    (x,), axis = holder_of(op).inputs, len(op.shape) - 1
+    (x,), axis = op.holder.inputs, len(op.shape) - 1
     positions = _in_order(x, node, axis, op.shape[axis], is_rising=False, nan_is_first=True, is_stable=bool(op.index))
-    return positions if op.index else along([axis], Pick, node(x), positions)
+    return positions if op.index else along([axis], TakeAlongAxis, node(x), positions)
 
 
-@lowers_exactly("sort")
+@lowers_without_host("sort")
 def _sort(op: Op, node: Operands) -> Node | None:
     """Lowers a sort as `lax.sort` writes it. Its keys are the first operands, which are those that it compares."""
-    sort = holder_of(op)
+    sort = op.holder
     is_read = [bool(list(x.uses)) for x in sort.operation.regions[0].blocks[0].arguments][::2]
     keys, axis = sort.inputs[: sum(is_read)], sort.attribute("dimension").value
     if _steps(sort).count("LT") != len(keys) or not all(is_read[: len(keys)]):
@@ -71,5 +71,10 @@ def _sort(op: Op, node: Operands) -> Node | None:
     order = _in_order(keys[-1], node, axis, length, is_rising=True, nan_is_first=False, is_stable=is_stable)
     for key in keys[-2::-1]:
         values = sort_keys(ordered(node(key), key.dtype), is_rising=True, nan_is_first=False)
-        order = along([axis], lambda rows, order: Pick(order, stable_order(Pick(rows, order), length)), values, order)
-    return along([axis], Pick, node(sort.inputs[op.index]), order)
+        order = along(
+            [axis],
+            lambda rows, order: TakeAlongAxis(order, stable_order(TakeAlongAxis(rows, order), length)),
+            values,
+            order,
+        )
+    return along([axis], TakeAlongAxis, node(sort.inputs[op.index]), order)

@@ -10,7 +10,7 @@ from jax import lax
 import jax_npu
 from conformance.compiled_programs import options_of
 from conformance.meaning import in_a_scratch_folder
-from exact_programs import PROGRAMS
+from hostless_programs import PROGRAMS
 from jax_npu.compiler.emit.openvino_import import ov
 from jax_npu.config import Options
 from jax_npu.runtime.device import worker

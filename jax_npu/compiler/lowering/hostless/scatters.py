@@ -8,15 +8,15 @@ import numpy as np
 from jax_npu.compiler.hlo.caches.writes import has_index_columns, is_plain_set, scatter_numbers, window_of
 from jax_npu.compiler.hlo.program import Op, combines_by
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir.builders import array_of, broadcast, concat, constant, elementwise, narrow, reshape
-from jax_npu.compiler.ir.exact_ops import IsNan, Scatter
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.hostless_ops import IsNan, Scatter
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F32, I32
-from jax_npu.compiler.lowering.exact import lowers_exactly
-from jax_npu.compiler.lowering.exact_reductions import combination
-from jax_npu.compiler.lowering.integers import arithmetic, ordered, wrapped
+from jax_npu.compiler.lowering.hostless.integers import arithmetic, ordered, wrapped
+from jax_npu.compiler.lowering.hostless.reductions import combination
+from jax_npu.compiler.lowering.hostless.rules import lowers_without_host
 from jax_npu.compiler.lowering.positions import known_starts, take
 from jax_npu.compiler.lowering.rules import Operands
 
@@ -26,7 +26,7 @@ _MOST_TERMS = 64  # A scatter may add in f16, term by term. A longer sum would l
 _LARGEST_MASK = 2**25
 
 
-@lowers_exactly("scatter")
+@lowers_without_host("scatter")
 def _scatter(op: Op, node: Operands) -> Node | None:
     """Sees the operand as (outer, places, inner). Each window covers all of the outer and the inner axes."""
     if op.name != "scatter" or not has_index_columns(op):
@@ -76,10 +76,10 @@ def _positions(op: Op, first: int, stop: int, node: Operands) -> Node:
             start = constant(known.clip(-1, op.shape[axis]).reshape(-1, 1), I32)
         else:
             start = narrow(reshape(node(indices), (members.size, len(starts))), 1, pick.start, pick.start + 1)
-        checks.append(exact.equal(exact.clamp(start, 0, op.shape[axis] - lengths[axis]), start))
-        positions = exact.add(exact.multiply(start, strides.get(axis, 0)), positions)
+        checks.append(integer.equal(integer.clamp(start, 0, op.shape[axis] - lengths[axis]), start))
+        positions = integer.add(integer.multiply(start, strides.get(axis, 0)), positions)
     for is_inside in checks:
-        positions = exact.select(is_inside, positions, math.prod(op.shape[first:stop]))
+        positions = integer.select(is_inside, positions, math.prod(op.shape[first:stop]))
     return reshape(positions, (positions.size,))
 
 
@@ -104,8 +104,8 @@ def _set(x: Node, positions: Node, rows: Node) -> Node:
     if count > 1:  # OpenVINO writes the rows in any order. So of the writes to one place, all but the last are dropped.
         turns, nothing = constant(np.arange(count)[None], I32), constant(np.zeros((1, places + 1)), I32)
         last = Scatter(nothing, reshape(positions, (1, count)), turns, "max")
-        is_last = reshape(exact.equal(ops.Take(last, positions, 1), turns), (count,))
-        positions = exact.select(is_last, positions, places)
+        is_last = reshape(integer.equal(ops.Take(last, positions, 1), turns), (count,))
+        positions = integer.select(is_last, positions, places)
     return narrow(ops.Update(_with_spare(x), positions, rows, 1), 1, 0, places)
 
 
@@ -113,7 +113,7 @@ def _long_sums(x: Node, positions: Node, rows: Node) -> Node:
     (outer, count, inner), places = rows.shape, x.shape[1]
     if rows.size * places > _LARGEST_MASK:
         raise Unsupported(f"it adds {count} rows into {places} places, which is too many for half precision")
-    hits = exact.equal(reshape(positions, (1, 1, 1, count)), constant(np.arange(places).reshape(1, -1, 1, 1), I32))
+    hits = integer.equal(reshape(positions, (1, 1, 1, count)), constant(np.arange(places).reshape(1, -1, 1, 1), I32))
     terms = reshape(builders.swap_last_axes(rows), (outer, 1, inner, count))
     return builders.add(reshape(ops.ReduceSum(elementwise(ops.Select, hits, terms, 0), (3,)), x.shape), x)
 

@@ -84,7 +84,7 @@ class ToInteger(Unary):
 class IsNan(Predicate, Unary): ...
 
 
-class Function(Unary):
+class NamedUnary(Unary):
     """A function of floats that no pass needs to know."""
 
     kind: str  # OpenVINO's name for it, such as "atan".
@@ -110,11 +110,11 @@ class Scatter(Node):
 # These work on each row of a matrix, of floats or of integers.
 
 
-class RunningSum(Node):
+class CumSum(Node):
     x: Node
 
 
-class Largest(Node):
+class TopK(Node):
     """The positions of the `count` largest elements, largest first. Equal ones come in any order, and none is NaN."""
 
     x: Node
@@ -127,7 +127,7 @@ class Largest(Node):
         return I32
 
 
-class Pick(Node):
+class TakeAlongAxis(Node):
     """`take_along_axis(x, positions, axis=1)`"""
 
     x: Node

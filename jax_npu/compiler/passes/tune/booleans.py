@@ -1,11 +1,11 @@
-"""Shortens the conditions that JAX writes around masks and look-ups. On the NPU each step is a kernel of its own."""
+"""Shortens the tests that JAX writes around masks and look-ups. On the NPU each step is a kernel of its own."""
 
 from dataclasses import replace
 
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.builders import add, broadcast, multiply, reshape, unviewed
-from jax_npu.compiler.ir.exact_ops import IntegerClamp
+from jax_npu.compiler.ir.hostless_ops import IntegerClamp
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, I32
 
@@ -25,7 +25,7 @@ def in_range_by_clamp(node: Node) -> Node | None:
             ops.GreaterEqual(x, ops.Constant(scalar=float(low))), ops.LessEqual(y, ops.Constant(scalar=float(high)))
         ) if x is y and x.dtype == I32 and low <= high:
             flat = reshape(x, (x.size,))
-            return reshape(exact.equal(exact.clamp(flat, int(low), int(high)), flat), node.shape)
+            return reshape(integer.equal(integer.clamp(flat, int(low), int(high)), flat), node.shape)
     return None
 
 
@@ -37,7 +37,7 @@ def as_clamp(node: Node) -> Node | None:
             on_true,
             ops.Select(ops.Greater(x, ops.Constant(scalar=float(low)) as floor), kept, on_false) as inner,
         ) if (raised, on_true, kept, on_false) == (inner, ceiling, x, floor) and x.dtype == I32:
-            clamped = exact.clamp(x, int(low), int(high))
+            clamped = integer.clamp(x, int(low), int(high))
             return clamped if isinstance(clamped, IntegerClamp) else None
     return None
 

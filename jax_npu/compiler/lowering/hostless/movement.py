@@ -7,15 +7,15 @@ import numpy as np
 from jax_npu.compiler.hlo.groups import LAYOUTS
 from jax_npu.compiler.hlo.program import Op
 from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F32, FLOATS
-from jax_npu.compiler.lowering.exact import lowers_exactly
+from jax_npu.compiler.lowering.hostless.rules import lowers_without_host
 from jax_npu.compiler.lowering.movement import padded
 from jax_npu.compiler.lowering.rules import RULES, Operands
 
 
-@lowers_exactly(*LAYOUTS, "gather")
+@lowers_without_host(*LAYOUTS, "gather")
 def _movement(op: Op, node: Operands) -> Node | None:
     if not op.is_integer and op.dtype not in (BOOL, *FLOATS):
         return None
@@ -34,7 +34,7 @@ def spread(scalar: Node, shape: tuple[int, ...]) -> Node:
 def filled(pad: Callable[[Node, float], Node], x: Node, fill: Node) -> Node:
     """Pads x with a scalar node. OpenVINO's own padding is a constant, which it holds as a float."""
     if x.dtype == BOOL:  # Intel's compiler for 5010 refuses some pads of booleans.
-        return exact.greater(filled(pad, exact.as_integers(x), exact.as_integers(fill)), 0)
+        return integer.greater(filled(pad, integer.as_integers(x), integer.as_integers(fill)), 0)
     if fill.scalar is not None and (x.dtype == F32 or abs(fill.scalar) <= 1):
         return pad(x, fill.scalar)
     ones = pad(builders.constant(np.broadcast_to(1, x.shape)), 0)

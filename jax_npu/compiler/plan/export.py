@@ -1,6 +1,6 @@
 """Makes one graph of a whole program, for a model that runs without the plugin.
 
-The ops that a region would take go through the passes as usual. The others, which the host would run, are *exact ops*:
+The ops that a region would take go through the passes as usual. The others, which the host would run, are *host ops*:
 integers, choices such as `argmax`, and the booleans around them. The passes see their results as inputs, and their
 operands as outputs. They are spliced in before the last passes.
 """
@@ -16,14 +16,15 @@ from jax_npu.compiler.hlo.dots import flops_of, terms
 from jax_npu.compiler.hlo.groups import LOGIC, VIEWS
 from jax_npu.compiler.hlo.program import Op, after_dots, combines_by, upstream
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.ir.exact_ops import FromInteger
 from jax_npu.compiler.ir.graph import Unsupported, walk
+from jax_npu.compiler.ir.hostless_ops import FromInteger
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, FLOATS
-from jax_npu.compiler.lowering import Lowered, holder_of, lower, lower_exactly
-from jax_npu.compiler.passes.hostless.cpu_device import keep_transposes_apart
+from jax_npu.compiler.lowering import Lowered, lower
+from jax_npu.compiler.lowering.hostless import lower_without_host
 from jax_npu.compiler.plan.building import join
-from jax_npu.compiler.plan.pipeline import passes_without_a_host, run_passes
+from jax_npu.compiler.plan.export_pipeline import passes_without_a_host
+from jax_npu.compiler.plan.pipeline import run_passes
 from jax_npu.compiler.plan.region import Region
 from jax_npu.compiler.plan.rounding.exactness import exact_dots
 from jax_npu.compiler.plan.weights.fold import Evaluate
@@ -34,15 +35,17 @@ from jax_npu.compiler.rewrites.resizes import is_resampling_matrix
 
 
 @dataclass(frozen=True)
-class Whole:
+class ExportPlan:
     """`region.results` has the program's results. For the check, it then has `choices` and the floats they read."""
 
     region: Region
-    choices: list[Op]  # The exact ops that turn floats into integers or booleans, which rounding may tip.
+    choices: list[Op]  # The host ops that turn floats into integers or booleans, which rounding may tip.
     fixed: set[Op]  # The ops that only weights decide.
 
 
-def plan_whole(request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate, is_quantised: bool) -> Whole:
+def plan_export(
+    request: Request, values: Mapping[int, np.ndarray], evaluate: Evaluate, is_quantised: bool
+) -> ExportPlan:
     """`values` has the weights, which are all constants. Raises Unsupported, with the op at fault as its culprit."""
     planner = _Planner(request, Weights(request, values, evaluate, has_host=False))
     while True:
@@ -50,10 +53,10 @@ def plan_whole(request: Request, values: Mapping[int, np.ndarray], evaluate: Eva
             return planner.plan(is_quantised)
         except Unsupported as refusal:
             # The -1e9 of `argmax(where(allowed, logits, -1e9))` may be clamped, since only its order counts.
-            harmless = refusal.culprits.keys() - planner.exact - planner.beyond_order()
+            harmless = refusal.culprits.keys() - planner.host_ops - planner.beyond_order()
             if not (harmless := {op for op in harmless if op and not op.is_dot}):
                 raise
-            planner.exact |= harmless
+            planner.host_ops |= harmless
 
 
 class _Planner:
@@ -62,7 +65,7 @@ class _Planner:
         self.main = main = self.program.main
         self.inputs = [op for op in main.arguments if op not in weights.fixed]
         self.lowered: dict[Op, Lowered] = {}
-        self.exact: set[Op] = set()
+        self.host_ops: set[Op] = set()
         self.readers: dict[Op, Op] = {}  # For each op that a rule has added, the op that it was added for.
         self.refused = exact_dots(self.program)
         for op in main.all_ops():
@@ -76,10 +79,10 @@ class _Planner:
         # which axes it varies.
         rounded = after_dots(main.ops)
         masks = (op for op in self.lowered if op.dtype == BOOL and op not in rounded)
-        self.exact.update(op for op in masks if op.name not in VIEWS | LOGIC)
-        # Each boolean that an exact op or the caller reads bypasses them too.
-        read = [*main.results, *(x for op in self.exact for x in self.lowered[op].reads)]
-        self.exact.update(filter(self._is_boolean, upstream(read, lambda op: not self._is_boolean(op))))
+        self.host_ops.update(op for op in masks if op.name not in VIEWS | LOGIC)
+        # Each boolean that a host op or the caller reads bypasses them too.
+        read = [*main.results, *(x for op in self.host_ops for x in self.lowered[op].reads)]
+        self.host_ops.update(filter(self._is_boolean, upstream(read, lambda op: not self._is_boolean(op))))
 
     def _is_boolean(self, op: Op) -> bool:
         return op.dtype == BOOL and op in self.lowered
@@ -91,7 +94,7 @@ class _Planner:
         try:
             self.lowered[op] = self._lowered(op)
         except Unsupported as reason:
-            raise Unsupported(str(reason), {holder_of(op): str(reason)}) from reason
+            raise Unsupported(str(reason), {op.holder: str(reason)}) from reason
         self.readers |= {x: op for x in self.lowered[op].reads if x.build}
         return self.lowered[op].reads
 
@@ -100,8 +103,8 @@ class _Planner:
         if op in self.refused:
             raise Unsupported(self.refused[op])
         if op.build:  # A rule made this op for the host, as a builder of StableHLO. What it builds is lowered too.
-            last = Editor(self.program, holder_of(self.readers[op])).add(op.build, *op.inputs)
-            self.exact.add(op)
+            last = Editor(self.program, self.readers[op].holder).add(op.build, *op.inputs)
+            self.host_ops.add(op)
             return Lowered(operands(last), (last,), (), ())
         try:
             if (found := lower(op, operands)).conditions:
@@ -109,10 +112,10 @@ class _Planner:
         except Unsupported as refusal:
             if FAULT in str(refusal):
                 raise
-            found = lower_exactly(op, operands, refusal)
+            found = lower_without_host(op, operands, refusal)
             # A conversion to floats stays with the passes, so that they see when an angle comes from integers.
             if not (isinstance(found.node, FromInteger) and isinstance(found.node.x, ops.Input)):
-                self.exact.add(op)
+                self.host_ops.add(op)
         return found
 
     def beyond_order(self) -> set[Op]:
@@ -122,21 +125,21 @@ class _Planner:
         return set(upstream(self.main.results, by_order.__contains__)) - by_order
 
     def _choices(self) -> list[Op]:
-        exact = (op for op in self.main.ops if op in self.exact and op.dtype not in FLOATS)
-        return [op for op in exact if self._floats_of(op)]
+        others = (op for op in self.main.ops if op in self.host_ops and op.dtype not in FLOATS)
+        return [op for op in others if self._floats_of(op)]
 
     def _floats_of(self, op: Op) -> list[Op]:
         return [x for x in self.lowered[op].reads if x.dtype in FLOATS]
 
-    def plan(self, is_quantised: bool) -> Whole:
+    def plan(self, is_quantised: bool) -> ExportPlan:
         choices = self._choices()
         results = [*self.main.results, *choices, *dict.fromkeys(x for op in choices for x in self._floats_of(op))]
-        ordinary = self.lowered.keys() - self.exact
-        read = [*results, *(x for op in self.lowered if op in self.exact for x in self.lowered[op].reads)]
+        ordinary = self.lowered.keys() - self.host_ops
+        read = [*results, *(x for op in self.lowered if op in self.host_ops for x in self.lowered[op].reads)]
         crossing = [op for op in dict.fromkeys(read) if op in ordinary]
         outputs, _ = join([self.lowered[op].node for op in crossing], self.lowered, ordinary, ())
         steps = passes_without_a_host(self.target, partial(self._spliced, results, crossing), is_quantised)
-        outputs, history, _ = run_passes([*steps, ("keep-transposes-apart", keep_transposes_apart)], outputs)
+        outputs, history, _ = run_passes(steps, outputs)
         varying = [op for op in self.main.ops if op not in self.weights.fixed]
         region = Region(
             ops=varying,
@@ -154,11 +157,11 @@ class _Planner:
             history=history,
             name="the model",
         )
-        return Whole(region, choices, self.weights.fixed)
+        return ExportPlan(region, choices, self.weights.fixed)
 
     def _spliced(self, results: list[Op], crossing: list[Op], outputs: list[Node]) -> list[Node]:
-        """The graph of the results, from the exact ops and from `outputs`, which has the value of each crossing op."""
-        values = {op: self.lowered[op].node for op in self.exact} | dict(zip(crossing, outputs, strict=True))
+        """The graph of the results, from the host ops and from `outputs`, which has the value of each crossing op."""
+        values = {op: self.lowered[op].node for op in self.host_ops} | dict(zip(crossing, outputs, strict=True))
 
         def inputs(node: Node) -> tuple[Node, ...]:
             if not isinstance(node, ops.Input) or node.source in self.main.arguments:

@@ -8,18 +8,18 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from jax_npu.compiler.hlo.program import Op, combines_by
-from jax_npu.compiler.ir import builders, ops
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import builders, ops, ordering
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir.builders import elementwise, narrow, reshape
-from jax_npu.compiler.ir.exact_builders import along
-from jax_npu.compiler.ir.exact_ops import RunningSum
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.hostless_ops import CumSum
 from jax_npu.compiler.ir.node import Node
+from jax_npu.compiler.ir.ordering import along
 from jax_npu.compiler.ir.types import BOOL, FLOATS, long_axes
 from jax_npu.compiler.lowering.contraction import padding_of
-from jax_npu.compiler.lowering.exact import lowers_exactly
-from jax_npu.compiler.lowering.exact_movement import filled, spread
-from jax_npu.compiler.lowering.integers import arithmetic, ordered, wrapped
+from jax_npu.compiler.lowering.hostless.integers import arithmetic, ordered, wrapped
+from jax_npu.compiler.lowering.hostless.movement import filled, spread
+from jax_npu.compiler.lowering.hostless.rules import lowers_without_host
 from jax_npu.compiler.lowering.rules import Operands
 
 Combine = Callable[[Node, Node], Node]
@@ -42,7 +42,7 @@ def combination(name: str, dtype: np.dtype) -> Combine:
     raise Unsupported(f"it combines {dtype} by something other than a sum, a product, a maximum or a minimum")
 
 
-@lowers_exactly("reduce")
+@lowers_without_host("reduce")
 def _reduce(op: Op, node: Operands) -> Node | None:
     if op.name != "reduce":
         return None
@@ -64,11 +64,9 @@ def _reduced(x: Node, axes: tuple[int, ...], name: str, dtype: np.dtype) -> Node
     if dtype in FLOATS and name in _REDUCTIONS:
         return _REDUCTIONS[name](x, axes)
     if dtype != BOOL and name == "add":  # OpenVINO's own sum rounds integers to f32.
-        return wrapped(
-            along(axes, lambda rows: narrow(RunningSum(rows), 1, rows.shape[1] - 1, rows.shape[1]), x), dtype
-        )
+        return wrapped(along(axes, lambda rows: narrow(CumSum(rows), 1, rows.shape[1] - 1, rows.shape[1]), x), dtype)
     if name in ("maximum", "minimum"):
-        return ordered(exact.extreme(ordered(x, dtype), axes, is_least=name == "minimum"), dtype)
+        return ordered(ordering.extreme(ordered(x, dtype), axes, is_least=name == "minimum"), dtype)
     return along(axes, partial(_by_halves, combine=combination(name, dtype)), x)
 
 
@@ -79,7 +77,7 @@ def _by_halves(rows: Node, combine: Combine) -> Node:
     return combine(pairs, narrow(rows, 1, length - 1, length)) if length % 2 else pairs
 
 
-@lowers_exactly("reduce_window")
+@lowers_without_host("reduce_window")
 def _reduce_windows(op: Op, node: Operands) -> Node | None:
     if op.name != "reduce_window" or set(op.ints("base_dilations")) - {1}:
         return None
@@ -94,7 +92,7 @@ def _reduce_windows(op: Op, node: Operands) -> Node | None:
         (axis,) = axes
         if max(*strides, *gaps) == 1 and window[axis] == x.shape[axis]:  # It is a cumulative sum.
             flipped = axes if pads[axis][1] else []
-            return wrapped(builders.reverse(along(axes, RunningSum, builders.reverse(x, flipped)), flipped), op.dtype)
+            return wrapped(builders.reverse(along(axes, CumSum, builders.reverse(x, flipped)), flipped), op.dtype)
 
     x = filled(lambda y, value: builders.pad(y, pads, value), x, initial) if np.any(pads) else x
     for axis in range(x.rank):
@@ -116,7 +114,7 @@ def _sliding(x: Node, axis: int, window: int, gap: int, combine: Combine) -> Nod
     return reduce(combine, pieces)
 
 
-@lowers_exactly("dot_general")
+@lowers_without_host("dot_general")
 def _dot(op: Op, node: Operands) -> Node | None:
     """Lowers a dot of integers or booleans to products and sums, since the NPU's matmul would round them to f16."""
     if not op.inputs[0].size:
@@ -127,7 +125,7 @@ def _dot(op: Op, node: Operands) -> Node | None:
 
     def as_rows(x: Node, batch: list[int], inner: list[int]) -> Node:
         groups = batch, [axis for axis in range(x.rank) if axis not in batch + inner], inner
-        moved = builders.transpose(exact.as_integers(x), (axis for axes in groups for axis in axes))
+        moved = builders.transpose(integer.as_integers(x), (axis for axes in groups for axis in axes))
         return reshape(moved, [math.prod(x.shape[axis] for axis in axes) for axes in groups])
 
     x = as_rows(node(op.inputs[0]), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions)
@@ -135,6 +133,6 @@ def _dot(op: Op, node: Operands) -> Node | None:
     (batch, rows, terms), columns = x.shape, y.shape[1]
     if op.size * terms > _MOST_PRODUCTS:
         raise Unsupported(f"it is a dot of {op.inputs[0].dtype} with too many products for an exact form")
-    products = exact.multiply(reshape(x, (batch, rows, 1, terms)), reshape(y, (batch, 1, columns, terms)))
+    products = integer.multiply(reshape(x, (batch, rows, 1, terms)), reshape(y, (batch, 1, columns, terms)))
     total = reshape(_reduced(products, (3,), "add", op.dtype if op.is_integer else products.dtype), op.shape)
-    return total if op.is_integer else exact.greater(total, 0)
+    return total if op.is_integer else integer.greater(total, 0)

@@ -12,8 +12,8 @@ from jax_npu.compiler.ir.builders import add, elementwise, multiply, reduce_max,
 from jax_npu.compiler.ir.graph import nodes_of, rewrite
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, Axes
-from jax_npu.compiler.passes.hostless.levels import Splitter, apart, fold_of, may_hold_fills, without_bias
-from jax_npu.compiler.passes.hostless.tables import Index, Table, combined, holds, largest, looked_up, ranked
+from jax_npu.compiler.passes.hostless.masks.cases import Index, Table, combined, holds, largest, looked_up, ranked
+from jax_npu.compiler.passes.hostless.masks.splitting import Splitter, apart, fold_of, may_hold_fills, without_bias
 from jax_npu.compiler.passes.normalise import simplify
 from jax_npu.compiler.passes.precision import guards, masks
 

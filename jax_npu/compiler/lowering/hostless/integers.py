@@ -12,15 +12,15 @@ import ml_dtypes
 import numpy as np
 
 from jax_npu.compiler.hlo.program import Op
-from jax_npu.compiler.ir import builders, exact_ops, ops
-from jax_npu.compiler.ir import exact_builders as exact
+from jax_npu.compiler.ir import builders, hostless_ops, ops
+from jax_npu.compiler.ir import integer_builders as integer
 from jax_npu.compiler.ir.builders import elementwise
-from jax_npu.compiler.ir.exact_builders import LARGEST_INTEGER, LEAST_INTEGER, of_integers
 from jax_npu.compiler.ir.graph import Unsupported
+from jax_npu.compiler.ir.integer_builders import LARGEST_INTEGER, LEAST_INTEGER, of_integers
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, FLOATS, I32, without_repeats
 from jax_npu.compiler.lowering.elementwise import COMPARISONS
-from jax_npu.compiler.lowering.exact import lowers_exactly
+from jax_npu.compiler.lowering.hostless.rules import lowers_without_host
 from jax_npu.compiler.lowering.rules import Operands
 
 _LARGEST_BELOW_INT32 = 2.0**31 - 128  # Among the values of f32.
@@ -39,21 +39,21 @@ def wrapped(x: Node, dtype: np.dtype) -> Node:
     if not (spare := 32 - _bits(dtype)):
         return x
     if _is_signed(dtype):
-        return exact.shift_right(exact.shift_left(x, spare), spare)
-    return exact.bitwise_and(x, 2 ** _bits(dtype) - 1)
+        return integer.shift_right(integer.shift_left(x, spare), spare)
+    return integer.bitwise_and(x, 2 ** _bits(dtype) - 1)
 
 
 def ordered(x: Node, dtype: np.dtype) -> Node:
     """A value whose order is that of x. It flips the highest bit of a uint32, so applying it again gives x back."""
-    return exact.bitwise_xor(x, LEAST_INTEGER) if dtype == np.uint32 else x
+    return integer.bitwise_xor(x, LEAST_INTEGER) if dtype == np.uint32 else x
 
 
 def _operands(op: Op, node: Operands) -> list[Node]:
     """The operands as integers, without their repeats, at the result's rank."""
-    return [exact.as_integers(builders.with_rank(builders.unbroadcast(node(x)), len(op.shape))) for x in op.inputs]
+    return [integer.as_integers(builders.with_rank(builders.unbroadcast(node(x)), len(op.shape))) for x in op.inputs]
 
 
-@lowers_exactly("constant", "iota")
+@lowers_without_host("constant", "iota")
 def _constant(op: Op, node: Operands) -> Node | None:
     """The program's own constants are folded. These are in index arithmetic that a rule has added."""
     if op.name == "constant":
@@ -68,12 +68,12 @@ def _is_same_boolean(op: Op, node: Operands) -> bool:
     return (is_with_false or op.name == "convert") and op.dtype == op.inputs[0].dtype == BOOL
 
 
-@lowers_exactly("compare", "convert")
+@lowers_without_host("compare", "convert")
 def _same_boolean(op: Op, node: Operands) -> Node | None:
     return node(op.inputs[0]) if _is_same_boolean(op, node) else None
 
 
-@lowers_exactly("select")
+@lowers_without_host("select")
 def _select(op: Op, node: Operands) -> Node:
     if op.is_integer and (result := _floor_division(op, node)):
         return result
@@ -104,92 +104,92 @@ def _floor_division(select: Op, node: Operands) -> Node | None:
     if spelled(select, 5) not in (floor, modulo):
         return None
     x, divisor = _operands(division, node)
-    result = exact.floor_quotient(x, divisor)
+    result = integer.floor_quotient(x, divisor)
     if division.name == "remainder":
-        result = exact.subtract(x, exact.multiply(result, b)) if b & (b - 1) else exact.bitwise_and(x, b - 1)
+        result = integer.subtract(x, integer.multiply(result, b)) if b & (b - 1) else integer.bitwise_and(x, b - 1)
     return builders.broadcast(result, select.shape)
 
 
 _MAY_WRAP: dict[str, Callable[..., Node]] = {
-    "abs": exact.magnitude,
-    "add": exact.add,
-    "multiply": exact.multiply,
-    "negate": exact.negated,
-    "not": partial(exact.subtract, -1),
-    "square": lambda x: exact.multiply(x, x),
-    "subtract": exact.subtract,
+    "abs": integer.magnitude,
+    "add": integer.add,
+    "multiply": integer.multiply,
+    "negate": integer.negated,
+    "not": partial(integer.subtract, -1),
+    "square": lambda x: integer.multiply(x, x),
+    "subtract": integer.subtract,
 }
 _BITWISE: dict[str, Callable[..., Node]] = {
-    "and": exact.bitwise_and,
-    "or": partial(of_integers, exact_ops.BitwiseOr),
-    "xor": exact.bitwise_xor,
+    "and": integer.bitwise_and,
+    "or": partial(of_integers, hostless_ops.BitwiseOr),
+    "xor": integer.bitwise_xor,
 }
 
 
 def _clamp(low: Node, x: Node, high: Node) -> Node:
     if low.scalar is None or high.scalar is None:
-        return exact.minimum(exact.maximum(x, low), high)
-    return exact.clamp(x, int(low.scalar), int(high.scalar))
+        return integer.minimum(integer.maximum(x, low), high)
+    return integer.clamp(x, int(low.scalar), int(high.scalar))
 
 
-_BY_ORDER: dict[str, Callable[..., Node]] = {"clamp": _clamp, "maximum": exact.maximum, "minimum": exact.minimum}
+_BY_ORDER: dict[str, Callable[..., Node]] = {"clamp": _clamp, "maximum": integer.maximum, "minimum": integer.minimum}
 
 
 def arithmetic(name: str, dtype: np.dtype, *operands: Node) -> Node:
     """The StableHLO op of this name, on integers or booleans of this type."""
-    operands = tuple(map(exact.as_integers, operands))
+    operands = tuple(map(integer.as_integers, operands))
     if name in _BY_ORDER:
         result = ordered(_BY_ORDER[name](*(ordered(x, dtype) for x in operands)), dtype)
     else:
         result = (_MAY_WRAP | _BITWISE)[name](*operands)
     if dtype == BOOL:
-        return exact.greater(result, 0)
+        return integer.greater(result, 0)
     return wrapped(result, dtype) if name in _MAY_WRAP else result
 
 
-@lowers_exactly(*_MAY_WRAP, *_BITWISE, *_BY_ORDER)
+@lowers_without_host(*_MAY_WRAP, *_BITWISE, *_BY_ORDER)
 def _arithmetic(op: Op, node: Operands) -> Node | None:
     if not op.is_integer and op.dtype != BOOL:
         return None
     return builders.broadcast(arithmetic(op.name, op.dtype, *_operands(op, node)), op.shape)
 
 
-@lowers_exactly("sign")
+@lowers_without_host("sign")
 def _sign(op: Op, node: Operands) -> Node | None:
-    return exact.clamp(node(op.inputs[0]), -1, 1) if op.is_integer else None
+    return integer.clamp(node(op.inputs[0]), -1, 1) if op.is_integer else None
 
 
-@lowers_exactly("divide", "remainder")
+@lowers_without_host("divide", "remainder")
 def _divide(op: Op, node: Operands) -> Node | None:
     """In XLA, a / 0 has all its bits set, and a % 0 is a."""
     if not op.is_integer:
         return None
     a, b = _operands(op, node)
-    quotient = (exact.unsigned_quotient if op.dtype == np.uint32 else exact.quotient)(a, b)
+    quotient = (integer.unsigned_quotient if op.dtype == np.uint32 else integer.quotient)(a, b)
     if op.name == "remainder":
-        return builders.broadcast(exact.subtract(a, exact.multiply(quotient, b)), op.shape)
-    return builders.broadcast(wrapped(exact.select(exact.equal(b, 0), -1, quotient), op.dtype), op.shape)
+        return builders.broadcast(integer.subtract(a, integer.multiply(quotient, b)), op.shape)
+    return builders.broadcast(wrapped(integer.select(integer.equal(b, 0), -1, quotient), op.dtype), op.shape)
 
 
-@lowers_exactly("shift_left", "shift_right_arithmetic", "shift_right_logical")
+@lowers_without_host("shift_left", "shift_right_arithmetic", "shift_right_logical")
 def _shift(op: Op, node: Operands) -> Node:
     """In XLA, a shift by the type's width or more, or by a negative amount, leaves no bit of x but its sign."""
     x, amount = _operands(op, node)
     spare = 32 - _bits(op.dtype)
     last = _bits(op.dtype) - 1
-    fits = exact.equal(exact.bitwise_and(amount, last), amount)
-    amount = exact.select(fits, amount, last)
+    fits = integer.equal(integer.bitwise_and(amount, last), amount)
+    amount = integer.select(fits, amount, last)
     if op.name == "shift_left":
-        result = exact.select(fits, exact.shift_left(x, amount), 0)
+        result = integer.select(fits, integer.shift_left(x, amount), 0)
     else:
-        result = exact.shift_right(exact.shift_left(x, spare), exact.add(amount, spare))
+        result = integer.shift_right(integer.shift_left(x, spare), integer.add(amount, spare))
         if op.name == "shift_right_logical":  # This clears the copies of the sign.
-            kept = exact.subtract(exact.shift_left(2, exact.subtract(last, amount)), 1)
-            result = exact.bitwise_and(result, exact.select(fits, kept, 0))
+            kept = integer.subtract(integer.shift_left(2, integer.subtract(last, amount)), 1)
+            result = integer.bitwise_and(result, integer.select(fits, kept, 0))
     return builders.broadcast(wrapped(result, op.dtype), op.shape)
 
 
-@lowers_exactly("compare")
+@lowers_without_host("compare")
 def _compare(op: Op, node: Operands) -> Node | None:
     if not (x := op.inputs[0]).is_integer and x.dtype != BOOL:
         return None
@@ -197,7 +197,7 @@ def _compare(op: Op, node: Operands) -> Node | None:
     return builders.broadcast(elementwise(COMPARISONS[op.direction], *operands), op.shape)
 
 
-@lowers_exactly("bitcast_convert")
+@lowers_without_host("bitcast_convert")
 def _bitcast(op: Op, node: Operands) -> Node | None:
     (source,) = op.inputs
     if source.dtype in FLOATS or op.dtype in FLOATS:
@@ -205,20 +205,20 @@ def _bitcast(op: Op, node: Operands) -> Node | None:
     return wrapped(node(source), op.dtype) if op.is_integer and source.is_integer and op.shape == source.shape else None
 
 
-@lowers_exactly("convert")
+@lowers_without_host("convert")
 def _convert(op: Op, node: Operands) -> Node | None:
     (source,) = op.inputs
     if source.dtype in FLOATS:
         return _from_floats(node(source), op)
     if not source.is_integer and source.dtype != BOOL:
         return None
-    x = exact.as_integers(node(source))
+    x = integer.as_integers(node(source))
     if op.dtype in FLOATS:
         return _to_floats(x, source)
     if op.dtype == BOOL:
         return of_integers(ops.NotEqual, x, 0)
     if source.dtype == np.uint32 and op.dtype == np.int64:  # An index from 2**31 up is beyond any axis.
-        return exact.select(exact.greater(0, x), LARGEST_INTEGER, x)
+        return integer.select(integer.greater(0, x), LARGEST_INTEGER, x)
     if not op.is_integer:
         return None
     return x if np.can_cast(source.dtype, op.dtype) else wrapped(x, op.dtype)
@@ -228,9 +228,9 @@ def _to_floats(x: Node, source: Op) -> Node:
     if source.name == "argument" and source.dtype.itemsize == 1:  # The bytes of a frame need not pass through int32.
         return ops.Input(source.shape, source)
     if source.dtype != np.uint32:
-        return exact_ops.FromInteger(x)
-    low, high = exact.bitwise_and(x, 255), exact.bitwise_and(exact.shift_right(x, 8), 2**24 - 1)
-    return builders.add(builders.multiply(exact_ops.FromInteger(high), 256), exact_ops.FromInteger(low))
+        return hostless_ops.FromInteger(x)
+    low, high = integer.bitwise_and(x, 255), integer.bitwise_and(integer.shift_right(x, 8), 2**24 - 1)
+    return builders.add(builders.multiply(hostless_ops.FromInteger(high), 256), hostless_ops.FromInteger(low))
 
 
 def _from_floats(x: Node, op: Op) -> Node | None:
@@ -241,11 +241,11 @@ def _from_floats(x: Node, op: Op) -> Node | None:
         return None
     limits = ml_dtypes.iinfo(op.dtype)
     inside = ops.Clamp(x, float(limits.min), min(float(limits.max), _LARGEST_BELOW_INT32))
-    y = elementwise(ops.Select, exact_ops.IsNan(x), 0, inside)
+    y = elementwise(ops.Select, hostless_ops.IsNan(x), 0, inside)
     # Intel's compiler merges two conversions in a row, so the conversion itself must have no fraction to drop.
     cut = ops.Select(elementwise(ops.Less, y, 0), ops.Ceiling(y), ops.Floor(y)) if limits.min else ops.Floor(y)
-    whole = exact_ops.ToInteger(cut)
+    whole = hostless_ops.ToInteger(cut)
     if op.dtype != I32:
         return whole
-    is_beyond = exact.as_integers(elementwise(ops.Less, _LARGEST_BELOW_INT32, x))
-    return exact.add(whole, exact.multiply(is_beyond, LARGEST_INTEGER - int(_LARGEST_BELOW_INT32)))
+    is_beyond = integer.as_integers(elementwise(ops.Less, _LARGEST_BELOW_INT32, x))
+    return integer.add(whole, integer.multiply(is_beyond, LARGEST_INTEGER - int(_LARGEST_BELOW_INT32)))

@@ -15,8 +15,8 @@ from jax_npu.compiler.ir.builders import constant, elementwise, multiply, number
 from jax_npu.compiler.ir.graph import Unsupported, nodes_of
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, F16, F32, HALF_MAX
-from jax_npu.compiler.passes.hostless.tables import Index, Table, combined, holds, largest, looked_up
-from jax_npu.compiler.passes.hostless.whole_floats import integer_of
+from jax_npu.compiler.passes.hostless.integer_floats import integer_of
+from jax_npu.compiler.passes.hostless.masks.cases import Index, Table, combined, holds, largest, looked_up
 from jax_npu.compiler.passes.precision.masks import ABSORBING
 from jax_npu.compiler.passes.precision.ranges import LEAST_EPSILON, require_half_precision_suffices
 

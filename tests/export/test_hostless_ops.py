@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import jax_npu
-from exact_programs import EDGES, PROGRAMS, floats
 from exported import assert_equal, exported_like_jax, on_cpu, run
+from hostless_programs import EDGES, PROGRAMS, floats
 from jax_npu.runtime.quantise.exact import run_in_f32
 
 
@@ -73,5 +73,5 @@ def test_nan_is_tested_only_where_it_would_be_lost():
     ],
 )
 def test_refusals(fn, reason):
-    with pytest.raises(ValueError, match=rf"test_exact_ops.py:\d+: .*{reason}"):
+    with pytest.raises(ValueError, match=rf"test_hostless_ops.py:\d+: .*{reason}"):
         jax_npu.to_openvino(fn, None, EDGES)
