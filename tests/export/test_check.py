@@ -10,7 +10,8 @@ from jax import lax
 
 import jax_npu
 from jax_npu.compiler.ir import ops
-from jax_npu.compiler.lowering import choices, elementwise
+from jax_npu.compiler.lowering import elementwise
+from jax_npu.compiler.lowering.hostless import sorts
 from jax_npu.log import warn_once
 from support import normal
 
@@ -122,7 +123,7 @@ def test_examples_that_show_nothing(caplog):
 
 
 def test_a_choice_must_follow_from_its_floats(monkeypatch):
-    monkeypatch.setattr(choices, "sort_keys", lambda x, is_rising, nan_is_first: x)
+    monkeypatch.setattr(sorts, "sort_keys", lambda x, is_rising, nan_is_first: x)
     with pytest.raises(ValueError, match="differs from JAX's"):
         jax_npu.to_openvino(lambda x: (x @ W).argmin(-1), None, X)
 

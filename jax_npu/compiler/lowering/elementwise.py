@@ -168,7 +168,7 @@ def _select(op: Op, node: Operands) -> Node:
     if is_a_guard and on_false in node.known and np.isnan(without_repeats(node.known[on_false])).all():
         return ops.Assume(node(on_true), test)
     if not node.has_host and _is_for_special_values(op, node):
-        raise Unsupported("it gives NaN, or replaces an infinity")  # The exact rule then takes it as it is.
+        raise Unsupported("it gives NaN, or replaces an infinity")  # The rule without a host takes it.
     # In `where(abs(x) == 1, x * inf, y)`, as in erf_inv, the host computes `x * inf`, which no input may hold.
     for arm in (on_true, on_false):
         factors = (node.known[x] for x in arm.inputs if arm.name == "multiply" and x in node.known)
