@@ -62,7 +62,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [leaks, sanitize, test-grids, test-keras-hub, test-qwix, test-torchax]
+        target: [export, leaks, sanitize, test-grids, test-keras-hub, test-qwix, test-torchax]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

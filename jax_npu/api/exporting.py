@@ -32,6 +32,7 @@ from jax_npu.runtime.quantise.compression import describe
 from jax_npu.runtime.quantise.formats import formats_of
 from jax_npu.target import Target
 
+_EACH_IS_AN_INPUT = "Each example becomes an input of the model. Bind a setting with functools.partial instead."
 _PORT_TYPES = "float32", "float16", "bfloat16", "int32", "uint32", "int16", "uint16", "int8", "uint8", "bool"
 
 
@@ -50,8 +51,14 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     if not arrays:
         raise TypeError(f"to_openvino needs an example of each input: to_openvino({name}, params or None, *examples)")
     examples = jax.tree.unflatten(jax.tree.structure(examples), arrays)
+    try:
+        outputs = _output_labels(jitted.eval_shape(weights, *examples), inputs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        error.add_note(_EACH_IS_AN_INPUT)
+        raise
+    if not outputs:
+        raise TypeError(f"{name} returns no array, so there is nothing to export")
     module, leaves = tracing.lower(jitted, (weights, *examples), {})
-    outputs = _output_labels(jitted.eval_shape(weights, *examples), inputs)
 
     source, options = Source(prepare(module, FOR_EXPORT), read_signature(module)), Options()
     ports = [index for index, port in enumerate(source.signature.arguments) if port.dtype]
@@ -72,7 +79,7 @@ def to_openvino(fn: Callable[..., Any], params: Any, *examples: Any) -> Any:
     region = planned.region
     model = with_ports(model, [*zip(inputs, region.inputs, strict=True)], [*zip(outputs, region.results)], name)  # noqa: B905
     if refused := [port.any_name for port in (*model.inputs, *model.outputs) if is_refused(port)]:
-        warn_once(f"{name} will run only on a CPU, since Intel's compiler refuses the type of {refused[0]}: use int32")
+        warn_once(f"Intel's compiler may refuse the type of {refused[0]} in {name}. To run on an NPU, use int32")
     facts = {"version": metadata.version("jax-npu"), "jax": jax.__version__, "function": name}
     facts |= {"platform": options.platform, "weights": describe(model, ())[0]} | properties_of(region, (), ())
     for key, value in facts.items():
@@ -142,9 +149,11 @@ def _example(label: str, leaf: Any) -> np.ndarray:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     if is_key or not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
         kind = "random key" if is_key else type(leaf).__name__
-        raise TypeError(f"the example for {label} is a {kind}, and must be an array of real values, for the check")
+        raise TypeError(f"the example for {label} is a {kind}, and must be an array of values. {_EACH_IS_AN_INPUT}")
     if not np.size(leaf):
         raise ValueError(f"the example for {label} is empty: its shape is {np.shape(leaf)}")
     if (dtype := jax.numpy.result_type(leaf)).name not in _PORT_TYPES:
         raise ValueError(f"the example for {label} has the type {dtype}, and the NPU takes {', '.join(_PORT_TYPES)}")
+    if dtype.kind in "iu" and not np.array_equal(np.asarray(leaf).astype(dtype), leaf):
+        raise ValueError(f"the example for {label} has integers beyond {dtype}, and the NPU has no wider ones")
     return np.asarray(leaf, dtype)

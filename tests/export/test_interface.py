@@ -155,7 +155,7 @@ def test_a_port_that_intels_compiler_refuses_gets_a_warning(caplog):
     jax_npu.to_openvino(lambda sound: sound / 32768, None, samples)
     assert not caplog.text
     jax_npu.to_openvino(lambda counts: counts.astype(np.int32) + 1, None, samples)
-    assert "refuses the type of counts" in caplog.text
+    assert "may refuse the type of counts" in caplog.text
 
 
 def test_64_bits_are_refused_since_the_npu_would_cut_them():
@@ -170,6 +170,8 @@ def test_64_bits_are_refused_since_the_npu_would_cut_them():
         ((jnp.tanh, X), TypeError, "needs an example of each input"),
         ((lambda x: x, None, jax.ShapeDtypeStruct((2,), np.float32)), TypeError, "x is a ShapeDtypeStruct"),
         ((lambda x: x, None, X[:0]), ValueError, "x is empty"),
+        ((lambda ids: ids, None, np.array([2**40])), ValueError, "ids has integers beyond int32"),
+        ((lambda x, train: x if train else -x, None, X, False), TypeError, "Bind a setting with functools.partial"),
         ((lambda x: None, None, X), TypeError, "returns no array"),
     ],
 )

@@ -189,4 +189,4 @@ def test_a_usual_mask_takes_few_ops_and_all_heads_share_it(weigh, steps):
 )
 def test_a_fill_that_has_no_form_is_refused(weigh):
     with pytest.raises(ValueError, match=rf"test_masks.py:{weigh.__code__.co_firstlineno}\b"):
-        jax_npu.to_openvino(lambda x, mask: weigh(x @ x.mT, mask), None, normal(4, 2, 8, 4), np.ones_like(PADDED))
+        jax_npu.to_openvino(lambda x, mask: weigh(x @ x.mT, mask) @ x, None, normal(4, 2, 8, 4), np.ones_like(PADDED))

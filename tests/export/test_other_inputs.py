@@ -21,6 +21,29 @@ def test_a_float_mask_may_hold_other_values_than_0_and_1():
     exported_like_jax(fn, (X, MASK, X > -2), *others)
 
 
+def test_masked_logits_may_be_sorted_and_returned():
+    def fn(x, allowed):
+        masked, logits = jnp.where(allowed, x @ W, -jnp.inf), x @ W
+        filtered = jnp.where(logits < lax.top_k(logits, 4)[0][:, -1:], -jnp.inf, logits)
+        mild = jax.nn.log_softmax(jnp.where(allowed, logits, -1e4))
+        return lax.top_k(masked, 3), masked.argmax(-1), jax.nn.softmax(masked), jax.nn.softmax(filtered), filtered, mild
+
+    other = X[::-1], MASK > 0
+    model = exported_like_jax(fn, (X, X > -1), other)
+    assert_equal(run(model, *other, rounded=True)[3:4], on_cpu(fn, *other)[3:4], 2e-3)
+
+
+def test_a_low_temperature_does_not_outweigh_a_mask():
+    def fn(x, allowed, temperature):
+        logits = x @ W - 60
+        masked = jnp.where(allowed, logits, -jnp.inf), logits + (1.0 - allowed) * -1e9
+        return [jax.nn.softmax(y / temperature) for y in masked], jax.nn.softmax(logits / temperature, where=allowed)
+
+    model = exported_like_jax(fn, (X / 4, X > -1, 4.0))
+    for temperature in np.float32([2e-3, 1e-5]):
+        assert_equal(run(model, X, MASK > 0, temperature), on_cpu(fn, X, MASK > 0, temperature), 2e-2)
+
+
 def test_floats_made_of_integers_do_not_wrap():
     def fn(a, b):
         total = a.astype(np.float32) + b.astype(np.float32)

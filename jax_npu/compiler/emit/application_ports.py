@@ -30,7 +30,7 @@ def with_ports(model: Any, inputs: Sequence[tuple[str, Op]], outputs: Sequence[t
 
 
 def is_refused(port: Any) -> bool:
-    """Intel's compiler refuses outputs of int16, uint16 and uint32, and inputs of 16 bits that stay integers."""
+    """Intel's compiler converts no int32 to int16, uint16 or uint32, and none of 16 bits to int32."""
     kind = port.element_type.get_type_name()
     if port.get_node().get_type_name() == "Result":
         return kind in ("i16", "u16", "u32")

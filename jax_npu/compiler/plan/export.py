@@ -14,7 +14,7 @@ import numpy as np
 from jax_npu.compiler.crashes import FAULT
 from jax_npu.compiler.hlo.dots import flops_of, terms
 from jax_npu.compiler.hlo.groups import LOGIC, VIEWS
-from jax_npu.compiler.hlo.program import Op, after_dots, combines_by, upstream
+from jax_npu.compiler.hlo.program import Op, after_dots, upstream
 from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.hostless_ops import FromInteger
@@ -22,6 +22,7 @@ from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import BOOL, FLOATS
 from jax_npu.compiler.lowering import Lowered, lower
 from jax_npu.compiler.lowering.hostless import lower_without_host
+from jax_npu.compiler.plan import export_fills
 from jax_npu.compiler.plan.building import join
 from jax_npu.compiler.plan.export_pipeline import passes_without_a_host
 from jax_npu.compiler.plan.pipeline import run_passes
@@ -31,6 +32,7 @@ from jax_npu.compiler.plan.weights.fold import Evaluate
 from jax_npu.compiler.plan.weights.operands import Weights
 from jax_npu.compiler.request import Request
 from jax_npu.compiler.rewrites.editing import Editor
+from jax_npu.compiler.rewrites.loops import MOST_TRIPS
 from jax_npu.compiler.rewrites.resizes import is_resampling_matrix
 
 
@@ -52,9 +54,8 @@ def plan_export(
         try:
             return planner.plan(is_quantised)
         except Unsupported as refusal:
-            # The -1e9 of `argmax(where(allowed, logits, -1e9))` may be clamped, since only its order counts.
-            harmless = refusal.culprits.keys() - planner.host_ops - planner.beyond_order()
-            if not (harmless := {op for op in harmless if op and not op.is_dot}):
+            may_bypass = export_fills.may_hold_fills(planner.main, planner.weights.operands.known, planner.choices())
+            if not (harmless := may_bypass.intersection(refusal.culprits, planner.lowered) - planner.host_ops):
                 raise
             planner.host_ops |= harmless
 
@@ -75,6 +76,7 @@ class _Planner:
             if op.name == "dot_general" and (terms(op) == 1 or any(map(is_resampling_matrix, op.inputs))):
                 op.waives_precision = True
         walk(main.results, self._lower)
+        self.host_ops |= export_fills.under_a_temperature(main, weights.operands.known) & self.lowered.keys()
         # A comparison that makes a mask bypasses the passes. Its broadcasts and logic do not, so that they see along
         # which axes it varies.
         rounded = after_dots(main.ops)
@@ -118,13 +120,7 @@ class _Planner:
                 self.host_ops.add(op)
         return found
 
-    def beyond_order(self) -> set[Op]:
-        """The ops whose values reach a result in some other way than by a choice, a maximum or a minimum."""
-        extremes = (op for op in self.main.ops if op.name == "reduce" and combines_by(op) in ("maximum", "minimum"))
-        by_order = {*self._choices(), *extremes}
-        return set(upstream(self.main.results, by_order.__contains__)) - by_order
-
-    def _choices(self) -> list[Op]:
+    def choices(self) -> list[Op]:
         others = (op for op in self.main.ops if op in self.host_ops and op.dtype not in FLOATS)
         return [op for op in others if self._floats_of(op)]
 
@@ -132,7 +128,7 @@ class _Planner:
         return [x for x in self.lowered[op].reads if x.dtype in FLOATS]
 
     def plan(self, is_quantised: bool) -> ExportPlan:
-        choices = self._choices()
+        choices = self.choices()
         results = [*self.main.results, *choices, *dict.fromkeys(x for op in choices for x in self._floats_of(op))]
         ordinary = self.lowered.keys() - self.host_ops
         read = [*results, *(x for op in self.lowered if op in self.host_ops for x in self.lowered[op].reads)]
@@ -181,7 +177,7 @@ def _why_it_has_no_form(op: Op, fixed: set[Op]) -> str | None:
     if is_callback or (op.has_effect and not op.blocks):
         return "it is a callback into Python, or has another side effect"
     if op.name == "while":
-        return "it is a loop whose length is unknown, or too long to unroll"
+        return f"it is a loop whose length is unknown, or over the {MOST_TRIPS} trips that are unrolled"
     if op not in fixed and op.dtype is not None and op.dtype.itemsize > 4:
         return f"the NPU has no {op.dtype}"
     return None
