@@ -19,7 +19,7 @@ from jax_npu.compiler.ir import ops
 from jax_npu.compiler.ir.graph import Unsupported, walk
 from jax_npu.compiler.ir.hostless_ops import FromInteger
 from jax_npu.compiler.ir.node import Node
-from jax_npu.compiler.ir.types import BOOL, FLOATS
+from jax_npu.compiler.ir.types import BOOL, FLOATS, Axes
 from jax_npu.compiler.lowering import Lowered, lower
 from jax_npu.compiler.lowering.hostless import lower_without_host
 from jax_npu.compiler.plan import export_fills
@@ -34,6 +34,13 @@ from jax_npu.compiler.request import Request
 from jax_npu.compiler.rewrites.editing import Editor
 from jax_npu.compiler.rewrites.loops import MOST_TRIPS
 from jax_npu.compiler.rewrites.resizes import is_resampling_matrix
+
+
+class _WholeProgram(Region):
+    @property
+    def orders(self) -> dict[Op, Axes]:
+        """The model has a port for each of the program's inputs, in their order, even for one that it does not read."""
+        return {op: tuple(range(len(op.shape))) for op in self.inputs}
 
 
 @dataclass(frozen=True)
@@ -137,7 +144,7 @@ class _Planner:
         steps = passes_without_a_host(self.target, partial(self._spliced, results, crossing), is_quantised)
         outputs, history, _ = run_passes(steps, outputs)
         varying = [op for op in self.main.ops if op not in self.weights.fixed]
-        region = Region(
+        region = _WholeProgram(
             ops=varying,
             results=results,
             outputs=outputs,

@@ -55,8 +55,7 @@ class Region:
     def orders(self) -> dict[Op, Axes]:
         """For each input, the order in which its port has its axes."""
         inputs = (node for node in self.nodes if isinstance(node, Input))
-        moved = {node.source: node.order for node in inputs if node.order}
-        return {op: moved.get(op, tuple(range(len(op.shape)))) for op in self.inputs}
+        return {node.source: node.order or tuple(range(len(node.source.shape))) for node in inputs}
 
     @property
     def dots(self) -> list[Op]:

@@ -18,7 +18,7 @@ def test_a_new_key_gives_one_column_of_the_scores():
         %2 = transpose %1 order=(1, 0) : f32[4,3]
         %3 = matmul %0 %2 : f32[2,3]
         %4 = constant 1 : f32[1,1]
-        %5 = constant [0,1,2] : f32[1,3]
+        %5 = constant [0,1,2] : i32[1,3]
         %6 = input : i32[1,1]
         %7 = equal %5 %6 : bool[1,3]
         %8 = to_float %7 : f32[1,3]
@@ -41,7 +41,7 @@ def test_a_new_value_is_weighted_apart_from_the_old_ones():
         """
         %0 = input : f32[2,3]
         %1 = constant 1 : f32[1,1]
-        %2 = constant [0,1,2] : f32[1,3]
+        %2 = constant [0,1,2] : i32[1,3]
         %3 = input : i32[1,1]
         %4 = equal %2 %3 : bool[1,3]
         %5 = to_float %4 : f32[1,3]
@@ -93,7 +93,7 @@ def test_any_other_update_of_one_row_becomes_a_blend():
         """
         %0 = input : f32[3,4]
         %1 = constant 1 : f32[1,1]
-        %2 = constant [0,1,2] : f32[3,1]
+        %2 = constant [0,1,2] : i32[3,1]
         %3 = input : i32[1,1]
         %4 = equal %2 %3 : bool[3,1]
         %5 = to_float %4 : f32[3,1]
