@@ -17,7 +17,7 @@ from jax_npu.runtime.device.intel_compiler import estimate_ir
 from jax_npu.runtime.device.worker import CompilerError
 from zoo.buckets import tolerance_of
 from zoo.catalogue import DEFAULTS, ENVIRONMENT, Model, examples
-from zoo.measure import ENTRIES, distance
+from zoo.measure import ENTRIES, TOLERANCE_WITH_JUMPS, distance
 
 PLATFORMS = "3720", "4000", "5010"
 
@@ -52,7 +52,8 @@ def row_of(name: str, folder: Path, compiler: str | None) -> harness.Row:
     except ValueError as error:
         return row | {"Why not": str(error).partition(": ")[2].partition(". Move")[0]}
     error = error_of(exported, model, examples(model.inputs, 2))
-    row["Error"] = f"{error:.0e}" + ("" if error <= tolerance_of(name) else ", **wrong**")
+    tolerance = TOLERANCE_WITH_JUMPS if model.trains else tolerance_of(name)
+    row["Error"] = f"{error:.0e}" + ("" if error <= tolerance else ", **wrong**")
     ov.save_model(exported, xml := folder / f"{name}.xml")
     return row | {platform: estimate_of(xml, platform, compiler) for platform in PLATFORMS if compiler}
 
