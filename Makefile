@@ -7,6 +7,7 @@
 #   make search FOLDER=notes QUERY='...'  rank the paragraphs of a folder's text files by meaning, with MiniLM
 #   make embed [ARGS='"query" "one" "two"']  rank sentences in the same way
 #   make test [ARGS='-k conv']  run the tests
+#   make test-long              the slower ones: real weights, a sample of conformance, and `test-driver`
 #   make test-driver [ARGS=tests]  only the tests that run on the stand-in for the NPU's driver, or any others
 #   make stand-in               build that stand-in, and print the settings that use it
 #   make test-models            the tests of real models, with all their layers
@@ -42,6 +43,7 @@ ACTIONLINT := build/actionlint/bin/actionlint
 STAND_IN := $(CURDIR)/$(VENV)/stand-in
 WITH_THE_STAND_IN = LD_LIBRARY_PATH="$(STAND_IN)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 DRIVER_TESTS := tests/driver tests/plugin/test_lifetimes.py tests/runtime/arrays/test_any_sequence.py
+LONG_TESTS := tests/conformance/test_sample.py $(patsubst %,tests/end_to_end/test_%.py,language_and_speech lora pretrained)
 SANITIZED_TESTS := tests/plugin tests/runtime/arrays/test_any_sequence.py tests/runtime/execution/test_forwarding.py
 
 # What stubtest says of every nanobind function or class. An allowlist of names would also hide one that is missing.
@@ -57,7 +59,7 @@ nightly_REQUIREMENTS := --pre jax jaxlib openvino \
   --extra-index-url https://us-python.pkg.dev/ml-oss-artifacts-published/jax-public-nightly-artifacts-registry/simple/ \
   --extra-index-url https://storage.openvinotoolkit.org/simple/wheels/nightly
 
-.PHONY: demo chat transcribe generate search embed test test-driver stand-in test-models test-grids differential differential-buckets bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
+.PHONY: demo chat transcribe generate search embed test test-long test-driver stand-in test-models test-grids differential differential-buckets bench bench-in-environment sweep overhead leaks oracle sanitize sanitized-test lint lint-includes lint-workflows upstream bazel-test
 .NOTPARALLEL: # two pips must not write to one environment
 
 demo: $(VENV)/demo.group $(VENV)/installed
@@ -103,11 +105,14 @@ IN_PARALLEL := --numprocesses 2 --dist worksteal
 # The tests start hundreds of Pythons. Without cached bytecode, each would compile the package again.
 test test-driver: export PYTHONDONTWRITEBYTECODE :=
 
-# Without Intel's compiler or the stand-in driver, the tests that need them are left out. CI must not pass that way.
+# Without Intel's compiler, the tests that need it are left out. CI must not pass that way.
 test: $(VENV)/test.group $(VENV)/installed
 	compiler=$(INTEL_COMPILER) || [ "$$CI" != true ] && \
-	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
-	$(if $(ARGS),,if tools/level_zero_headers.sh >/dev/null; then $(MAKE) test-driver; else [ "$$CI" != true ]; fi)
+	JAX_NPU_TEST_COMPILER=$$compiler $(BIN)/pytest $(IN_PARALLEL) $(or $(ARGS),$(LONG_TESTS:%=--ignore=%))
+
+test-long:
+	$(MAKE) test ARGS='$(LONG_TESTS)'
+	$(MAKE) test-driver
 
 test-driver: $(VENV)/test.group stand-in
 	$(WITH_THE_STAND_IN) $(BIN)/pytest --device npu $(IN_PARALLEL) $(or $(ARGS),$(DRIVER_TESTS))

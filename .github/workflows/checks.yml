@@ -26,7 +26,7 @@ jobs:
         # Python 3.11 gets the oldest supported JAX, which is the last to run on it; later ones get the newest.
         include:
           - { python: "3.11", targets: lint lint-includes lint-workflows }
-          - { python: "3.11", targets: test }
+          - { python: "3.11", targets: test test-long }
           # Flax may lag behind the newest JAX, so the libraries get the newest that they can work with.
           - { python: "3.13", targets: upstream test UPSTREAM=newest ARGS=--ignore=tests/end_to_end/test_libraries.py }
           - { python: "3.13", targets: upstream test-driver UPSTREAM=newest }
