@@ -158,6 +158,13 @@ def test_as_many_heads_as_tokens(queries):
     check(attend, *(normal(2, 4, 4, 8, seed=seed) for seed in range(3)), normal(2, 1, 4, 4) > -1)
 
 
+def test_an_einsum_that_only_scales_is_no_matmul():
+    def rotated(w, table, x):
+        return jnp.einsum("bthd,td->bthd", (x @ w).reshape(2, 8, 4, 4), table).reshape(2, 8, 16) @ w
+
+    assert check(rotated, normal(16, 16), normal(8, 4, seed=1), normal(2, 8, 16, seed=2))["matmul"] == 2
+
+
 def test_a_repeated_matrix_is_not_taken_for_shared_keys():
     check(lambda x, y: x @ y.repeat(2, 0), normal(8, 2, 8), normal(4, 6))
 
