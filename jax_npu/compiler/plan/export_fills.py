@@ -11,8 +11,7 @@ import numpy as np
 from jax_npu.compiler.hlo.groups import EXPONENTIALS, RECASTS, SCALINGS, SUMS
 from jax_npu.compiler.hlo.program import Block, Op, after_dots, combines_by, downstream, upstream, viewed
 from jax_npu.compiler.ir.types import F32, FLOATS, without_repeats
-
-_LEAST_FILL = 2.0**13
+from jax_npu.compiler.passes.hostless.masks.splitting import LEAST_FILL
 
 
 def may_hold_fills(main: Block, known: Mapping[Op, np.ndarray], choices: Collection[Op]) -> set[Op]:
@@ -41,7 +40,7 @@ def _masked_logits(main: Block, known: Mapping[Op, np.ndarray]) -> set[Op]:
     """The ops after the last dot that bring in a fill, and those that follow from them up to an exponential."""
 
     def is_fill(x: Op) -> bool:
-        return x in known and x.dtype in FLOATS and np.abs(without_repeats(known[x]).astype(F32)).max() >= _LEAST_FILL
+        return x in known and x.dtype in FLOATS and np.abs(without_repeats(known[x]).astype(F32)).max() >= LEAST_FILL
 
     tail, rounded = _tail(main), after_dots(main.ops)
     # A product is a mask only as in `logits + (1 - mask) * -1e9`. Any other large factor must not be clamped.

@@ -110,8 +110,7 @@ def _experiment(
     """`device_error` is the failed call's error, as `error_of` measures it."""
     with progress(f"looking for the op at fault in {region.name}"):
         trial = Trial(region, inputs, device.saturates)
-        ports: list[Node] = [x for x in trial.values if isinstance(x, Input | Resident)]
-        ports += [unmoved(x) for x in region.outputs if x.dtype == F32]
+        ports = [x for x in trial.values if isinstance(x, Input | Resident)] + [unmoved(x) for x in region.outputs]
         at_fault = _not_finite(trial) or [x for x in ports if trial.largest.get(x, 0) >= device.target.input_limit]
         if device.is_half:
             rounding = error_of(trial.results(at_fault))

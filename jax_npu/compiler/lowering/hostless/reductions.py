@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
-from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jax_npu.compiler.hlo.dots import axes_of
 from jax_npu.compiler.hlo.program import Op, combines_by
 from jax_npu.compiler.ir import builders, ops, ordering
 from jax_npu.compiler.ir import integer_builders as integer
@@ -121,15 +121,13 @@ def _dot(op: Op, node: Operands) -> Node | None:
         return builders.constant(np.broadcast_to(0, op.shape), node(op).dtype)
     if not all(x.is_integer or x.dtype == BOOL for x in (op, *op.inputs)):
         return None
-    numbers = hlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
 
-    def as_rows(x: Node, batch: list[int], inner: list[int]) -> Node:
-        groups = batch, [axis for axis in range(x.rank) if axis not in batch + inner], inner
-        moved = builders.transpose(integer.as_integers(x), (axis for axes in groups for axis in axes))
-        return reshape(moved, [math.prod(x.shape[axis] for axis in axes) for axes in groups])
+    def as_rows(side: int) -> Node:
+        x, (batch, inner, free) = node(op.inputs[side]), axes_of(op, side)
+        moved = builders.transpose(integer.as_integers(x), batch + free + inner)
+        return reshape(moved, [math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, inner)])
 
-    x = as_rows(node(op.inputs[0]), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions)
-    y = as_rows(node(op.inputs[1]), numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions)
+    x, y = as_rows(0), as_rows(1)
     (batch, rows, terms), columns = x.shape, y.shape[1]
     if op.size * terms > _MOST_PRODUCTS:
         raise Unsupported(f"it is a dot of {op.inputs[0].dtype} with too many products for an exact form")

@@ -13,6 +13,7 @@ from jax_npu.compiler.ir.builders import constant, elementwise, reshape
 from jax_npu.compiler.ir.graph import walk
 from jax_npu.compiler.ir.node import Node
 from jax_npu.compiler.ir.types import F32, I32, with_length
+from jax_npu.compiler.passes.recognise.updates import is_at
 
 _SHORTEST_ROW = 64  # A Gather moves each row by a transfer of its own.
 _SHORTEST_FLAT_ROW = 512  # From this length, a select is estimated to be quicker if its rows have one axis.
@@ -33,8 +34,7 @@ def as_select(node: Node) -> Node | None:
     if node.position.size == 1 and node.shape != flat and flat[-1] >= _SHORTEST_FLAT_ROW:
         x, row = reshape(node.x, flat), reshape(node.row, with_length(flat, 1, 1))
         return reshape(ops.SetRow(x, reshape(node.position, (1, 1, 1, 1)), row, 1), node.shape)
-    places = constant(np.arange(length).reshape(with_length((1,) * node.rank, node.axis, length)), I32)
-    return elementwise(ops.Select, elementwise(ops.Equal, places, node.position), node.row, node.x)
+    return elementwise(ops.Select, is_at(node.position, node.axis, length), node.row, node.x)
 
 
 def as_gather(node: Node) -> Node | None:

@@ -91,10 +91,15 @@ def _as_scaled_cache(node: Node) -> tuple[Node, float] | None:
     return None
 
 
+def is_at(position: Node, axis: int, length: int) -> Node:
+    """Booleans along `axis`, which are true at the position."""
+    places = builders.constant(np.arange(length).reshape(with_length((1,) * position.rank, axis, length)), I32)
+    return elementwise(ops.Equal, places, position)
+
+
 def _here_and_elsewhere(position: Node, axis: int, length: int) -> tuple[Node, Node]:
     """A mask along `axis` that is 1 at the position, and one that is 1 elsewhere. The host computes both."""
-    places = builders.constant(np.arange(length).reshape(with_length((1,) * position.rank, axis, length)), I32)
-    here = elementwise(ops.ToFloat, elementwise(ops.Equal, places, position))
+    here = elementwise(ops.ToFloat, is_at(position, axis, length))
     return for_host(here), for_host(subtract(1, here))
 
 

@@ -21,7 +21,7 @@ from jax_npu.compiler.passes.precision.masks import ABSORBING
 from jax_npu.compiler.passes.precision.ranges import LEAST_EPSILON, require_half_precision_suffices
 
 _LEAST_GAP = 2.0**9  # Values that are nearer than this have the same level, and differ by a bias.
-_LEAST_FILL = 2.0**13  # In `x * fill`, x is taken for a mask. A lower factor is an ordinary scale.
+LEAST_FILL = 2.0**13  # In `x * fill`, x is taken for a mask. A lower factor is an ordinary scale.
 _OVERFLOWED = -0.999 * HALF_MAX  # The NPU does not know how far below this an input was.
 _FEW_VALUES = 4  # A constant with no more values than this is a table.
 _EXACT_ENOUGH = 8  # Half precision holds a bias of up to this size to 0.002.
@@ -148,7 +148,7 @@ class Splitter:
             return without_bias(_around_zero(factor, y.scalar).map(lambda times: times * y.scalar), x)
         level, *parts = apart(self[y], x)
         if self[factor].has_bias:  # A fill hides its keys at any scale, so only the factor's sign counts.
-            if ((level.entries != 0) & (abs(level.entries) < _LEAST_FILL)).any():
+            if ((level.entries != 0) & (abs(level.entries) < LEAST_FILL)).any():
                 return None
             if level.entries.any():
                 level = combined(np.multiply, level, Table(_SIGNS, (Index(ops.Sign(factor), start=-1),)))
@@ -168,7 +168,7 @@ def _require_in_range(x: Node) -> None:
 
 def _has_fill(x: Node) -> bool:
     constants = (y.value for y in nodes_of([x]) if isinstance(y, ops.Constant) and y.dtype == F32)
-    return any(abs(value).max() >= _LEAST_FILL for value in constants)
+    return any(abs(value).max() >= LEAST_FILL for value in constants)
 
 
 def _either(condition: Node, if_false: float, if_true: float) -> Table:
